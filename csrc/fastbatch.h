@@ -1,0 +1,182 @@
+/* The kernels' contracts.
+ *
+ * Callers own every output. Kernels keep no state, so any number may run at once.
+ * Lengths and the row numbers inside a plan are 32-bit, which halves the memory that sorting
+ * moves; sizes and offsets are 64-bit. An `offsets` array with `count` segments has count + 1
+ * entries, and has passed fb_check_offsets unless a contract says otherwise.
+ */
+#ifndef FASTBATCH_H
+#define FASTBATCH_H
+
+#include <stdint.h>
+
+typedef enum { FB_OK, FB_NO_MEMORY, FB_BAD_INDEX, FB_BAD_OFFSETS, FB_BAD_LENGTH, FB_BAD_TYPE, FB_OVERFLOW } fb_code;
+
+/* `row` is the position, in the kernel's input, at which it failed. */
+typedef struct {
+    fb_code code;
+    int64_t row;
+} fb_status;
+
+/* ---- rng.c: the streams are pinned by tests/golden; changing one needs a new plan version ---- */
+
+/* The key of the stream that `word` names within the stream `key`. */
+uint64_t fb_key(uint64_t key, uint64_t word);
+
+/* Copies segments [first, last) to `out`, each shuffled by a stream of its own.
+ * A NULL `source` stands for 0, 1, 2, ... */
+void fb_shuffle(const int32_t *source, const int64_t *offsets, int64_t first, int64_t last, uint64_t key,
+                int32_t *out);
+
+/* Entry `index` of a random permutation of [0, size), in constant time and memory. */
+int64_t fb_permuted(int64_t index, int64_t size, uint64_t key);
+
+/* ---- sort.c ---- */
+
+/* Rows by falling length, ties by row number, in linear time. Lengths must not be negative. */
+fb_status fb_sort(const int32_t *lengths, int64_t rows, int32_t *order);
+
+/* Offsets of the runs of equal length in a sorted `order`; there is room for `room` runs. */
+fb_status fb_find_runs(const int32_t *lengths, const int32_t *order, int64_t rows, int64_t room, int64_t *offsets,
+                       int64_t *count);
+
+/* ---- cut.c: `order` holds `count` numbers of rows of `widths`, by falling width ---- */
+
+/* The fewest batches with at most `max_rows` rows and rows x width <= max_tokens; a wider row goes
+ * alone. With NULL `offsets`, only counts them. */
+fb_status fb_cut(const int32_t *widths, int64_t rows, const int32_t *order, int64_t count, int64_t max_rows,
+                 int64_t max_tokens, int64_t *offsets, int64_t *batches);
+
+/* Trades a row of like width across each cut, within max_tokens, so that batches differ between
+ * epochs even where no two lengths are equal. Each batch still starts with its widest row. */
+fb_status fb_blur_cuts(const int32_t *widths, int64_t rows, int32_t *order, const int64_t *offsets, int64_t batches,
+                       int64_t max_tokens, uint64_t key);
+
+/* Copies batch chosen[i] to out + out_offsets[i], for i in [first, last). Callers check `chosen`. */
+void fb_gather(const int32_t *order, const int64_t *offsets, const int64_t *chosen, const int64_t *out_offsets,
+               int64_t first, int64_t last, int64_t *out);
+
+/* ---- split.c ---- */
+
+/* Regroups one step's `count` rows, in place, into parts x ranks non-empty batches in dealing order,
+ * and writes their sizes. No batch costs more than `batch_size` rows of the longest. On one rank the
+ * padded cost is the least possible; on several, the slowest rank's is the least that a local search
+ * finds. Needs parts x ranks <= count <= parts x ranks x batch_size. */
+fb_status fb_split(const int32_t *widths, int64_t rows, int64_t *step, int64_t count, int64_t parts, int64_t ranks,
+                   int64_t batch_size, int64_t *sizes);
+
+/* ---- pack_*.c ---- */
+
+/* `counts[k]` rows have length `lengths[k]`. Lengths fall strictly, within [1, capacity]. */
+typedef struct {
+    const int32_t *lengths;
+    int64_t *counts;
+    int64_t kinds, capacity;
+} fb_histogram;
+
+/* Pattern p is used for repeats[p] packs. For e in [offsets[p], offsets[p + 1]) it holds copies[e]
+ * rows of length number kinds[e]. Each array has room for one entry more than there are rows. */
+typedef struct {
+    int64_t *offsets;
+    int32_t *repeats, *kinds, *copies;
+    int64_t count;
+} fb_patterns;
+
+/* Each packer appends patterns and takes their rows off the histogram. Best-fit decreasing packs
+ * every row; the others stop after about `effort` operations and may leave rows. */
+fb_status fb_pack_best_fit(fb_histogram *histogram, fb_patterns *out);
+fb_status fb_pack_least_slack(fb_histogram *histogram, int64_t effort, fb_patterns *out);
+fb_status fb_pack_relaxed(fb_histogram *histogram, int64_t effort, fb_patterns *out);
+
+/* Fills pack i by pattern pattern_of[i], taking rows of kind k from order[cursors[k]++].
+ * The patterns must use up exactly the rows of each kind. */
+void fb_deal_packs(const fb_patterns *patterns, const int32_t *pattern_of, int64_t packs, const int32_t *order,
+                   int64_t *cursors, int64_t *indices, int64_t *offsets);
+
+/* Trades rows that are neighbours in `order` between packs that have room for the difference. */
+fb_status fb_trade_rows(const int32_t *lengths, int64_t rows, const int32_t *order, int64_t *indices,
+                        const int64_t *offsets, int64_t packs, int64_t capacity, uint64_t key);
+
+/* ---- mix.c ---- */
+
+#define FB_MAX_MIXTURE ((int64_t)1 << 40)
+
+/* The source, and its row, at each position of an even interleaving. Source s has sizes[s] rows and
+ * is drawn from draws[s + 1] - draws[s] times, at most FB_MAX_MIXTURE in all. */
+fb_status fb_mix(const int64_t *draws, const int64_t *sizes, int64_t sources, uint64_t key, const int64_t *positions,
+                 int64_t count, int64_t *source_of, int64_t *row_of);
+
+/* ---- locate.c ---- */
+
+typedef enum {
+    FB_BOOL, FB_I8, FB_U8, FB_I16, FB_U16, FB_I32, FB_U32, FB_I64, FB_U64, FB_F16, FB_BF16, FB_F32, FB_F64
+} fb_type;
+
+/* `length` aligned values. */
+typedef struct {
+    const void *data;
+    int64_t length;
+    fb_type type;
+} fb_span;
+
+/* Rows [first_row, end_row) of a column. Without offsets, each has `stride` values. */
+typedef struct {
+    fb_span values;
+    const void *offsets;
+    int wide_offsets;
+    int64_t stride, first_row, end_row;
+} fb_chunk;
+
+int64_t fb_type_size(fb_type type);
+
+/* Whether `count` + 1 offsets rise, or stay, within [0, limit]. */
+fb_status fb_check_offsets(const void *offsets, int wide, int64_t count, int64_t limit);
+
+/* Where the chosen rows are. Indices and offsets are checked here, on every call. */
+fb_status fb_locate(const fb_chunk *chunks, int64_t chunk_count, const int64_t *indices, int64_t count,
+                    fb_span *spans);
+
+/* The lines of a C-ordered array that is placed in the corner of a larger one. Both shapes give the
+ * `rank` axes outside a line; the array's lines have `line_length` values, and the others none. */
+void fb_locate_lines(fb_span array, const int64_t *shape, const int64_t *padded_shape, int rank,
+                     int64_t line_length, fb_span *lines);
+
+/* ---- fill.c ---- */
+
+typedef enum { FB_VALUES, FB_ONES, FB_POSITIONS } fb_content;
+
+/* Span i gets a slot of `slots[i]` values, or of `width` without `slots`. `pad` holds the bits of the
+ * pad value. Ones and positions, which count from `first_position`, are written as FB_I64 only. */
+typedef struct {
+    int64_t width;
+    const int64_t *slots;
+    int64_t pad, first_position;
+    fb_content content;
+    fb_type type;
+    int left;
+} fb_layout;
+
+int fb_has_avx2(void);
+
+/* Writes the slots one after another. Any type copies to itself, integers widen to FB_I64, and all
+ * but the 16-bit floats convert to FB_F32. */
+fb_status fb_fill(const fb_span *spans, int64_t count, const fb_layout *layout, int avx2, void *out);
+
+/* ---- mask.c ---- */
+
+enum { FB_SPECIAL = 1, FB_CONTINUES_WORD = 2, FB_OPEN_ENDED = 4 };
+
+/* `traits` has the flags above for each id. A token joins the word before it if it continues a word
+ * and the last token was open-ended. `select` of the words get labels; of those, `replace` become
+ * `mask_id` and `randomize` become random ids. */
+typedef struct {
+    const uint8_t *traits;
+    int64_t vocabulary, mask_id, ignored_label;
+    double select, replace, randomize;
+} fb_masking;
+
+/* Masks `ids` in place. Tokens with a non-zero `spared` (which may be NULL) are left alone. */
+fb_status fb_mask(int64_t *ids, const int64_t *offsets, int64_t rows, const uint8_t *spared,
+                  const fb_masking *masking, uint64_t key, int64_t *labels);
+
+#endif

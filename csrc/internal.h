@@ -1,0 +1,73 @@
+/* What the kernels share: statuses, the random stream, and the differences between compilers. */
+#ifndef FASTBATCH_INTERNAL_H
+#define FASTBATCH_INTERNAL_H
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "fastbatch.h"
+
+#ifdef _MSC_VER
+#include <intrin.h>
+#define FB_INLINE static __forceinline
+#define FB_RESTRICT __restrict
+#define FB_PREFETCH(address) ((void)(address))
+FB_INLINE int lowest_bit(uint64_t word) {
+    unsigned long bit;
+    _BitScanForward64(&bit, word);
+    return (int)bit;
+}
+#else
+#define FB_INLINE static inline __attribute__((always_inline))
+#define FB_RESTRICT restrict
+#define FB_PREFETCH(address) __builtin_prefetch(address)
+FB_INLINE int lowest_bit(uint64_t word) { return __builtin_ctzll(word); }
+#endif
+
+FB_INLINE fb_status fail(fb_code code, int64_t row) {
+    fb_status status = {code, row};
+    return status;
+}
+
+FB_INLINE fb_status done(void) { return fail(FB_OK, 0); }
+FB_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+FB_INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+FB_INLINE int outside(int64_t index, int64_t size) { return (uint64_t)index >= (uint64_t)size; }
+
+/* Zeroed, and never of size zero, so that NULL always means failure. */
+FB_INLINE void *allocate(int64_t count, size_t size) { return calloc((size_t)count + 1, size); }
+
+/* SplitMix64 (Steele, Lea and Flood, 2014). */
+FB_INLINE uint64_t scramble(uint64_t x) {
+    x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9u;
+    x = (x ^ (x >> 27)) * 0x94d049bb133111ebu;
+    return x ^ (x >> 31);
+}
+
+FB_INLINE uint64_t draw(uint64_t *state) { return scramble(*state += 0x9e3779b97f4a7c15u); }
+
+/* In [0, bound) for a bound of up to 2^32. All 64 bits are used, so the bias is below 2^-32. */
+FB_INLINE int64_t draw_below(uint64_t *state, int64_t bound) {
+    uint64_t bits = draw(state), range = (uint64_t)bound;
+    return (int64_t)(((bits >> 32) * range + (((bits & 0xffffffffu) * range) >> 32)) >> 32);
+}
+
+/* Adds an entry to the pattern being written, which ends at offsets[count + 1]. */
+FB_INLINE void add_to_pattern(fb_patterns *out, int64_t kind, int64_t copies) {
+    int64_t entry = out->offsets[out->count + 1]++;
+    out->kinds[entry] = (int32_t)kind;
+    out->copies[entry] = (int32_t)copies;
+}
+
+FB_INLINE void open_pattern(fb_patterns *out) { out->offsets[out->count + 1] = out->offsets[out->count]; }
+
+/* Keeps the open pattern for up to `wanted` packs, as far as the histogram has rows for it. */
+FB_INLINE void close_pattern(fb_patterns *out, fb_histogram *histogram, int64_t wanted) {
+    int64_t first = out->offsets[out->count], last = out->offsets[out->count + 1];
+    for (int64_t e = first; e < last; e++) wanted = least(wanted, histogram->counts[out->kinds[e]] / out->copies[e]);
+    if (wanted <= 0 || first == last) return;
+    for (int64_t e = first; e < last; e++) histogram->counts[out->kinds[e]] -= wanted * out->copies[e];
+    out->repeats[out->count++] = (int32_t)wanted;
+}
+
+#endif

@@ -1,0 +1,1 @@
+"""Bindings to the C kernels: they check buffers and release the GIL, and decide nothing."""

@@ -1,0 +1,46 @@
+"""Checks for the arguments that every layer takes."""
+
+import operator
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Int32s = NDArray[np.int32]
+Int64s = NDArray[np.int64]
+Size = TypeVar("Size", int, Int64s)
+
+_LARGEST = 2**63 - 1
+
+
+def whole_number(name: str, value: Any, least: int = 1, most: int = _LARGEST) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise ValueError(f"{name} must be a whole number, not {value!r}.")
+    number = operator.index(value)
+    if not least <= number <= most:
+        bound = f"at least {least:,}" if number < least else f"at most {most:,}"
+        raise ValueError(f"{name} must be {bound}, not {number:,}.")
+    return number
+
+
+def optional_number(name: str, value: Any, least: int = 1, most: int = _LARGEST) -> int | None:
+    return None if value is None else whole_number(name, value, least, most)
+
+
+def seed_number(value: Any) -> int:
+    return whole_number("seed", value, -_LARGEST, 2**64 - 1)
+
+
+def rank_among(rank: Any, world_size: Any) -> tuple[int, int]:
+    ranks = whole_number("world_size", world_size, most=2**20)
+    return whole_number(f"rank, with world_size={ranks},", rank, 0, ranks - 1), ranks
+
+
+def one_of(name: str, value: Any, *choices: Any) -> Any:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+    return value
+
+
+def round_up(size: Size, multiple: int) -> Size:
+    return -(-size // multiple) * multiple

@@ -1,0 +1,173 @@
+# One column of one batch, wherever it came from.
+
+
+cpdef str place(name, rows, Py_ssize_t position):
+    """Names a cell for an error. `rows` has the dataset's row numbers, where they are known."""
+    row = f"row {position} of the batch" if rows is None else f"row {rows[position]}"
+    return row if name is None else f"column {name!r}, {row}"
+
+
+@cython.final
+cdef class Cells:
+    """Lines of numbers. `shape` counts them: (rows,) for scalars and sequences, more for nested values."""
+
+    cdef fb_span *spans
+    cdef Py_ssize_t count
+    cdef void *copied
+    cdef object owner
+    cdef readonly int64_t longest, shortest
+    cdef readonly object dtype
+    cdef readonly bint scalar, floating
+    cdef public object name, rows
+    cdef public tuple shape
+
+    def __init__(self):
+        raise TypeError("Cells are made by the functions that read columns")
+
+    def __dealloc__(self):
+        PyMem_Free(self.spans)
+        PyMem_Free(self.copied)
+
+    cdef Cells measured(self, int type_if_empty=FB_I64):
+        """Finds the extreme lengths, and the dtype that can hold every line."""
+        cdef Py_ssize_t i
+        cdef int common = -1, other
+        self.shortest = INT64_MAX if self.count else 0
+        for i in range(self.count):
+            self.longest = max(self.longest, self.spans[i].length)
+            self.shortest = min(self.shortest, self.spans[i].length)
+            other = self.spans[i].type
+            if other != common and self.spans[i].length:
+                common = other if common < 0 else FB_F32 if max(common, other) >= <int>FB_F16 else FB_I64
+        if common < 0:
+            common = type_if_empty
+        self.dtype = DTYPES[common]
+        self.floating = common >= <int>FB_F16
+        return self
+
+    cpdef str place(self, Py_ssize_t line):
+        rows = self.shape[0]
+        return place(self.name, self.rows, line * rows // self.count if self.count else 0)
+
+    cpdef lengths(self):
+        cdef Borrowed out = output(self.count, INT64)
+        cdef Py_ssize_t i
+        for i in range(self.count):
+            int64s(out)[i] = self.spans[i].length
+        return out.array
+
+    def first_float(self):
+        """The first line that holds floats, or -1."""
+        cdef Py_ssize_t i
+        for i in range(self.count):
+            if self.spans[i].length and self.spans[i].type >= FB_F16:
+                return i
+        return -1
+
+    def first_mismatch(self, Cells other not None):
+        """The first line whose length is not that of the other's, or -1."""
+        cdef Py_ssize_t i, shared = min(self.count, other.count)
+        for i in range(shared):
+            if self.spans[i].length != other.spans[i].length:
+                return i
+        return -1 if self.count == other.count else 0
+
+    def flat(self, dtype=INT64):
+        """All values end to end, in a new array."""
+        return fill(self, 0, 0, dtype, False, self.lengths())
+
+    def window(self, starts, int64_t width):
+        """Up to `width` values of each line, from its entry of `starts` on."""
+        cdef Borrowed first = vector(starts, FB_I64)
+        cdef Cells out = new_cells(self.count, self.name, self.rows, self)
+        cdef Py_ssize_t i
+        cdef int64_t start
+        if first.span.length != self.count or width < 0:
+            raise ValueError("a window needs a start for each line, and a width that is not negative")
+        for i in range(self.count):
+            start = int64s(first)[i]
+            if not 0 <= start <= self.spans[i].length:
+                raise ValueError(f"{self.place(i)}: the row has changed since the table was split.")
+            out.spans[i] = part_of(self.spans[i], start, min(width, self.spans[i].length - start))
+        return out.measured(TYPE_CODES[self.dtype])
+
+
+cdef inline fb_span part_of(fb_span span, int64_t start, int64_t length) noexcept:
+    return fb_span(<const char *>span.data + start * fb_type_size(span.type), length, span.type)
+
+
+cdef Cells new_cells(Py_ssize_t count, name, rows, owner):
+    cdef Cells cells = Cells.__new__(Cells)
+    cells.spans = <fb_span *>PyMem_Calloc(count + 1, sizeof(fb_span))
+    if cells.spans == NULL:
+        raise MemoryError()
+    cells.count, cells.shape, cells.name, cells.rows, cells.owner = count, (count,), name, rows, owner
+    return cells
+
+
+def cells_of(values, lengths, name, rows):
+    """Consecutive lines of a flat array. Without values, lines that can only be filled with ones or positions."""
+    cdef Borrowed sizes = vector(lengths, FB_I64), held = None if values is None else borrow(values)
+    cdef Cells cells = new_cells(sizes.span.length, name, rows, held)
+    cdef int64_t start = 0, length, room = INT64_MAX if held is None else held.span.length
+    cdef Py_ssize_t i
+    for i in range(cells.count):
+        length = int64s(sizes)[i]
+        if not 0 <= length <= room - start:
+            raise ValueError(f"{cells.place(i)}: {problem(FB_BAD_LENGTH)}.")
+        cells.spans[i] = fb_span(NULL, length, FB_I64) if held is None else part_of(held.span, start, length)
+        start += length
+    return cells.measured()
+
+
+def merge_cells(list parts, positions, name, rows):
+    """The parts' lines as one column, in which the i-th of them all stands at positions[i]."""
+    cdef Borrowed places = vector(positions, FB_I64)
+    cdef Cells part, cells = new_cells(places.span.length, name, rows, tuple(parts))
+    cdef Py_ssize_t i, taken = 0
+    for part in cells.owner:
+        if part is None or part.count > cells.count - taken:
+            raise ValueError("there must be a position for each line")
+        cells.scalar = part.scalar
+        for i in range(part.count):
+            if not 0 <= int64s(places)[taken] < cells.count or part.spans[i].data == NULL and part.spans[i].length:
+                raise IndexError("a position is out of range")
+            cells.spans[int64s(places)[taken]] = part.spans[i]
+            taken += 1
+    return cells.measured()
+
+
+def lines_of(list arrays, tuple padded_shape, name, rows):
+    """The lines of arrays that are to be padded to `padded_shape` in their leading axes.
+
+    A line is all that lies inside those axes, so images of one width are copied whole.
+    """
+    cdef list held = [borrow(array) for array in arrays]
+    cdef Borrowed one
+    cdef int64_t shape[64]
+    cdef int64_t padded[64]
+    cdef int axis, rank = len(padded_shape)
+    cdef int64_t line_length
+    cdef Py_ssize_t i, lines = 1
+    if rank > 64:
+        raise ValueError("arrays have at most 64 axes")
+    for axis in range(rank):
+        padded[axis] = padded_shape[axis]
+        if padded[axis] < 0 or <double>lines * padded[axis] * len(held) * sizeof(fb_span) > MEMORY_BYTES:
+            raise MemoryError(f"column {name!r} cannot be padded to {padded_shape}: that needs more memory than there is.")
+        lines *= padded[axis]
+    cdef Cells cells = new_cells(lines * len(held), name, rows, held)
+    cells.shape = (len(held), *padded_shape)
+    for i, one in enumerate(held):
+        line_length = 1
+        for axis in range(one.view.ndim):
+            if axis >= rank:
+                line_length *= one.view.shape[axis]
+            else:
+                shape[axis] = one.view.shape[axis]
+                if shape[axis] > padded[axis]:
+                    raise ValueError(f"{place(name, rows, i)}: {problem(FB_BAD_LENGTH)}.")
+        if one.view.ndim < rank:
+            raise ValueError(f"{place(name, rows, i)} has too few axes.")
+        fb_locate_lines(one.span, shape, padded, rank, line_length, cells.spans + i * lines)
+    return cells.measured((<Borrowed>held[0]).span.type if held else FB_I64)

@@ -1,0 +1,145 @@
+# Writing cells out as padded arrays.
+
+VALUES, ONES, POSITIONS = <int>FB_VALUES, <int>FB_ONES, <int>FB_POSITIONS
+SPECIAL, CONTINUES_WORD, OPEN_ENDED = <int>FB_SPECIAL, <int>FB_CONTINUES_WORD, <int>FB_OPEN_ENDED
+cdef bint avx2 = fb_has_avx2() and os.environ.get("FASTBATCH_SIMD") != "baseline"
+
+
+def simd():
+    """The instructions in use. FASTBATCH_SIMD=baseline, set before import, turns AVX2 off."""
+    return "avx2" if avx2 else "baseline"
+
+
+cdef int check_cells(fb_status status, Cells cells) except -1:
+    if status.code != FB_OK:
+        error = IndexError if status.code == FB_BAD_INDEX else ValueError
+        raise error(f"{cells.place(status.row)}: {problem(status.code)}.")
+    return 0
+
+
+cdef too_large(Cells cells, double size):
+    line = int(cells.lengths().argmax()) if cells.count else 0
+    return MemoryError(
+        f"{cells.place(line)} has {cells.longest:,} values, and the padded batch would need {size / 2**30:,.1f} GiB. "
+        "Cut or drop that row, or batch by max_tokens."
+    )
+
+
+cdef Borrowed batch_output(double size, dtype, Cells largest):
+    # The system may grant more than it has, and kill the process once that is written to.
+    cdef double nbytes = size * fb_type_size(<fb_type><int>TYPE_CODES[dtype])
+    if nbytes <= MEMORY_BYTES:
+        try:
+            return output(<int64_t>size, dtype)
+        except MemoryError:
+            pass
+    raise too_large(largest, nbytes)
+
+
+cdef double size_of(Cells cells, int64_t width, Borrowed slots) except -1:
+    cdef double size = 0
+    cdef Py_ssize_t i
+    if width < 0 or (slots is not None and slots.span.length != cells.count):
+        raise ValueError("each line needs a slot, whose width is not negative")
+    if slots is None:
+        return <double>cells.count * width
+    for i in range(cells.count):
+        if int64s(slots)[i] < 0:
+            raise ValueError(f"{cells.place(i)}: {problem(FB_BAD_LENGTH)}.")
+        size += int64s(slots)[i]
+    return size
+
+
+cdef int write(Cells cells, fb_layout *layout, void *out) except -1:
+    cdef fb_status status
+    if layout.content == FB_VALUES and cells.owner is None and cells.copied == NULL:
+        raise ValueError("these cells have lengths but no values")
+    with nogil:
+        status = fb_fill(cells.spans, cells.count, layout, avx2, out)
+    return check_cells(status, cells)
+
+
+cpdef fill(Cells cells, int64_t width, int64_t pad_bits, dtype, bint left, slots=None):
+    """A flat array of `dtype` with each line padded to `width`, or to its entry of `slots`."""
+    if cells is None:
+        raise TypeError("cells must not be None")
+    cdef Borrowed widths = None if slots is None else vector(np.array(slots), FB_I64)
+    cdef Borrowed out = batch_output(size_of(cells, width, widths), dtype, cells)
+    cdef fb_layout layout = fb_layout(width, NULL, pad_bits, 0, FB_VALUES, out.span.type, left)
+    if widths is not None:
+        layout.slots = int64s(widths)
+    write(cells, &layout, <void *>out.span.data)
+    return out.array
+
+
+def fill_block(list fields, slots=None, int32_t first_position=0):
+    """Writes (name, cells, width, pad, content, left) fields into one int64 array.
+
+    Returns it with each field's (name, shape, strides, offset). With `slots`, lines take those
+    widths, and each field is folded into rows of `width`.
+    """
+    cdef Borrowed widths = None if slots is None else vector(np.array(slots), FB_I64)
+    cdef tuple field, given = tuple(fields)
+    cdef Cells cells, largest = None
+    cdef fb_layout layout
+    cdef double total = 0
+    cdef int64_t width, size, start = 0
+    cdef list places = []
+    for field in given:
+        if len(field) != 6 or type(field[1]) is not Cells or type(field[2]) is not int:
+            raise TypeError("a field is (name, cells, width, pad, content, left)")
+        cells = <Cells>field[1]
+        total += size_of(cells, field[2], None if cells.scalar else widths)
+        if largest is None or cells.longest > largest.longest:
+            largest = cells
+    cdef Borrowed out = batch_output(total, INT64, largest)
+    for name, cells, width, pad, content, left in given:
+        layout = fb_layout(width, NULL, pad, first_position, <fb_content><int>content, FB_I64, left)
+        size = <int64_t>size_of(cells, width, None if cells.scalar else widths)
+        if cells.scalar:
+            places.append((name, (size,), (1,), start))
+        elif widths is not None:
+            layout.slots = int64s(widths)
+            places.append((name, (size // width if width else 1, width), (width, 1), start))
+        elif len(cells.shape) == 1:
+            places.append((name, (cells.count, width), (width, 1), start))
+        else:
+            shape = (*cells.shape, width)
+            places.append((name, shape, tuple([int(np.prod(shape[i + 1 :])) for i in range(len(shape))]), start))
+        write(cells, &layout, int64s(out) + start)
+        start += size
+    return out.array, places
+
+
+def mask_tokens(Cells cells not None, spared, traits, int64_t mask_id, int64_t ignored_label, probabilities, uint64_t key):
+    """The cells of the masked ids and of their labels. `probabilities` is (select, replace, randomize)."""
+    lengths = cells.lengths()
+    cdef Borrowed ids = borrow(cells.flat()), labels = output(ids.span.length, INT64)
+    cdef Borrowed offsets = output(cells.count + 1, INT64), flags = vector(traits, FB_U8)
+    cdef Borrowed kept = None if spared is None else vector(spared, FB_BOOL)
+    cdef const uint8_t *kept_tokens = NULL if kept is None else <const uint8_t *>kept.span.data
+    cdef double select, replace, randomize
+    cdef fb_status status
+    cdef Py_ssize_t i
+    select, replace, randomize = probabilities
+    if not (0 <= select <= 1 and 0 <= replace <= 1 and 0 <= randomize <= 1):
+        raise ValueError("probabilities must lie between 0 and 1")
+    if kept is not None and kept.span.length != ids.span.length:
+        raise ValueError("`spared` needs an entry for each token")
+    cdef fb_masking masking = fb_masking(
+        <const uint8_t *>flags.span.data, flags.span.length, mask_id, ignored_label, select, replace, randomize
+    )
+    int64s(offsets)[0] = 0
+    for i in range(cells.count):
+        int64s(offsets)[i + 1] = int64s(offsets)[i] + cells.spans[i].length
+    with nogil:
+        status = fb_mask(int64s(ids), int64s(offsets), cells.count, kept_tokens, &masking, key, int64s(labels))
+    if status.code != FB_OK:
+        raise ValueError(
+            f"{cells.place(status.row)}: a token id is outside the vocabulary of {flags.span.length:,}. "
+            "Pass the tokenizer that made these ids."
+        )
+    cdef Cells masked = cells_of(ids.array, lengths, cells.name, cells.rows)
+    cdef Cells answers = cells_of(labels.array, lengths, "labels", cells.rows)
+    masked.shape = answers.shape = cells.shape
+    return masked, answers

@@ -1,0 +1,72 @@
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
+
+
+cdef extern from "fastbatch.h" nogil:
+    ctypedef enum fb_code:
+        FB_OK, FB_NO_MEMORY, FB_BAD_INDEX, FB_BAD_OFFSETS, FB_BAD_LENGTH, FB_BAD_TYPE, FB_OVERFLOW
+    ctypedef enum fb_type:
+        FB_BOOL, FB_I8, FB_U8, FB_I16, FB_U16, FB_I32, FB_U32, FB_I64, FB_U64, FB_F16, FB_BF16, FB_F32, FB_F64
+    ctypedef enum fb_content:
+        FB_VALUES, FB_ONES, FB_POSITIONS
+    enum:
+        FB_SPECIAL, FB_CONTINUES_WORD, FB_OPEN_ENDED
+    const int64_t FB_MAX_MIXTURE
+
+    ctypedef struct fb_status:
+        fb_code code
+        int64_t row
+    ctypedef struct fb_histogram:
+        const int32_t *lengths
+        int64_t *counts
+        int64_t kinds, capacity
+    ctypedef struct fb_patterns:
+        int64_t *offsets
+        int32_t *repeats
+        int32_t *kinds
+        int32_t *copies
+        int64_t count
+    ctypedef struct fb_span:
+        const void *data
+        int64_t length
+        fb_type type
+    ctypedef struct fb_chunk:
+        fb_span values
+        const void *offsets
+        int wide_offsets
+        int64_t stride, first_row, end_row
+    ctypedef struct fb_layout:
+        int64_t width
+        const int64_t *slots
+        int64_t pad, first_position
+        fb_content content
+        fb_type type
+        int left
+    ctypedef struct fb_masking:
+        const uint8_t *traits
+        int64_t vocabulary, mask_id, ignored_label
+        double select, replace, randomize
+
+    uint64_t fb_key(uint64_t, uint64_t)
+    void fb_shuffle(const int32_t *, const int64_t *, int64_t, int64_t, uint64_t, int32_t *)
+    int64_t fb_permuted(int64_t, int64_t, uint64_t)
+    fb_status fb_sort(const int32_t *, int64_t, int32_t *)
+    fb_status fb_find_runs(const int32_t *, const int32_t *, int64_t, int64_t, int64_t *, int64_t *)
+    fb_status fb_cut(const int32_t *, int64_t, const int32_t *, int64_t, int64_t, int64_t, int64_t *, int64_t *)
+    fb_status fb_blur_cuts(const int32_t *, int64_t, int32_t *, const int64_t *, int64_t, int64_t, uint64_t)
+    void fb_gather(const int32_t *, const int64_t *, const int64_t *, const int64_t *, int64_t, int64_t, int64_t *)
+    fb_status fb_split(const int32_t *, int64_t, int64_t *, int64_t, int64_t, int64_t, int64_t, int64_t *)
+    fb_status fb_pack_best_fit(fb_histogram *, fb_patterns *)
+    fb_status fb_pack_least_slack(fb_histogram *, int64_t, fb_patterns *)
+    fb_status fb_pack_relaxed(fb_histogram *, int64_t, fb_patterns *)
+    void fb_deal_packs(const fb_patterns *, const int32_t *, int64_t, const int32_t *, int64_t *, int64_t *, int64_t *)
+    fb_status fb_trade_rows(
+        const int32_t *, int64_t, const int32_t *, int64_t *, const int64_t *, int64_t, int64_t, uint64_t
+    )
+    fb_status fb_mix(const int64_t *, const int64_t *, int64_t, uint64_t, const int64_t *, int64_t, int64_t *, int64_t *)
+    int64_t fb_type_size(fb_type)
+    fb_status fb_check_offsets(const void *, int, int64_t, int64_t)
+    fb_status fb_locate(const fb_chunk *, int64_t, const int64_t *, int64_t, fb_span *)
+    void fb_locate_lines(fb_span, const int64_t *, const int64_t *, int, int64_t, fb_span *)
+    int fb_has_avx2()
+    fb_status fb_fill(const fb_span *, int64_t, const fb_layout *, int, void *)
+    fb_status fb_mask(int64_t *, const int64_t *, int64_t, const uint8_t *, const fb_masking *, uint64_t, int64_t *)

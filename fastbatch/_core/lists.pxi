@@ -1,0 +1,251 @@
+# Reading rows that are Python objects.
+
+cdef extern from *:
+    """
+    /* Reads an int of one digit, which every token id is, without a call. */
+    static inline int read_small_int(PyObject *item, int64_t *out) {
+        if (!PyLong_CheckExact(item)) return 0;
+    #if PY_VERSION_HEX >= 0x030C0000
+        if (!PyUnstable_Long_IsCompact((PyLongObject *)item)) return 0;
+        *out = PyUnstable_Long_CompactValue((PyLongObject *)item);
+    #else
+        Py_ssize_t sign = Py_SIZE(item);
+        if (sign < -1 || sign > 1) return 0;
+    #if PY_VERSION_HEX < 0x030B0000
+        if (sign == 0) return *out = 0, 1; /* zero may have no digit to read */
+    #endif
+        *out = sign * (int64_t)((PyLongObject *)item)->ob_digit[0];
+    #endif
+        return 1;
+    }
+    """
+    bint read_small_int(PyObject *item, int64_t *out) noexcept
+
+ctypedef union number:
+    int64_t integer
+    double real
+
+
+cdef inline bint is_list(value) noexcept:
+    return isinstance(value, (list, tuple))
+
+
+cdef inline bint is_array(value):
+    return isinstance(value, (ndarray, generic)) or is_tensor(value)
+
+
+def transpose(rows, row_numbers=None):
+    """A list of values for each key of the row dicts, which must all have the same keys."""
+    cdef tuple given = tuple(rows)
+    cdef Py_ssize_t i, count = len(given)
+    cdef dict row, columns = {}
+    cdef list names = [], lists = []
+    for i in range(count):
+        value = given[i]
+        if type(value) is not dict:
+            if not isinstance(value, Mapping):
+                raise ValueError(
+                    f"{place(None, row_numbers, i)} is {describe(value)}, not a dict of columns. "
+                    "Give each row as a dict, such as {'input_ids': [...]}."
+                )
+            value = dict(value)
+        row = <dict>value
+        if i == 0:
+            names = list(row)
+            lists = [[None] * count for _ in names]
+        try:
+            if len(row) != len(names):
+                raise KeyError
+            for column in range(len(names)):
+                (<list>lists[column])[i] = row[names[column]]
+        except KeyError:
+            odd = next(name for name in (*names, *row) if (name in names) != (name in row))
+            raise ValueError(
+                f"{place(odd, row_numbers, i)}: the column is {'present' if odd in row else 'missing'}, unlike in "
+                f"{place(None, row_numbers, 0)}. Give every row the same keys."
+            ) from None
+    for column in range(len(names)):
+        columns[names[column]] = lists[column]
+    return columns
+
+
+cpdef int rank_of(values, int depth=0) except -2:
+    """How many axes the first row that tells has: 0 for a number. -1 if it holds no numbers."""
+    cdef int found = -1, inner
+    if depth > 32:
+        return -1
+    for value in values:
+        if isinstance(value, (int, float)):
+            return 0
+        if is_list(value):
+            if not value:
+                found = max(found, 1)
+                continue
+            inner = rank_of(value, depth + 1)
+            if inner < 0:
+                return -1
+            if inner == 0 or not is_hollow(value):
+                return inner + 1
+            found = max(found, inner + 1)
+        elif is_array(value):
+            return value.ndim if is_tensor(value) or is_supported(value.dtype) else -1
+        elif value is not None:
+            return -1
+    return found
+
+
+cdef bint is_hollow(values):
+    for value in values:
+        if not is_list(value) or len(value):
+            return False
+    return True
+
+
+cdef str describe(value):
+    if value is None:
+        return "null"
+    text = repr(value[:40] if isinstance(value, (str, bytes)) else value)
+    return f"{'text' if isinstance(value, str) else type(value).__name__} ({text[:40]})"
+
+
+cdef int read_number(item, number *out, Cells cells, Py_ssize_t line) except -1:
+    """Returns FB_BOOL, FB_I64 or FB_F64. This may run any Python code."""
+    if not isinstance(item, (int, float)) and is_array(item) and item.ndim == 0:
+        item = item.item()
+    if isinstance(item, float):
+        out.real = item
+        return FB_F64
+    if not isinstance(item, int):
+        remedy = "Fill or filter such rows" if item is None else "Tokenize text, and nest every row equally deep"
+        raise ValueError(f"{cells.place(line)}: found {describe(item)} where a number belongs. {remedy}.")
+    try:
+        out.integer = item
+    except OverflowError:
+        raise ValueError(f"{cells.place(line)}: {problem(FB_OVERFLOW)}.") from None
+    return FB_BOOL if isinstance(item, bool) else FB_I64
+
+
+cdef Py_ssize_t read_list(items, number *out, Cells cells, Py_ssize_t line) except -1:
+    """Reads a list into the room that its span has. Returns how many of its items were bools."""
+    cdef Py_ssize_t j, i = 0, bools = 0, length = cells.spans[line].length
+    cdef PyObject **item
+    cdef bint real = False
+    cdef int found
+    while True:
+        # Checked again after each item that could have run Python code.
+        if PySequence_Fast_GET_SIZE(items) != length:
+            raise ValueError(f"{cells.place(line)}: the list changed while it was read. Pass a copy.")
+        item = PySequence_Fast_ITEMS(items)
+        if not real:
+            while i < length and read_small_int(item[i], &out[i].integer):
+                i += 1
+        if i == length:
+            break
+        found = read_number(<object>item[i], &out[i], cells, line)
+        bools += found == FB_BOOL
+        if found == FB_F64 and not real:
+            real = True
+            for j in range(i):
+                out[j].real = <double>out[j].integer
+        elif found != FB_F64 and real:
+            out[i].real = <double>out[i].integer
+        i += 1
+    cells.spans[line] = fb_span(out, length, FB_F64 if real else FB_I64)
+    return bools
+
+
+cdef number *room_for(Cells cells, Py_ssize_t count) except NULL:
+    if <double>count * sizeof(number) > MEMORY_BYTES:
+        raise too_large(cells.measured(), <double>count * sizeof(number))
+    cells.copied = PyMem_Malloc((count + 1) * sizeof(number))
+    if cells.copied == NULL:
+        raise MemoryError()
+    return <number *>cells.copied
+
+
+def read_scalars(values, name, rows=None):
+    """A number from each row."""
+    cdef tuple items = tuple(values)
+    cdef Cells cells = new_cells(len(items), name, rows, None)
+    cdef number *out = room_for(cells, cells.count)
+    cdef Py_ssize_t i, bools = 0
+    cdef int found
+    for i in range(cells.count):
+        found = FB_I64
+        if not read_small_int(PySequence_Fast_ITEMS(items)[i], &out[i].integer):
+            found = read_number(items[i], &out[i], cells, i)
+        bools += found == FB_BOOL
+        cells.spans[i] = fb_span(&out[i], 1, FB_F64 if found == FB_F64 else FB_I64)
+    cells.scalar = True
+    cells.measured()
+    if bools and bools == cells.count:
+        cells.dtype = DTYPES[<int>FB_BOOL]
+    return cells
+
+
+def read_sequences(values, name, rows=None, tuple shape=None):
+    """A list, array or tensor of numbers for each line. Arrays and tensors are borrowed, not copied."""
+    cdef tuple lines = tuple(values)
+    cdef list held = []
+    cdef Cells cells = new_cells(len(lines), name, rows, held)
+    cdef Borrowed array
+    cdef Py_ssize_t i, listed = 0, bools = 0
+    if shape is not None:
+        cells.shape = shape
+    for i in range(cells.count):
+        line = lines[i]
+        if is_list(line):
+            cells.spans[i].length = PySequence_Fast_GET_SIZE(line)
+            listed += cells.spans[i].length
+            continue
+        if not is_array(line) or line.ndim != 1:
+            remedy = "Fill or filter such rows" if line is None else "Tokenize text, and nest every row equally deep"
+            raise ValueError(f"{cells.place(i)}: found {describe(line)} where a list of numbers belongs. {remedy}.")
+        try:
+            array = borrow(line)
+        except TypeError as error:
+            raise ValueError(f"{cells.place(i)}: {error}. Convert them to integers or floats.") from None
+        held.append(array)
+        cells.spans[i] = array.span
+    cdef number *out = room_for(cells, listed)
+    for i in range(cells.count):
+        if is_list(lines[i]):
+            bools += read_list(lines[i], out, cells, i)
+            out += cells.spans[i].length
+    cells.measured((<Borrowed>held[0]).span.type if held else FB_I64)
+    if bools and bools == listed and not held:
+        cells.dtype = DTYPES[<int>FB_BOOL]
+    return cells
+
+
+def read_integers(values):
+    """A list's ints as an array, or None if it holds anything but ints of up to 30 bits."""
+    if not is_list(values):
+        return None
+    cdef Py_ssize_t i, count = PySequence_Fast_GET_SIZE(values)
+    cdef Borrowed out = output(count, INT64)
+    if PySequence_Fast_GET_SIZE(values) != count:
+        return None
+    for i in range(count):
+        if not read_small_int(PySequence_Fast_ITEMS(values)[i], int64s(out) + i):
+            return None
+    return out.array
+
+
+def as_indices(indices, int64_t size):
+    """Row numbers as a new int64 array, checked against a dataset of `size` rows."""
+    array = read_integers(indices)
+    if array is None:
+        array = as_array(indices if is_array(indices) else list(indices))
+        if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+            raise IndexError(f"row numbers must be a flat list of 64-bit integers, not {describe(indices)}.")
+        array = array.astype(INT64)
+    cdef Borrowed held = borrow(array)
+    cdef Py_ssize_t i
+    for i in range(held.span.length):
+        if not 0 <= int64s(held)[i] < size:
+            raise IndexError(
+                f"row {int64s(held)[i]} is out of range: there are {size:,} rows. "
+                "Build the sampler from this dataset's lengths."
+            )
+    return array
