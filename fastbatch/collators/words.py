@@ -1,0 +1,44 @@
+"""Which tokens of a vocabulary join up into words."""
+
+import unicodedata
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastbatch._core import native
+
+_INSIDE_MARK = "##"  # WordPiece
+_BYTE_SPACE = "Ġ"  # byte-level BPE
+_PIECE_SPACE = "▁"  # SentencePiece
+# Byte-level BPE writes the bytes 0 to 32 as these characters. Other non-ASCII ones are parts of letters.
+_BYTE_CONTROLS = range(0x100, 0x121)
+
+
+def _is_letter(character: str) -> bool:
+    return unicodedata.category(character)[0] in "LMN"
+
+
+def _is_letter_byte(character: str) -> bool:
+    return character.isalnum() if character.isascii() else ord(character) not in _BYTE_CONTROLS
+
+
+def word_traits(tokenizer: Any, size: int) -> NDArray[np.uint8]:
+    """For each id: whether it can continue a word, and whether a word can go on after it."""
+    vocabulary = {token: i for token, i in tokenizer.get_vocab().items() if token and i < size}
+    counts = {mark: sum(token.startswith(mark) for token in vocabulary) for mark in (_INSIDE_MARK, _BYTE_SPACE, _PIECE_SPACE)}
+    mark = max(counts, key=counts.__getitem__)
+    if not counts[mark]:
+        raise ValueError(
+            "whole_word_mask needs a WordPiece, byte-level BPE or SentencePiece vocabulary, "
+            "and this one does not mark where words start. Pass whole_word_mask=False."
+        )
+    is_letter = _is_letter_byte if mark == _BYTE_SPACE else _is_letter
+    traits = np.zeros(size, np.uint8)
+    for token, i in vocabulary.items():
+        if mark == _INSIDE_MARK:
+            continues, open_ended = token.startswith(mark), True
+        else:
+            continues, open_ended = is_letter(token[0]), is_letter(token[-1]) or token == mark
+        traits[i] = continues * native.CONTINUES_WORD | open_ended * native.OPEN_ENDED
+    return traits

@@ -1,0 +1,79 @@
+"""Rows of differing length over flat buffers."""
+
+import mmap
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastbatch._core import native
+
+
+class Ragged:
+    """Row i is `values[offsets[i]:offsets[i + 1]]`. Neither array is copied, unless it is strided or byte-swapped.
+
+    >>> Ragged([7, 8, 9], [0, 1, 3])[1].tolist()
+    [8, 9]
+    """
+
+    def __init__(self, values: Any, offsets: Any) -> None:
+        self.values, self.offsets = native.as_array(values), native.as_array(offsets)
+        if isinstance(values, list) and not values:
+            self.values = self.values.astype(np.int64)
+        if self.values.ndim != 1 or not native.is_supported(self.values.dtype):
+            raise ValueError(
+                f"Ragged: values must be a flat array of numbers that fit 64 bits, not {self.values.dtype} "
+                f"of shape {self.values.shape}."
+            )
+        if self.offsets.ndim != 1 or self.offsets.dtype.kind not in "iu":
+            raise ValueError("Ragged: offsets must be a flat array of integers, one more than there are rows.")
+        if self.offsets.dtype not in (np.int32, np.int64):
+            self.offsets = self.offsets.astype(np.int64)
+        native.check_offsets(self.offsets, len(self.values), "Ragged")
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, row: int) -> NDArray[Any]:
+        row = row_number(row, len(self))
+        return self.values[self.offsets[row] : self.offsets[row + 1]]
+
+    def __iter__(self) -> Iterator[NDArray[Any]]:
+        return (self[row] for row in range(len(self)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Ragged, (by_path(self.values), by_path(self.offsets))
+
+    def __repr__(self) -> str:
+        return f"Ragged({len(self):,} rows of {self.values.dtype})"
+
+
+def row_number(index: Any, rows: int) -> int:
+    """An index as Python reads it: negative ones count from the end."""
+    if not hasattr(index, "__index__"):
+        raise TypeError(f"A row number must be an integer, not {type(index).__name__}.")
+    if not -rows <= int(index) < rows:
+        raise IndexError(f"row {index} is out of range: there are {rows:,} rows.")
+    return int(index) % rows
+
+
+class _MappedAgain:
+    def __init__(self, *arguments: Any) -> None:
+        self._arguments = arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return np.memmap, self._arguments
+
+
+def by_path(array: Any) -> Any:
+    """What to pickle for an array: numpy itself would copy all of a mapped file into each worker."""
+    root = array
+    while isinstance(getattr(root, "base", None), np.ndarray):
+        root = root.base
+    if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and root.filename):
+        return array
+    if root.mode == "c" or not array.flags.c_contiguous or not array.size:
+        return array
+    offset = root.offset + array.ctypes.data - root.ctypes.data
+    return _MappedAgain(root.filename, array.dtype, "r", offset, array.shape)

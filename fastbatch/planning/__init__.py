@@ -1,0 +1,1 @@
+"""Pure functions of lengths, options, seed and epoch. They never see tokens."""

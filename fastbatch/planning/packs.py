@@ -1,0 +1,110 @@
+"""Packs: rows that share a line of fixed capacity."""
+
+from typing import Any
+
+import numpy as np
+
+from fastbatch._core import native
+from fastbatch._core.arguments import Int32s, Int64s, one_of, round_up, whole_number
+from fastbatch.planning.plan import Plan
+from fastbatch.planning.planner import Planner, as_lengths, every, refuse_long_rows, sorted_within, split_tail
+
+# Effort is counted in operations, never in seconds, so that every rank finds the same packs.
+_SLACK_EFFORT = 100_000_000
+_RELAXED_EFFORT = 3_000_000_000
+# The linear program is skipped where it could save less than one pack in this many.
+_NEGLIGIBLE = 2_000
+# With fewer rows a length than this, shuffling equal lengths changes too few packs.
+_FEW_TIES = 8
+
+
+def fewest_packs(lengths: Int32s, counts: Int64s, capacity: int) -> native.Packing:
+    """The best of three methods, each tried only while a lower bound leaves room to gain."""
+    start = native.Packing(lengths, counts, capacity)
+    bound = max(-(-int(lengths @ counts) // capacity), int(counts[lengths > capacity // 2].sum()))
+
+    def finished(packing: native.Packing) -> native.Packing:
+        plain = packing.copy().best_fit()
+        if len(plain) == bound:
+            return plain
+        return min(plain, packing.copy().least_slack(_SLACK_EFFORT).best_fit(), key=len)
+
+    best = finished(start)
+    if (len(best) - bound) * _NEGLIGIBLE > bound and len(start.relaxed(_RELAXED_EFFORT)):
+        best = min(best, finished(start), key=len)
+    return best
+
+
+class PackPlanner(Planner):
+    """See `PackingSampler`."""
+
+    def __init__(
+        self,
+        lengths: Any,
+        capacity: int,
+        batch_size: int = 1,
+        *,
+        too_long: str = "error",
+        drop_last: bool = False,
+        seed: int = 0,
+        world_size: int = 1,
+    ) -> None:
+        self.capacity = whole_number("capacity", capacity, most=native.MAX_CAPACITY)
+        self._batch_size = whole_number("batch_size", batch_size, most=native.MAX_ROWS)
+        options = {
+            "capacity": self.capacity,
+            "batch_size": self._batch_size,
+            "too_long": one_of("too_long", too_long, "error", "drop"),
+        }
+        super().__init__(as_lengths(lengths), options, drop_last, seed, world_size)
+        if too_long == "error":
+            remedy = 'cut the rows with Table.split, or pass too_long="drop" to PackingSampler'
+            refuse_long_rows(self.sizes, self.sizes, "capacity", self.capacity, remedy)
+        self._order, self._runs, self.too_long_rows = sorted_within(self.sizes, self.sizes, self.capacity)
+        kinds, counts = self.sizes[self._order[self._runs[:-1]]], np.diff(self._runs)
+        self._filled_rows = int(counts[kinds > 0].sum())
+        self._packing = fewest_packs(kinds[kinds > 0], counts[kinds > 0], self.capacity)
+
+        packs = len(self._packing) or min(len(self._order), 1)
+        if self.drop_last:
+            packs -= packs % (self._batch_size * self.world_size)
+        self._packs = packs
+        self.batches = round_up(-(-packs // self._batch_size), self.world_size)
+        if self.batches > packs:
+            self.evened_out(self._deal(0)[1])  # Raises here, not in the first epoch, if packs cannot be split.
+
+    def _deal(self, epoch: int) -> tuple[Int64s, Int64s]:
+        order = native.shuffle_segments(self._order, self._runs, self.key(epoch, "ties"))
+        filled, empty = order[: self._filled_rows], order[self._filled_rows :]
+        indices, offsets = self._packing.deal(filled, self.key(epoch, "packs"))
+        if len(filled) < _FEW_TIES * len(self._runs):
+            native.trade_rows(self.sizes, filled, indices, offsets, self.capacity, self.key(epoch, "trades"))
+        if len(empty):
+            # Empty rows take no room, so the last pack has space for them all.
+            indices = np.concatenate([indices, empty])
+            offsets = np.append(offsets[: max(len(offsets) - 1, 1)], len(indices))
+        return indices, offsets
+
+    def plan(self, epoch: int) -> Plan:
+        indices, packs = self._deal(epoch)
+        packs = packs[: self._packs + 1]
+        if self.batches > self._packs:
+            offsets = split_tail(packs, self.batches, self.world_size)
+        elif self._batch_size == 1:
+            offsets = packs
+        else:
+            offsets = packs[split_tail(every(self._batch_size, self._packs), self.batches, self.world_size)]
+        return Plan(indices[: packs[-1]], offsets, np.concatenate([self.too_long_rows, indices[packs[-1] :]]))
+
+    def tokens(self, plan: Plan) -> tuple[int, int]:
+        real = self.sizes.sum(dtype=np.int64) - self.sizes[plan.dropped].sum(dtype=np.int64)
+        return int(real), max(self._packs, self.batches) * self.capacity
+
+
+def pack(lengths: Any, capacity: int, *, seed: int = 0) -> Plan:
+    """Groups rows into packs of at most `capacity` tokens, never more than best-fit decreasing needs.
+
+    >>> len(pack([5, 3, 4, 2, 2], capacity=8))
+    2
+    """
+    return PackPlanner(lengths, capacity, seed=seed).plan(0)

@@ -1,0 +1,1 @@
+"""Which rows meet: planners behind the interfaces of torch."""

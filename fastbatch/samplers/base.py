@@ -1,0 +1,224 @@
+"""Epochs, ranks and saved state, for every sampler."""
+
+import hashlib
+import logging
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Sampler
+
+from fastbatch._core.arguments import rank_among, whole_number
+from fastbatch.planning.plan import PLAN_VERSION, Plan
+from fastbatch.planning.planner import Planner, UnevenRanks
+
+STATE_VERSION = 1
+logger = logging.getLogger("fastbatch")
+
+
+@dataclass(frozen=True)
+class Position:
+    """`consumed` batches a rank into an epoch.
+
+    `earlier` has (world_size, consumed) for each point in this epoch at which the ranks changed.
+    """
+
+    epoch: int
+    consumed: int = 0
+    earlier: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def replanned_at(self) -> int:
+        return self.earlier[-1][1] if self.earlier else 0
+
+
+class PlannedSampler(Sampler[list[int]]):
+    """Yields one rank's share of a planner's batches.
+
+    It has no `batch_size` attribute: accelerate would take all batches to be that size, and lose rows.
+    """
+
+    def __init__(self, planner: Planner, rank: int) -> None:
+        self._planner = planner
+        self._rank, self._world_size = rank_among(rank, planner.world_size)
+        self._next = Position(0)
+        self._latest: _Pass | None = None
+        self._cached: tuple[Position, Plan] | None = None
+        if len(planner.too_long_rows) and rank == 0:
+            logger.warning("fastbatch: %s rows are too long and are dropped.", f"{len(planner.too_long_rows):,}")
+
+    @property
+    def sampler(self) -> "PlannedSampler":
+        """Where Lightning and accelerate look for `set_epoch`."""
+        return self
+
+    def __len__(self) -> int:
+        """The batches that this rank gets in a whole epoch."""
+        return self._planner.batches // self._world_size
+
+    def __iter__(self) -> Iterator[list[int]]:
+        self._refuse_second_sharding(sys._getframe(1).f_locals.get("self"))
+        return _Pass(self)
+
+    def plan(self, epoch: int = 0) -> Plan:
+        """That epoch's batches for all ranks, and the rows it drops."""
+        return self._plan_at(Position(whole_number("epoch", epoch, 0)))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the next pass's epoch. Without it, each finished pass moves on by one."""
+        if whole_number("epoch", epoch, 0) != self._next.epoch:
+            self._next = Position(int(epoch))
+        if self._latest and self._latest.start.epoch != epoch:
+            self._latest = None
+
+    def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
+        """Where the sampler stands, as plain JSON that is the same on every rank.
+
+        Workers draw ahead of training. With them, pass as `consumed` the batches that this rank
+        has trained on in this epoch, counting those before a resume.
+        """
+        position = self._latest.start if self._latest else self._next
+        if consumed is None:
+            consumed = self._latest.consumed if self._latest else position.consumed
+        consumed = whole_number("consumed, which counts from the epoch's start,", consumed, position.consumed)
+        position = self._normalized(replace(position, consumed=consumed))
+        return {
+            **self._identity,
+            "world_size": self._world_size,
+            "epoch": position.epoch,
+            "consumed": position.consumed,
+            "earlier": [list(change) for change in position.earlier],
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next pass go on from a saved state, also one from another number of ranks."""
+        self._check_identity(state)
+        try:
+            epoch, consumed = (whole_number(name, state[name], 0) for name in ("epoch", "consumed"))
+            ranks = whole_number("world_size", state["world_size"])
+            earlier = tuple((whole_number("ranks", w), whole_number("consumed", c, 0)) for w, c in state["earlier"])
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"The sampler state is damaged ({error!r}). Resume from another checkpoint.") from error
+        position = Position(epoch, consumed, earlier)
+        if ranks != self._world_size and consumed > position.replanned_at:
+            position = replace(position, earlier=(*earlier, (ranks, consumed)))
+        self._next, self._latest = self._normalized(position), None
+
+    @cached_property
+    def _identity(self) -> dict[str, Any]:
+        planner = self._planner
+        return {
+            "version": STATE_VERSION,
+            "plan_version": PLAN_VERSION,
+            "rows": len(planner.sizes),
+            "lengths": hashlib.sha256(planner.sizes.astype("<i4", copy=False).ravel().data).hexdigest()[:16],
+            "options": {**planner.options, "drop_last": planner.drop_last, "seed": planner.seed},
+        }
+
+    def _check_identity(self, state: Mapping[str, Any]) -> None:
+        if not isinstance(state, Mapping) or not isinstance(state.get("options"), Mapping):
+            raise ValueError("This is not a fastbatch sampler's state. Pass what state_dict() returned.")
+        saved, ours = ({**side, **side["options"]} for side in (state, self._identity))
+        for name in ("version", "plan_version"):
+            if saved.get(name) != ours[name]:
+                raise ValueError(
+                    f"The sampler state has {name} {saved.get(name)!r}; this fastbatch reads {ours[name]}. Upgrade it."
+                )
+        differences = [
+            "the lengths differ" if name == "lengths" else f"{name} was {saved.get(name)!r} and is {ours.get(name)!r}"
+            for name in dict.fromkeys([*ours, *state["options"]])
+            if name != "options" and saved.get(name) != ours.get(name)
+        ]
+        if differences:
+            raise ValueError(
+                f"The saved state is another sampler's: {'; '.join(differences)}. "
+                "Use the data and options of the saved run, or start the epoch anew."
+            )
+
+    def _normalized(self, position: Position) -> Position:
+        """The end of an epoch is the start of the next."""
+        end = position.replanned_at + len(self._plan_at(position)) // self._world_size if position.earlier else len(self)
+        if not position.replanned_at <= position.consumed <= end:
+            raise ValueError(f"consumed is {position.consumed:,}, but the epoch has {end:,} batches a rank.")
+        return Position(position.epoch + 1) if position.consumed == end and end else position
+
+    def _plan_at(self, position: Position) -> Plan:
+        """The plan of what was left of the epoch when the ranks last changed."""
+        key = replace(position, consumed=0)
+        if self._cached is None or self._cached[0] != key:
+            self._cached = None  # Two plans need not be in memory at once.
+            self._cached = key, (self._replanned(key) if key.earlier else self._planner.plan(key.epoch))
+        return self._cached[1]
+
+    def _replanned(self, position: Position) -> Plan:
+        planner, epoch, start = self._planner, position.epoch, 0
+        ranks = [world_size for world_size, _ in position.earlier] + [self._world_size]
+        plan = planner.among(slice(None), ranks[0], planner.drop_last).plan(epoch)
+        for (world_size, consumed), next_size in zip(position.earlier, ranks[1:], strict=True):
+            seen = (consumed - start) * world_size
+            if not 0 <= seen <= len(plan):
+                raise ValueError(f"The sampler state is damaged: it has consumed {seen:,} of {len(plan):,} batches.")
+            rows, start = plan.indices[plan.offsets[seen] :], consumed
+            try:
+                rest = planner.among(rows, next_size, drop_last=False).plan(epoch)
+            except UnevenRanks as error:
+                if not planner.drop_last:
+                    raise UnevenRanks(
+                        f"The {len(rows):,} rows left in epoch {epoch} cannot give {next_size} ranks equally many "
+                        f"batches. Finish this epoch on {world_size} ranks, or resume from another checkpoint."
+                    ) from error
+                rest = planner.among(rows, next_size, drop_last=True).plan(epoch)
+            plan = Plan(rows[rest.indices], rest.offsets, np.concatenate([plan.dropped, rows[rest.dropped]]))
+        return plan
+
+    def _refuse_second_sharding(self, caller: Any) -> None:
+        # accelerate wraps a batch sampler without telling it, so the caller is the only sign.
+        ranks = caller.num_processes if type(caller).__name__ == "BatchSamplerShard" else 1
+        if ranks > 1 and (self._world_size > 1 or len(self) % ranks or caller.split_batches):
+            raise ValueError(
+                "accelerate is sharding this sampler's batches, which would lose or repeat rows. "
+                "Give the sampler rank= and world_size=, and do not pass its DataLoader to accelerator.prepare."
+            )
+
+
+class _Pass(Iterator[list[int]]):
+    """One pass over a sampler. It takes its place at the first draw, as loaders make iterators they never use."""
+
+    start: Position
+
+    def __init__(self, sampler: PlannedSampler) -> None:
+        self._sampler = sampler
+        self._plan: Plan | None = None
+        self._finished = False
+        self.consumed = 0
+
+    def __next__(self) -> list[int]:
+        sampler = self._sampler
+        if self._finished:
+            raise StopIteration
+        if self._plan is None:
+            self.start, self.consumed = sampler._next, sampler._next.consumed
+            self._plan = sampler._plan_at(self.start)
+            sampler._latest = self
+        plan, ranks = self._plan, sampler._world_size
+        batch = (self.consumed - self.start.replanned_at) * ranks + sampler._rank
+        if batch + ranks >= len(plan):
+            self._finished, self._plan = True, None
+            if sampler._next.epoch == self.start.epoch:
+                sampler._next = Position(self.start.epoch + 1)
+        if batch >= len(plan):
+            raise StopIteration
+        self.consumed += 1
+        indices: list[int] = plan.indices[plan.offsets[batch] : plan.offsets[batch + 1]].tolist()
+        return indices
+
+    # StatefulDataLoader saves this too. Without it, a run stopped at its last batch would take the
+    # next epoch for the rest of this one.
+    def state_dict(self) -> dict[str, bool]:
+        return {"finished": self._finished}
+
+    def load_state_dict(self, state: Mapping[str, bool]) -> None:
+        self._finished = state["finished"]
