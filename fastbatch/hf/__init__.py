@@ -1,0 +1,1 @@
+"""All that fastbatch knows about transformers."""

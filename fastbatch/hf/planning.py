@@ -1,0 +1,152 @@
+"""Choosing the batches for a Trainer."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from fastbatch._core import native
+from fastbatch._core.arguments import Int64s, whole_number
+from fastbatch.collators.packing import Packer
+from fastbatch.data.lengths import lengths_of
+from fastbatch.hf.loading import Draw
+from fastbatch.planning.batches import BatchPlanner
+from fastbatch.planning.packs import PackPlanner
+from fastbatch.planning.planner import Planner
+from fastbatch.planning.shapes import ShapePlanner
+from fastbatch.samplers.base import PlannedSampler
+
+OPTIONS = (
+    "batch_size",
+    "max_tokens",
+    "strategy",
+    "micro_batches",
+    "pad_to_multiple_of",
+    "too_long",
+    "drop_last",
+    "seed",
+)
+_DEFAULT_PIECES = 4
+
+
+def data_seed(args: Any) -> int:
+    return int(args.seed if args.data_seed is None else args.data_seed)
+
+
+def planner_from_options(trainer: Any, column: str, given: dict[str, Any]) -> Planner:
+    args, collator = trainer.args, trainer.data_collator
+    options = {"seed": data_seed(args), "drop_last": args.dataloader_drop_last, "world_size": args.world_size, **given}
+    if options.get("max_tokens") is None:
+        options.setdefault("batch_size", trainer._train_batch_size)
+    lengths = lengths_of(trainer.train_dataset, column)
+    if (
+        isinstance(collator, Packer)
+        and collator.capacity
+        and not {"strategy", "max_tokens", "micro_batches"} & set(given)
+    ):
+        return PackPlanner(lengths, collator.capacity, **options)
+    options.setdefault("pad_to_multiple_of", getattr(collator, "pad_to_multiple_of", None))
+    if options.get("strategy") == "split":
+        accumulated = args.gradient_accumulation_steps
+        pieces = options.get("micro_batches", _DEFAULT_PIECES if accumulated == 1 else accumulated)
+        options["pieces"] = whole_number("micro_batches, with this gradient_accumulation_steps,", pieces, accumulated)
+        options["micro_batches"] = accumulated
+    return BatchPlanner(lengths, **options)
+
+
+def planner_from_sampler(trainer: Any, sampler: PlannedSampler) -> Planner:
+    """The sampler's batches for the trainer's ranks, whatever ranks it was made for."""
+    planner, args = sampler._planner, trainer.args
+    if len(planner.sizes) != len(trainer.train_dataset):
+        raise ValueError(
+            f"The sampler has {len(planner.sizes):,} rows and trainer.train_dataset has "
+            f"{len(trainer.train_dataset):,}. Build it from fb.lengths_of(trainer.train_dataset)."
+        )
+    drop_last = planner.drop_last or args.dataloader_drop_last
+    if (planner.world_size, planner.drop_last) == (args.world_size, drop_last):
+        return planner
+    return planner.among(slice(None), args.world_size, drop_last)
+
+
+def check_agreement(planner: Planner, collator: Any) -> None:
+    if isinstance(planner, PackPlanner):
+        if not isinstance(collator, Packer) or collator.capacity not in (None, planner.capacity):
+            raise ValueError(
+                f"The sampler fills packs of capacity {planner.capacity:,}, and the collator does not. "
+                f"Pass data_collator=fb.PackingCollator(tokenizer, model=model, capacity={planner.capacity})."
+            )
+        return
+    planned, budget = planner.options["pad_to_multiple_of"] or 1, planner.options.get("max_tokens")
+    padded = getattr(collator, "pad_to_multiple_of", None) or 1
+    if planned != padded and (planned > 1 or budget):
+        raise ValueError(
+            f"pad_to_multiple_of is {planned} in the sampler and {padded} in the collator. Give both the same."
+        )
+    if budget and (pads_to_fixed_width(collator) or getattr(collator, "capacity", None)):
+        raise ValueError(
+            "The collator pads to a fixed width, so batches would exceed max_tokens. "
+            'Remove its padding="max_length" or capacity.'
+        )
+
+
+def pads_to_fixed_width(collator: Any) -> bool:
+    return bool(getattr(collator, "_fixed_width", 0)) or getattr(collator, "padding", None) == "max_length"
+
+
+def describe(planner: Planner, sampler: PlannedSampler, collator: Any) -> str:
+    """One line: the padding of random batches of the same mean size, and of ours."""
+    plan = sampler.plan(0)
+    line = f"fastbatch: {len(plan.indices):,} rows in {len(plan):,} batches"
+    if len(plan.dropped):
+        line += f", {len(plan.dropped):,} dropped"
+    if pads_to_fixed_width(collator):
+        return f'{line}; the collator has padding="max_length", so no padding is saved'
+    size = max(round(len(plan.indices) / max(len(plan), 1)), 1)
+    if planner.options.get("strategy") == "split":
+        size = planner.options["batch_size"]
+    real, computed = planner.tokens(plan)
+    if isinstance(collator, Packer) and collator.capacity is None:
+        computed = real
+    sizes = planner.sizes[np.sort(plan.indices)]
+    multiple = planner.options.get("pad_to_multiple_of")
+    if isinstance(planner, ShapePlanner):
+        shuffled = sizes[BatchPlanner(sizes[:, 0], size, strategy="random").plan(0).indices]
+        starts = np.arange(0, len(shuffled), size)
+        before = int(
+            np.maximum.reduceat(shuffled, starts).prod(axis=1, dtype=float) @ np.diff([*starts, len(shuffled)])
+        )
+    else:
+        random = BatchPlanner(sizes, size, strategy="random", pad_to_multiple_of=multiple, seed=planner.seed)
+        before = random.tokens(random.plan(0))[1]
+    waste = [1 - real / total if total else 0 for total in (before, computed)]
+    return f"{line}; padding {waste[0]:.1%} with random batches, {waste[1]:.1%} now"
+
+
+class TrainingDraws:
+    """A sampler's batches as Trainer counts them. A split step keeps its number of draws, however it is cut."""
+
+    def __init__(self, sampler: PlannedSampler, accumulated: int) -> None:
+        self.sampler = sampler
+        planner = sampler._planner
+        self._batches_per_draw: Int64s = np.ones(len(sampler), np.int64)
+        if isinstance(planner, BatchPlanner) and planner.strategy == "split":
+            micro_batches = planner.options["micro_batches"]
+            if micro_batches % accumulated:
+                raise ValueError(
+                    f"The sampler's micro_batches={micro_batches} is no multiple of gradient_accumulation_steps="
+                    f'{accumulated}, so its steps are not the trainer\'s. Use attach(trainer, strategy="split").'
+                )
+            draws = -(-accumulated * planner.step_batches // micro_batches)
+            place = np.arange(draws.sum()) - np.repeat(draws.cumsum() - draws, draws)
+            self._batches_per_draw = (np.repeat(planner.step_pieces, draws) + place) // np.repeat(draws, draws)
+
+    def __len__(self) -> int:
+        return len(self._batches_per_draw)
+
+    def __iter__(self) -> Iterator[Draw]:
+        sampler = self.sampler
+        key = native.stream_key(sampler._planner.seed, sampler._next.epoch, sampler._rank)
+        batches = iter(sampler)
+        for number, count in enumerate(self._batches_per_draw):
+            yield Draw(islice(batches, count), native.stream_key(key, number))

@@ -1,0 +1,46 @@
+"""Tokenizers for the commands."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import transformers
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+
+_BLOCK_ROWS = 2000
+_SPECIAL = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
+
+
+def named_tokenizer(name: str) -> Any:
+    try:
+        return transformers.AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        reason = str(error).splitlines()[0]
+        raise ValueError(
+            f"The tokenizer {name!r} could not be loaded: {reason} Give a model's name or folder."
+        ) from None
+
+
+def word_tokenizer(texts: list[list[str]]) -> Any:
+    """One token for each word that occurs twice in the texts, made without any download."""
+    words = Tokenizer(models.WordLevel(unk_token=_SPECIAL["unk_token"]))
+    words.normalizer = normalizers.BertNormalizer()
+    words.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    learner = trainers.WordLevelTrainer(
+        vocab_size=8000, min_frequency=2, special_tokens=[*_SPECIAL.values()], show_progress=False
+    )
+    words.train_from_iterator((text for column in texts for text in column), learner)
+    marks = [(mark, words.token_to_id(mark)) for mark in ("[CLS]", "[SEP]")]
+    words.post_processor = processors.TemplateProcessing("[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", marks)
+    names = ["input_ids", "token_type_ids", "attention_mask"]
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, model_input_names=names, **_SPECIAL)
+
+
+def untruncated_lengths(tokenizer: Any, texts: list[list[str]]) -> Iterator[int]:
+    for start in range(0, len(texts[0]), _BLOCK_ROWS):
+        yield from map(
+            len, tokenizer(*(column[start : start + _BLOCK_ROWS] for column in texts), verbose=False)["input_ids"]
+        )
+
+
+def token_counts(name: str, texts: list[list[str]]) -> list[int]:
+    return list(untruncated_lengths(named_tokenizer(name), texts))

@@ -1,0 +1,40 @@
+import functools
+import os
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of real data."""
+    from sets import DATA
+
+    if not DATA.is_dir():
+        reason = f"the real data is not at {DATA}; set FASTBATCH_DATA"
+        if os.environ.get("FASTBATCH_REQUIRE_DATA"):
+            pytest.fail(reason)
+        pytest.skip(reason)
+    return DATA
+
+
+@pytest.fixture(scope="session")
+def tokenizer_of():
+    """Real tokenizers by short name, set to pad on the right."""
+    from transformers import AutoTokenizer
+
+    names = {
+        "bert": "google-bert/bert-base-uncased",
+        "gpt2": "openai-community/gpt2",
+        "t5": "google-t5/t5-small",
+        "roberta": "FacebookAI/roberta-base",
+        "xlmr": "FacebookAI/xlm-roberta-base",
+    }
+    load = functools.cache(lambda name: AutoTokenizer.from_pretrained(names[name]))
+
+    def tokenizer(name, side="right"):
+        found = load(name)
+        found.pad_token = found.pad_token or found.eos_token
+        found.padding_side = side
+        return found
+
+    return tokenizer
