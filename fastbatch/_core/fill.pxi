@@ -117,7 +117,7 @@ def mask_tokens(Cells cells not None, spared, traits, int64_t mask_id, int64_t i
     cdef Borrowed ids = borrow(cells.flat()), labels = output(ids.span.length, INT64)
     cdef Borrowed offsets = output(cells.count + 1, INT64), flags = vector(traits, FB_U8)
     cdef Borrowed kept = None if spared is None else vector(spared, FB_BOOL)
-    cdef const uint8_t *kept_tokens = NULL if kept is None else <const uint8_t *>kept.span.data
+    cdef uint8_t *kept_tokens = NULL if kept is None else <uint8_t *>kept.span.data
     cdef double select, replace, randomize
     cdef fb_status status
     cdef Py_ssize_t i

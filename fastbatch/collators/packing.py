@@ -42,7 +42,7 @@ class Layout:
     def segments(self) -> Int64s:
         """The lengths of the rows and of the runs of padding, in order."""
         both = np.stack([self.lengths, self.slots - self.lengths], axis=1).ravel()
-        return both[both > 0]
+        return both.compress(both > 0)
 
 
 class Packer:
@@ -69,7 +69,9 @@ class Packer:
         self._padder = Collator(
             tokenizer,
             # Padding is never attended to, so without any pad token 0 does as well.
-            pad_token_id=0 if pad_token_id is None and getattr(tokenizer, "pad_token_id", None) is None else pad_token_id,
+            pad_token_id=0
+            if pad_token_id is None and getattr(tokenizer, "pad_token_id", None) is None
+            else pad_token_id,
             padding_side="right",
             pad_values=pad_values,
             label_padding="inputs",
@@ -78,7 +80,9 @@ class Packer:
             return_tensors=return_tensors,
         )
         if self.capacity is not None and self.capacity % self._padder._multiple:
-            raise ValueError(f"capacity={capacity} is no multiple of pad_to_multiple_of={pad_to_multiple_of}. Change one.")
+            raise ValueError(
+                f"capacity={capacity} is no multiple of pad_to_multiple_of={pad_to_multiple_of}. Change one."
+            )
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> Batch:
         return self._pack(rows)[0]
@@ -113,7 +117,9 @@ class Packer:
             pad = padder._pad_value(name)
             if cells.floating and cells.longest:
                 shape = layout.packs, layout.width
-                batch[name] = filled(cells, shape, layout.width, pad, cells.dtype, False, padder._as_torch, layout.slots)
+                batch[name] = filled(
+                    cells, shape, layout.width, pad, cells.dtype, False, padder._as_torch, layout.slots
+                )
             else:
                 fields.append((name, cells, layout.width, int(pad), VALUES, False))
         write_fields(batch, fields, padder._as_torch, layout.slots, self._head.first_position)
@@ -147,7 +153,9 @@ class Packer:
         if kept is None or kept.all():
             return tokens
         lengths = np.diff(np.append(0, kept.cumsum())[np.append(0, inputs.lengths().cumsum())])
-        return {name: native.cells_of(cells.flat(cells.dtype)[kept], lengths, name, rows) for name, cells in tokens.items()}
+        return {
+            name: native.cells_of(cells.flat(cells.dtype)[kept], lengths, name, rows) for name, cells in tokens.items()
+        }
 
     def _aligned_columns(self, columns: dict[str, Any], inputs: Cells, rows: Int64s | None) -> dict[str, Cells]:
         """By name and type, never by one batch's shapes: integer sequences, and floats that have a pad value."""

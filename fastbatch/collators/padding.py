@@ -17,7 +17,13 @@ from fastbatch.data.rows import columns_of
 
 # Columns with a value for each token of `input_ids`.
 ALIGNED = frozenset({"attention_mask", "token_type_ids", "special_tokens_mask", "position_ids"})
-_PADDINGS = {True: "longest", False: "do_not_pad", "longest": "longest", "max_length": "max_length", "do_not_pad": "do_not_pad"}
+_PADDINGS = {
+    True: "longest",
+    False: "do_not_pad",
+    "longest": "longest",
+    "max_length": "max_length",
+    "do_not_pad": "do_not_pad",
+}
 _LOWEST = -(2**63)
 # A tokenizer without a limit has 1e30 as its model_max_length.
 _NO_MODEL_LIMIT = 10**12
@@ -188,7 +194,11 @@ class Collator:
         if self._adds_positions and "input_ids" in batch and "position_ids" not in batch:
             mask = native.as_array(batch["attention_mask"]) != 0
             batch["position_ids"] = wrapped((mask.cumsum(-1, INT64) - 1) * mask, self._as_torch)
-        if self._model is not None and "decoder_input_ids" not in batch and getattr(batch.get("labels"), "ndim", 0) == 2:
+        if (
+            self._model is not None
+            and "decoder_input_ids" not in batch
+            and getattr(batch.get("labels"), "ndim", 0) == 2
+        ):
             shifted = self._model.prepare_decoder_input_ids_from_labels(labels=torch.as_tensor(batch["labels"]))
             batch["decoder_input_ids"] = shifted if self._as_torch else shifted.numpy()
 
@@ -236,11 +246,14 @@ def _common_length(cells: Cells, remedy: str) -> int:
     if cells.shortest != cells.longest:
         lengths = cells.lengths()
         line = int(np.argmax(lengths != lengths[0]))
-        raise ValueError(f"{cells.place(line)} has {lengths[line]:,} values and the first has {lengths[0]:,}. {remedy}.")
+        raise ValueError(
+            f"{cells.place(line)} has {lengths[line]:,} values and the first has {lengths[0]:,}. {remedy}."
+        )
     return cells.longest
 
 
 def _no_pad_token(name: str) -> ValueError:
     return ValueError(
-        f"There is no pad token for column {name!r}. Set tokenizer.pad_token = tokenizer.eos_token, or pass pad_token_id=."
+        f"There is no pad token for column {name!r}. "
+        "Set tokenizer.pad_token = tokenizer.eos_token, or pass pad_token_id=."
     )

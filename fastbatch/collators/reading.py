@@ -30,7 +30,9 @@ def read_numbers(values: list[Any], name: str, rows: Int64s | None, rank: int) -
         longest = max(values, key=len, default=())
         if len(values) * len(longest) > _MAX_LINES:
             row = next(i for i, value in enumerate(values) if value is longest) * shape[0] // len(values)
-            raise MemoryError(f"{native.place(name, rows, row)} has {len(longest):,} lists, too many to pad to. Cut it.")
+            raise MemoryError(
+                f"{native.place(name, rows, row)} has {len(longest):,} lists, too many to pad to. Cut it."
+            )
         shape = (*shape, len(longest))
         values = [inner for value in values for inner in (*value, *[()] * (len(longest) - len(value)))]
     return native.read_sequences(values, name, rows, shape)

@@ -26,7 +26,9 @@ def _is_letter_byte(character: str) -> bool:
 def word_traits(tokenizer: Any, size: int) -> NDArray[np.uint8]:
     """For each id: whether it can continue a word, and whether a word can go on after it."""
     vocabulary = {token: i for token, i in tokenizer.get_vocab().items() if token and i < size}
-    counts = {mark: sum(token.startswith(mark) for token in vocabulary) for mark in (_INSIDE_MARK, _BYTE_SPACE, _PIECE_SPACE)}
+    counts = {
+        mark: sum(token.startswith(mark) for token in vocabulary) for mark in (_INSIDE_MARK, _BYTE_SPACE, _PIECE_SPACE)
+    }
     mark = max(counts, key=counts.__getitem__)
     if not counts[mark]:
         raise ValueError(

@@ -19,7 +19,8 @@ def is_dataset(data: object) -> bool:
 
 def has_transform(dataset: Any) -> bool:
     """Whether rows may differ from what is stored. Plain numpy and torch formats change only the container."""
-    return dataset.format["type"] not in (None, "numpy", "torch") or bool(dataset.format["format_kwargs"])
+    overridden = type(dataset).__getitem__ is not sys.modules["datasets"].Dataset.__getitem__
+    return overridden or dataset.format["type"] not in (None, "numpy", "torch") or bool(dataset.format["format_kwargs"])
 
 
 def is_number(kind: pa.DataType) -> bool:
@@ -149,7 +150,9 @@ def is_plain(feature: Any) -> bool:
     """Whether `datasets` yields a feature's values as Arrow has them, without decoding."""
     if isinstance(feature, dict):
         return all(map(is_plain, feature.values()))
-    return is_plain(feature.feature) if hasattr(feature, "feature") else type(feature).__name__ in ("Value", "ClassLabel")
+    return (
+        is_plain(feature.feature) if hasattr(feature, "feature") else type(feature).__name__ in ("Value", "ClassLabel")
+    )
 
 
 def dataset_column(dataset: Any, name: str, row_map: Int64s | None) -> Column:

@@ -142,10 +142,14 @@ class Windows(Reordered):
 
     def cells(self, indices: Int64s, name: str, rows: Int64s, fetched: Fetched) -> Any:
         whole = super().cells(indices, name, rows, fetched)
-        return self._sliced(whole, indices) if isinstance(whole, list) else whole.window(self.starts[indices], self.width)
+        return (
+            self._sliced(whole, indices) if isinstance(whole, list) else whole.window(self.starts[indices], self.width)
+        )
 
     def _sliced(self, whole: list[Any], indices: Int64s) -> list[Any]:
-        return [row[start : start + self.width] for row, start in zip(whole, self.starts[indices].tolist(), strict=True)]
+        return [
+            row[start : start + self.width] for row, start in zip(whole, self.starts[indices].tolist(), strict=True)
+        ]
 
     def lengths(self, name: str) -> Int64s | None:
         lengths = super().lengths(name)
@@ -167,6 +171,6 @@ def numbers_column(values: list[Any], name: str) -> Column | None:
         flat = np.array([number for value in values for number in value] if rank else values, np.float64)
     else:
         flat = cells.flat(cells.dtype)
-        if flat.dtype == np.int64 and flat.size and -(2**31) <= flat.min() and flat.max() < 2**31:
+        if flat.dtype == np.int64 and flat.size and flat.min() >= -(2**31) and flat.max() < 2**31:
             flat = flat.astype(np.int32)
     return BufferColumn([(flat, np.append(0, cells.lengths().cumsum()) if rank else None)])

@@ -76,6 +76,10 @@ def row_length(value: Any, name: str, row: int, is_row: bool = True) -> int:
             f"column {name!r}, row {row} holds {type(value).__name__}, not a sequence of tokens. "
             "Tokenize first, or pass column=."
         )
-    if name.endswith("input_ids") and len(value) and (isinstance(value[0], (list, tuple)) or getattr(value[0], "ndim", 0)):
+    if (
+        name.endswith("input_ids")
+        and len(value)
+        and (isinstance(value[0], (list, tuple)) or getattr(value[0], "ndim", 0))
+    ):
         return max(map(len, value))
     return len(value)

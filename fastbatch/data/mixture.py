@@ -44,8 +44,12 @@ class Mixture:
     ) -> None:
         shares.check_sources(sources)
         for name, source in sources.items():
-            if isinstance(source, (str, Mapping)) or not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
-                raise ValueError(f"source {name!r} must have len() and rows by number. For iterables use MixtureStream.")
+            if isinstance(source, (str, Mapping)) or not (
+                hasattr(source, "__len__") and hasattr(source, "__getitem__")
+            ):
+                raise ValueError(
+                    f"source {name!r} must have len() and rows by number. For iterables use MixtureStream."
+                )
         self._names = list(sources)
         self._sources = [Table(source) if isinstance(source, pa.Table) else source for source in sources.values()]
         self._size = whole_number("size", size, 0, native.MAX_MIXTURE)
@@ -61,16 +65,22 @@ class Mixture:
         if not any(sizes):
             raise ValueError("Every source is empty, so there are no rows to draw.")
         if weights is not None:
-            found = [w if rows else 0 * w for w, rows in zip(shares.named_weights(weights, self._names), sizes, strict=True)]
+            found = [
+                w if rows else 0 * w for w, rows in zip(shares.named_weights(weights, self._names), sizes, strict=True)
+            ]
             if not any(found):
                 raise ValueError("Every source with a weight above 0 is empty. Give a weight to one that has rows.")
         elif max_epochs is not None:
-            found = shares.unimax_weights(sizes, max(self._size, 1), shares.real_number("max_epochs", max_epochs, zero=False))
+            found = shares.unimax_weights(
+                sizes, max(self._size, 1), shares.real_number("max_epochs", max_epochs, zero=False)
+            )
         else:
             if temperature is not None:
                 alpha = 1 / shares.real_number("temperature", temperature, zero=False)
             cap = optional_number("max_rows", max_rows) or max(sizes)
-            found = shares.power_weights([min(rows, cap) for rows in sizes], shares.real_number("alpha", 1 if alpha is None else alpha))
+            found = shares.power_weights(
+                [min(rows, cap) for rows in sizes], shares.real_number("alpha", 1 if alpha is None else alpha)
+            )
         self._shares = [float(weight / sum(found)) for weight in found]
         self._sizes = np.array(sizes, np.int64)
         self._draws = np.cumsum([0, *shares.apportion(found, self._size)], dtype=np.int64)

@@ -37,11 +37,15 @@ class MixtureStream(IterableDataset[Any]):
         self._stop = one_of("stop", stop, "first", "all", "never")
         self._seed = seed_number(seed)
         self._weights = {
-            name: weight for name, weight in zip(sources, shares.named_weights(weights, list(sources)), strict=True) if weight
+            name: weight
+            for name, weight in zip(sources, shares.named_weights(weights, list(sources)), strict=True)
+            if weight
         }
         self._sources = {name: sources[name] for name in self._weights}
         for name, source in self._sources.items():
-            if isinstance(source, (str, Mapping)) or not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
+            if isinstance(source, (str, Mapping)) or not (
+                isinstance(source, Iterable) or hasattr(source, "__getitem__")
+            ):
                 raise ValueError(f"source {name!r} must be an iterable of rows, not {type(source).__name__}.")
             if isinstance(source, Iterator) and stop != "first":
                 raise ValueError(f'source {name!r} can be read only once. Pass a list or dataset, or stop="first".')

@@ -28,7 +28,7 @@ class Rows(UserList[Any]):
 
     # tokenizer.pad insists on isinstance(rows, list). A real subclass would look empty to C code.
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return list
 
     def __len__(self) -> int:

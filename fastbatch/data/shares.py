@@ -13,7 +13,12 @@ def check_sources(sources: Any) -> None:
 
 
 def real_number(name: str, value: Any, *, zero: bool = True) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf or not (value or zero):
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Real)
+        or not 0 <= float(value) < math.inf
+        or not (value or zero)
+    ):
         raise ValueError(f"{name} must be a finite number {'of at least' if zero else 'above'} 0, not {value!r}.")
     return float(value)
 

@@ -30,7 +30,11 @@ def read_share(
     seed still has one order for all readers. They are swapped in for a block of rows at a time.
     """
     seed = key % 2**32
-    state = (random.Random(seed).getstate(), np.random.RandomState(seed).get_state(), torch.Generator().manual_seed(seed).get_state())
+    state = (
+        random.Random(seed).getstate(),
+        np.random.RandomState(seed).get_state(),
+        torch.Generator().manual_seed(seed).get_state(),
+    )
     rows: Iterator[tuple[int, Any]] | None = None
     while True:
         outer = _random_state()

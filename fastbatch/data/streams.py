@@ -1,6 +1,5 @@
 """What iterable datasets need to agree across DataLoader workers."""
 
-import copy
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -40,7 +39,7 @@ class SharedEpoch:
         if info is not None:
             self._passes_here += 1
             token = native.stream_key(info.seed - info.id, self._passes_here) % (2**32 - 1) + 1
-        last_token, epoch = divmod(int(self._word), 2**_EPOCH_BITS)
+        last_token, epoch = divmod(int(self._word), 1 << _EPOCH_BITS)
         if token and token == last_token:
             return epoch - 1
         self._word.fill_(token * 2**_EPOCH_BITS + epoch + 1)
@@ -62,9 +61,11 @@ def at_epoch(source: Any, epoch: int) -> Any:
     """The source, told the epoch if it wants to know."""
     if is_streaming_dataset(source):
         # Its own counter is shared by the workers, which would each add to it.
-        source, epoch = copy.copy(source), epoch + source.epoch
-        source._epoch = epoch
-    elif hasattr(source, "set_epoch"):
+        # copy.copy would share the attribute dict as well.
+        own = object.__new__(type(source))
+        vars(own).update(vars(source), _epoch=epoch + source.epoch)
+        return own
+    if hasattr(source, "set_epoch"):
         source.set_epoch(epoch)
     return source
 

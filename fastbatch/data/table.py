@@ -140,7 +140,7 @@ def _measured(column: Column, expected: Int64s | None = None) -> Int64s | None:
     """Lengths by reading rows. None at the first row that is no sequence, or not of the expected length."""
     lengths = np.empty(len(column), np.int64)
     for row, value in enumerate(column):
-        if not (isinstance(value, (list, tuple)) or getattr(value, "ndim", 0)):
+        if not (isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0):
             return None
         lengths[row] = len(value)
         if expected is not None and expected[row] != lengths[row]:

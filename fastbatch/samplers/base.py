@@ -140,7 +140,9 @@ class PlannedSampler(Sampler[list[int]]):
 
     def _normalized(self, position: Position) -> Position:
         """The end of an epoch is the start of the next."""
-        end = position.replanned_at + len(self._plan_at(position)) // self._world_size if position.earlier else len(self)
+        end = (
+            position.replanned_at + len(self._plan_at(position)) // self._world_size if position.earlier else len(self)
+        )
         if not position.replanned_at <= position.consumed <= end:
             raise ValueError(f"consumed is {position.consumed:,}, but the epoch has {end:,} batches a rank.")
         return Position(position.epoch + 1) if position.consumed == end and end else position

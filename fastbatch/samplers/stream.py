@@ -38,7 +38,9 @@ class BatchStream(IterableDataset[Any]):
         world_size: int = 1,
     ) -> None:
         if not callable(collator):
-            raise TypeError(f"collator must be callable, such as fb.Collator(tokenizer), not {type(collator).__name__}.")
+            raise TypeError(
+                f"collator must be callable, such as fb.Collator(tokenizer), not {type(collator).__name__}."
+            )
         self._source, self._collator, self._column = iterable, collator, column
         self._rank, self._world_size = rank_among(rank, world_size)
         multiple = getattr(collator, "pad_to_multiple_of", None)
@@ -88,7 +90,9 @@ class BatchStream(IterableDataset[Any]):
             yield from zip(count(reader, readers), source._share(epoch, reader, readers))
         else:
             key = native.stream_key(self._seed, epoch, "source")
-            yield from read_share(lambda: iter(at_epoch(source, epoch)), reader, readers, min(_BLOCK_ROWS, self._buffer_size), key)
+            yield from read_share(
+                lambda: iter(at_epoch(source, epoch)), reader, readers, min(_BLOCK_ROWS, self._buffer_size), key
+            )
 
     def _batches(self, rows: Iterator[tuple[int, Any]], key: int) -> Iterator[Any]:
         held: list[tuple[Any, int]] = []

@@ -1,0 +1,167 @@
+"""Digests of functions and values that are the same in every process, and change when their meaning does."""
+
+import hashlib
+import json
+import site
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fastbatch._core import native
+
+_SIMPLE = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(Ellipsis)})
+_INSTALLED = (
+    *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
+    site.getusersitepackages(),
+    *site.getsitepackages(),
+)
+_TOKENIZER_SETTINGS = (
+    "padding_side",
+    "truncation_side",
+    "model_max_length",
+    "model_input_names",
+    "chat_template",
+    "special_tokens_map",
+    "split_special_tokens",
+    "clean_up_tokenization_spaces",
+)
+_MAX_DEPTH = 100
+_DEFINED_IN_PYTHON = 1 << 9  # Py_TPFLAGS_HEAPTYPE
+
+
+def digest_of(*parts: bytes) -> bytes:
+    return hashlib.sha256(b"".join(len(part).to_bytes(8, "little") + part for part in parts)).digest()
+
+
+class Fingerprint:
+    """Walks from a value to all that it refers to: the user's own code by its bytecode, installed code by version.
+
+    `unseen` collects the types whose state could not be read.
+    """
+
+    def __init__(self) -> None:
+        self.unseen: set[str] = set()
+        # Objects are held, so that no id is used twice.
+        self._known: dict[int, tuple[Any, bytes]] = {}
+        self._depth = 0
+
+    def __call__(self, value: Any) -> bytes:
+        kind = type(value)
+        if kind in _SIMPLE or (kind in (list, tuple) and _SIMPLE.issuperset(map(type, value))):
+            return hashlib.sha256(value if kind is bytes else ascii(value).encode()).digest() + kind.__name__.encode()
+        if id(value) not in self._known:
+            self._known[id(value)] = value, b"cycle"
+            self._depth += 1
+            parts = self._parts(value) if self._depth < _MAX_DEPTH else self._unseen(value)
+            self._known[id(value)] = value, digest_of(kind.__qualname__.encode(), *map(self, parts))
+            self._depth -= 1
+        return self._known[id(value)][1]
+
+    def _unseen(self, value: Any) -> list[Any]:
+        self.unseen.add(type(value).__name__)
+        return []
+
+    def _parts(self, value: Any) -> Any:
+        kind, torch = type(value), sys.modules.get("torch")
+        if kind in (list, tuple):
+            return value
+        if kind in (dict, types.MappingProxyType):
+            return list(value), list(value.values())
+        if kind in (set, frozenset):
+            return sorted(map(self, value))
+        if isinstance(value, (np.ndarray, np.generic)) or native.is_tensor(value):
+            array = native.as_array(value)
+            data = (
+                array.tolist() if array.dtype.hasobject else hashlib.sha256(array.ravel().view(np.uint8).data).digest()
+            )
+            return str(array.dtype), array.shape, data
+        if isinstance(value, (types.CodeType, types.FunctionType, types.MethodType, types.ModuleType, type)):
+            return _code_parts(value)
+        if isinstance(value, property):
+            return value.fget, value.fset
+        if "__wrapped__" in getattr(value, "__dict__", ()) or isinstance(value, (staticmethod, classmethod)):
+            return [value.__wrapped__]
+        if torch is not None and isinstance(value, torch.device):
+            return [value.type]  # Ranks differ only in the index.
+        if torch is not None and isinstance(value, torch.nn.Module):
+            public = {name: part for name, part in vars(value).items() if not name.startswith("_")}
+            return kind, public, dict(value._parameters), dict(value._buffers), dict(value._modules)
+        if hasattr(kind, "backend_tokenizer"):
+            # Each call leaves its own truncation and padding in the backend.
+            backend = json.loads(value.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+            return (
+                kind,
+                json.dumps(backend, sort_keys=True),
+                [getattr(value, name, None) for name in _TOKENIZER_SETTINGS],
+            )
+        try:
+            state = value.__reduce_ex__(4)
+        except Exception:  # Files, locks and the like refuse in many ways.
+            return kind, *self._unseen(value)
+        if isinstance(state, str):
+            return kind, state
+        return kind, *(list(part) if isinstance(part, Iterator) else part for part in state)
+
+
+def _installed_version(module_name: str | None) -> str | None:
+    """None for the user's own code."""
+    module = sys.modules.get(module_name or "")
+    path = getattr(module, "__file__", None)
+    if module is None or module_name in ("__main__", "__mp_main__") or (path and not path.startswith(_INSTALLED)):
+        return None
+    if not path and module.__name__.partition(".")[0] not in sys.stdlib_module_names and hasattr(module, "__path__"):
+        return None
+    return str(getattr(sys.modules.get(module.__name__.partition(".")[0]), "__version__", ""))
+
+
+def _names_in(code: types.CodeType) -> list[str]:
+    inner = [name for part in code.co_consts if isinstance(part, types.CodeType) for name in _names_in(part)]
+    return [*code.co_names, *inner]
+
+
+def _as_used(value: Any, names: list[str], depth: int = 0) -> Any:
+    """A module of the user's stands for those of its attributes that the code names."""
+    if not isinstance(value, types.ModuleType) or _installed_version(value.__name__) is not None or depth > 4:
+        return value
+    return {name: _as_used(vars(value)[name], names, depth + 1) for name in names if name in vars(value)}
+
+
+def _captured(function: types.FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:  # Not assigned yet.
+            yield None
+
+
+def _code_parts(value: Any) -> Any:
+    if isinstance(value, types.CodeType):
+        layout = value.co_argcount, value.co_kwonlyargcount, value.co_varnames, getattr(value, "co_exceptiontable", b"")
+        return value.co_code, value.co_consts, value.co_names, layout
+    if isinstance(value, types.MethodType):
+        return value.__func__, value.__self__
+    if isinstance(value, types.ModuleType):
+        return value.__name__, _installed_version(value.__name__)
+    if isinstance(value, type):
+        # A class made by exec or make_dataclass claims a module of the standard library.
+        made = value.__module__ in ("builtins", "types") and value.__flags__ & _DEFINED_IN_PYTHON
+        if not made and (version := _installed_version(value.__module__)) is not None:
+            return value.__module__, value.__qualname__, version
+        own = {
+            name: part
+            for name, part in vars(value).items()
+            if isinstance(part, types.FunctionType) or not name.startswith(("__", "_abc_"))
+        }
+        return value.__qualname__, value.__bases__, own
+    # A decorator's wrapper claims the module of what it wraps; its globals tell where it really lives.
+    home = value.__globals__.get("__name__")
+    if (version := _installed_version(home)) is not None:
+        return home, value.__code__.co_name, version, list(_captured(value))
+    names = _names_in(value.__code__)
+    used = {name: _as_used(value.__globals__[name], names) for name in names if name in value.__globals__}
+    captured = [_as_used(part, names) for part in _captured(value)]
+    return value.__code__, value.__defaults__, value.__kwdefaults__, captured, used

@@ -1,0 +1,31 @@
+import ast
+from pathlib import Path
+
+from processes import run_python
+
+import fastbatch as fb
+
+PACKAGE = Path(fb.__file__).parent
+LAYERS = {"_core": 1, "data": 2, "planning": 2, "samplers": 3, "collators": 3, "hf": 4, "cli": 5}
+
+
+def test_imports_point_only_to_lower_layers():
+    for path in PACKAGE.glob("*/*.py"):
+        own = path.parent.name
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            for module in [node.module] if isinstance(node, ast.ImportFrom) else modules:
+                top, _, rest = module.partition(".")
+                layer = rest.partition(".")[0]
+                assert top != "transformers" or own == "hf", path
+                assert top != "fastbatch" or layer == own or LAYERS[layer] < LAYERS[own], (path, module)
+
+
+def test_planning_and_tables_load_neither_torch_nor_transformers():
+    script = """
+import sys, fastbatch as fb
+lengths = fb.lengths_of(fb.Mixture({"a": fb.Table({"input_ids": [[1], [2, 3]]})}, 4))
+fb.pack(lengths, 4), fb.report(lengths), fb.precompute, fb.load
+print(sorted({"torch", "transformers", "datasets"} & set(sys.modules)))
+"""
+    assert run_python("-c", script).strip() == "[]"

@@ -1,0 +1,90 @@
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import fastbatch as fb
+
+
+def named(**sizes):
+    return {name: [(name, row) for row in range(size)] for name, size in sizes.items()}
+
+
+def drawn(mixture):
+    counts = Counter(name for name, _ in mixture)
+    assert counts == Counter({name: of["drawn"] for name, of in mixture.summary().items()})
+    return dict(counts)
+
+
+@pytest.mark.parametrize("alpha", [0, 0.3, 1])
+def test_counts_are_within_one_row_of_the_shares(data, alpha):
+    texts = {path.stem: path.read_text("utf-8").splitlines() for path in (data / "multilingual").glob("*.txt")}
+    assert len(texts) == 6
+    counts = drawn(
+        fb.Mixture({name: [(name, line) for line in lines] for name, lines in texts.items()}, 10_007, alpha=alpha)
+    )
+    total = sum(len(lines) ** alpha for lines in texts.values())
+    assert all(abs(counts[name] - 10_007 * len(lines) ** alpha / total) < 1 for name, lines in texts.items())
+    assert {type(row) for row in fb.Mixture(texts, 100, alpha=alpha).__getitems__(range(100))} == {str}
+
+
+def test_ways_to_set_the_shares():
+    sources = named(a=900, b=100, none=0)
+    assert drawn(fb.Mixture(sources, 100)) == {"a": 90, "b": 10}
+    assert drawn(fb.Mixture(sources, 100, temperature=2)) == {"a": 75, "b": 25}
+    assert drawn(fb.Mixture(sources, 100, alpha=0)) == {"a": 50, "b": 50}
+    assert drawn(fb.Mixture(sources, 100, alpha=5000)) == {"a": 100}
+    assert drawn(fb.Mixture(sources, 100, max_rows=300)) == {"a": 75, "b": 25}
+    assert drawn(fb.Mixture(sources, 100, weights={"a": 1, "b": 4, "none": 9})) == {"a": 20, "b": 80}
+    assert drawn(fb.Mixture(sources, 100, weights={"a": 0, "b": 4, "none": 0})) == {"b": 100}
+    assert drawn(fb.Mixture(named(a=900, b=10, c=500, none=0), 220, max_epochs=2)) == {"a": 100, "b": 20, "c": 100}
+    assert "whole training budget" in str(fb.Mixture(sources, 100).summary())
+
+
+def test_sources_are_even_and_repeat_no_row_within_a_pass():
+    rows = list(fb.Mixture(named(a=50, b=20, c=7), 700, weights={"a": 4, "b": 2, "c": 1}))
+    for name, size, share in (("a", 50, 4 / 7), ("b", 20, 2 / 7), ("c", 7, 1 / 7)):
+        assert np.abs(np.cumsum([source == name for source, _ in rows]) - share * np.arange(1, 701)).max() <= 1
+        own = [row for source, row in rows if source == name]
+        passes = [tuple(own[at : at + size]) for at in range(0, len(own) - size + 1, size)]
+        assert all(sorted(one) == list(range(size)) for one in passes)
+        assert len(set(passes)) == len(passes)
+
+
+def test_huge_mixtures_hold_no_index():
+    mixture = fb.Mixture({"hi": range(60_000_000), "ks": range(-100_000, 0)}, 10**12, alpha=0)
+    assert sorted(mixture[i] < 0 for i in (-1, -2)) == [False, True]
+
+
+@pytest.mark.parametrize("size", [5, 200])
+def test_lengths(size):
+    mixture = fb.Mixture(
+        {
+            "a": fb.Table({"input_ids": [[1] * n for n in range(9)]}),
+            "b": [{"input_ids": [1] * n} for n in range(20, 40)],
+        },
+        size,
+    )
+    assert fb.lengths_of(mixture).tolist() == [len(row["input_ids"]) for row in mixture]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"weights": {"a": -1, "b": 1}}, "weight of 'a'"),
+        ({"weights": {"a": math.nan, "b": 1}}, "weight of 'a'"),
+        ({"weights": {"a": 0, "b": 0}}, "All weights are 0"),
+        ({"weights": {"a": 0, "b": 1}}, "is empty"),
+        ({"weights": {"a": 1, "b": 1, "c": 1}}, "names 'c'"),
+        ({"weights": {"a": 1}}, "'b' has no weight"),
+        ({"alpha": 1, "temperature": 1}, "alpha and temperature"),
+        ({"max_epochs": 9, "max_rows": 1}, "max_epochs and max_rows"),
+        ({"max_epochs": 2}, "allows 6 rows"),
+        ({"temperature": 0}, "temperature must be"),
+        ({"alpha": -1}, "alpha must be"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(ValueError, match=message):
+        fb.Mixture(named(a=3, b=0), 10, **options)

@@ -1,0 +1,243 @@
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import references
+import sets
+from hypothesis import given
+from hypothesis import strategies as st
+from references import quick
+
+import fastbatch as fb
+from fastbatch.planning.batches import BatchPlanner
+from fastbatch.planning.packs import PackPlanner
+from fastbatch.planning.plan import padded_tokens
+from fastbatch.planning.planner import UnevenRanks
+from fastbatch.planning.shapes import ShapePlanner
+
+KINDS = {
+    "random": lambda n, **o: BatchPlanner(n, 5, strategy="random", **o),
+    "sorted": lambda n, **o: BatchPlanner(n, 5, strategy="sorted", **o),
+    "uniform": lambda n, **o: BatchPlanner(n, 5, **o),
+    "split": lambda n, **o: BatchPlanner(n, 3, strategy="split", micro_batches=2, pieces=3, **o),
+    "budget": lambda n, **o: BatchPlanner(n, 9, max_tokens=200, pad_to_multiple_of=8, too_long="drop", **o),
+    "packs": lambda n, **o: PackPlanner(n, 200, 2, too_long="drop", **o),
+    "shapes": lambda n, **o: ShapePlanner(np.stack([n % 3, n % 2], axis=1), 4, **o),
+}
+
+
+def sets_of(plan):
+    return {frozenset(batch.tolist()) for batch in plan}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("world_size", range(1, 65, 8))
+@references.settings(quick, max_examples=40)
+@given(rows=st.integers(0, 900), more_ranks=st.integers(0, 7), drop_last=st.booleans(), seed=st.integers(0, 99))
+def test_every_row_once_in_equal_steps_within_budgets(kind, world_size, rows, more_ranks, drop_last, seed):
+    lengths, world_size = np.random.default_rng(seed).geometric(0.02, rows) - 1, world_size + more_ranks
+    options = {"drop_last": drop_last, "seed": seed}
+    too_long = set(np.flatnonzero(lengths > 200)) if kind in ("budget", "packs") else set()
+    try:
+        planner = KINDS[kind](lengths, world_size=world_size, **options)
+    except UnevenRanks:
+        assert not drop_last
+        assert (
+            -(-KINDS[kind.replace("split", "random")](lengths, **options).batches // world_size) * world_size
+            > rows - len(too_long)
+            or kind == "split"
+        )
+        return
+    for epoch in range(2):
+        plan = planner.plan(epoch)
+        assert sorted([*plan.indices, *plan.dropped]) == list(range(rows))
+        assert set(plan.dropped) >= too_long if drop_last else set(plan.dropped) == too_long
+        assert len(plan) == planner.batches
+        assert len(plan) % world_size == 0
+        assert np.diff(plan.offsets).min(initial=1) >= 1
+        if kind == "budget":
+            assert padded_tokens(plan, -(-lengths // 8) * 8).max(initial=0) <= 200
+        if kind == "packs":
+            assert all(lengths[batch].sum() <= 400 for batch in plan)
+        elif kind != "split":
+            assert np.diff(plan.offsets).max(initial=0) <= planner.options["batch_size"]
+        if kind == "shapes":
+            assert all(len(set(lengths[batch] % 6)) == 1 for batch in plan)
+
+
+def golden_plans():
+    lengths = np.array([(i * i * 37 + 11 * i) % 181 + 20 for i in range(40)])
+    return {
+        f"{kind}, {ranks} ranks": [
+            batch.tolist() for batch in make(lengths, seed=7, world_size=ranks, drop_last=ranks == 3).plan(2)
+        ]
+        for kind, make in KINDS.items()
+        for ranks in (1, 2, 3)
+    } | {"mixture": list(fb.Mixture({"a": range(9), "b": range(10, 13)}, 20, alpha=0.5, seed=7))}
+
+
+def test_golden_plans():
+    """Saved state relies on these. If they must change, raise PLAN_VERSION and keep reading the old one."""
+    assert golden_plans() == json.loads((Path(__file__).parents[1] / "golden" / "plans.json").read_text())
+
+
+def test_seeds_and_epochs_are_separate_streams():
+    lengths = np.arange(100)
+    assert BatchPlanner(lengths, 4, seed=1).plan(0) != BatchPlanner(lengths, 4, seed=0).plan(1)
+    assert BatchPlanner(lengths, 4, seed=1).plan(3) == BatchPlanner(lengths.tolist(), 4, seed=1).plan(3)
+
+
+def test_a_long_row_does_not_shrink_the_batch_before_it():
+    assert sets_of(BatchPlanner([500, 500, 500, 500, 2000], max_tokens=2000).plan(0)) == {
+        frozenset({0, 1, 2, 3}),
+        frozenset({4}),
+    }
+
+
+def test_the_budget_counts_padded_and_rounded_width():
+    assert sets_of(BatchPlanner([1, 1, 8], max_tokens=10).plan(0)) == {frozenset({0, 1}), frozenset({2})}
+    assert len(BatchPlanner([1, 1, 8], max_tokens=10, pad_to_multiple_of=8).plan(0)) == 3
+
+
+def test_a_row_over_the_budget():
+    with pytest.raises(ValueError, match=r"row 1 has 201 tokens, more than max_tokens=200 \(1 row does\)"):
+        BatchPlanner([5, 201, 7], max_tokens=200)
+    assert BatchPlanner([5, 201, 7], max_tokens=200, too_long="drop").plan(0).dropped.tolist() == [1]
+    assert sets_of(BatchPlanner([5, 201, 7], max_tokens=200, too_long="alone").plan(0)) == {
+        frozenset({1}),
+        frozenset({0, 2}),
+    }
+
+
+def test_uniform_has_no_sawtooth_and_starts_with_the_costliest():
+    lengths = np.arange(1, 401)
+    costs = padded_tokens(BatchPlanner(lengths, 2).plan(0), lengths)
+    assert costs[0] == costs.max()
+    assert 0.4 < np.mean(np.diff(costs) < 0) < 0.6
+    assert all(abs(np.corrcoef(costs[:-lag], costs[lag:])[0, 1]) < 0.3 for lag in range(1, 60))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_drop_last_drops_other_rows_each_epoch(kind):
+    planner = KINDS[kind](np.arange(103) + 40, drop_last=True, world_size=4)
+    dropped = [tuple(planner.plan(epoch).dropped) for epoch in range(4)]
+    assert all(dropped)
+    assert len(set(dropped)) > 1
+
+
+def test_ranks_that_cannot_be_evened_out_are_refused():
+    with pytest.raises(ValueError, match=r"41 rows .* drop_last"):
+        BatchPlanner([3] * 41, 1, world_size=2)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_split_keeps_each_random_step(ranks):
+    lengths = np.random.default_rng(0).integers(1, 300, 203)
+    random = BatchPlanner(lengths, 4, strategy="random", world_size=ranks).plan(1)
+    split = BatchPlanner(lengths, 4, strategy="split", micro_batches=3, world_size=ranks).plan(1)
+    assert len(split) == len(random)
+    for step in (slice(start, start + 3 * ranks) for start in range(0, len(split), 3 * ranks)):
+        assert sorted(np.concatenate(split[step])) == sorted(np.concatenate(random[step]))
+
+
+@pytest.mark.parametrize("options", [{"batch_size": 2}, {"batch_size": 32}, {"max_tokens": 3_200_000}])
+@pytest.mark.parametrize("name", ["dev-clean", "train-clean-100"])
+def test_batches_change_even_where_lengths_are_nearly_distinct(data, name, options):
+    lengths = [int(row["length"]) for row in sets.read_rows(f"lengths/librispeech_{name}.csv")]
+    first, second = (sets_of(BatchPlanner(lengths, **options).plan(epoch)) for epoch in range(2))
+    assert len(first & second) < 0.2 * len(first)
+
+
+@pytest.mark.parametrize(
+    ("name", "capacity", "packs"),
+    [
+        ("wikipedia_bert_512", 512, 8_135_727),
+        ("GSM8K", 512, 2212),
+        ("QNLI", 256, 1090),
+        ("IMDb", 512, 728),
+        ("squad_1_1_384", 384, 40_196),
+    ],
+)
+def test_packs_needed(data, name, capacity, packs):
+    lengths = sets.token_lengths(name) if name in sets.TEXT_SETS else sets.histogram_lengths(name)
+    plan = fb.pack(lengths, capacity)
+    assert len(plan) <= packs
+    assert np.add.reduceat(lengths[plan.indices], plan.offsets[:-1]).max() <= capacity
+    assert np.array_equal(np.bincount(plan.indices), np.ones(len(lengths)))
+
+
+@quick
+@given(
+    st.sampled_from([12, 100, 2**20]).flatmap(lambda c: st.tuples(st.lists(st.integers(0, c), max_size=40), st.just(c)))
+)
+def test_pack_is_never_worse_than_best_fit(case):
+    plan = fb.pack(*case)
+    assert len(plan) <= references.best_fit_packs(*case)
+    assert sorted(plan.indices) == list(range(len(case[0])))
+    assert all(sum(case[0][row] for row in rows) <= case[1] for rows in plan)
+
+
+def test_pack_mates_change_each_epoch(data):
+    speech = [int(row["length"]) for row in sets.read_rows("lengths/librispeech_dev-clean.csv")]
+    for lengths, capacity in ((sets.token_lengths("GSM8K"), 512), (speech, 1_000_000)):
+        planner = pickle.loads(pickle.dumps(PackPlanner(lengths, capacity)))
+        first, second = planner.plan(0), planner.plan(1)
+        assert len(first) == len(second)
+        assert len(sets_of(first) & sets_of(second)) < 0.3 * len(first)
+
+
+def test_a_row_over_the_capacity():
+    with pytest.raises(ValueError, match=r"row 0 has 4 tokens, more than capacity=3.*Table.split"):
+        fb.pack([4], 3)
+    assert PackPlanner([4, 2], 3, too_long="drop").plan(0).dropped.tolist() == [0]
+
+
+def test_too_few_packs_for_one_batch():
+    planner = PackPlanner([9, 9, 9], 10, 5, drop_last=True)
+    plan = planner.plan(0)
+    assert (len(plan), plan.dropped.tolist(), planner.tokens(plan)) == (0, [0, 1, 2], (0, 0))
+
+
+def test_shapes_round_up_and_keep_small_buckets():
+    shapes = [(3, 30, 60), (3, 32, 33), (3, 33, 33), (1, 30, 60)]
+    assert sets_of(ShapePlanner(shapes, 2, pad_to_multiple_of=32).plan(0)) == set(map(frozenset, [{0, 1}, {2}, {3}]))
+    assert ShapePlanner(shapes, 2, pad_to_multiple_of=32, drop_last=True).plan(0).dropped.tolist() == [2, 3]
+    assert ShapePlanner(shapes, 1, shuffle=False).plan(0) == ShapePlanner(shapes, 1, shuffle=False).plan(5)
+    assert len(ShapePlanner([], 2).plan(0)) == 0
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: BatchPlanner([1, -2], 2), "row 1 has the length -2"),
+        (lambda: BatchPlanner([1, 2.5], 2), "row 1 has the length 2.5"),
+        (lambda: BatchPlanner(np.array([np.nan]), 2), "row 0 has the length nan"),
+        (lambda: BatchPlanner([1, None], 2), "row 1 has the length None"),
+        (lambda: BatchPlanner([[1], [2]], 2), "row 0 .*lengths_of"),
+        (lambda: BatchPlanner([1, 2**70], 2), "row 1 .* between 0 and 2,147,483,647"),
+        (lambda: BatchPlanner(range(2**31), 2), "at most 2,147,483,647"),
+        (lambda: BatchPlanner([1], 0), "batch_size must be at least 1"),
+        (lambda: BatchPlanner([1]), "batch_size, max_tokens"),
+        (lambda: BatchPlanner([1], 1, strategy="best"), "strategy must be one of"),
+        (lambda: BatchPlanner([1], max_tokens=5, strategy="split"), "max_tokens needs"),
+        (lambda: BatchPlanner([1], 1, micro_batches=2), "micro_batches needs"),
+        (lambda: BatchPlanner([1] * 10**5, 10, strategy="split", micro_batches=10**4), "too large to cut"),
+        (lambda: fb.pack([1], 2**26 + 1), "capacity must be at most"),
+        (lambda: ShapePlanner([(1, 2), (3,)], 2), "row 1 has the shape"),
+        (lambda: ShapePlanner([(1, 2), (3, -1)], 2), "row 1 has the size -1"),
+        (lambda: fb.Plan([0, 1], [0, 2, 1]), "row 1: its offsets decrease"),
+        (lambda: fb.report([]), "no rows"),
+    ],
+)
+def test_bad_input(make, message):
+    with pytest.raises(ValueError, match=message):
+        make()
+
+
+def test_report_figures():
+    figures = fb.report([2, 2, 10, 30], 2, max_length=10).to_dict()
+    assert (figures["rows"], figures["tokens"], figures["cut_rows"], figures["cut_tokens"]) == (4, 24, 1, 20)
+    fixed, uniform = figures["strategies"]["fixed"], figures["strategies"]["uniform"]
+    assert (fixed["tokens"], fixed["padding"], uniform["tokens"], uniform["against_fixed"]) == (40, 0.4, 24, 0.6)
