@@ -122,7 +122,7 @@ class BatchPlanner(Planner):
         batches = self.whole_steps(len(offsets) - 1, epoch)
         if self.strategy == "uniform":
             native.blur_cuts(self.widths, order, offsets, self._max_tokens or _NO_LIMIT, self.key(epoch, "cuts"))
-            batches = self.shuffled_steps(batches, self.widths[order[offsets[:-1]]] * np.diff(offsets), epoch)
+            batches = self.shuffled_steps(batches, np.diff(offsets) * self.widths[order[offsets[:-1]]], epoch)
         if len(batches) < len(offsets) - 1:
             dropped.append(rows_outside(order, offsets, batches))
         return Plan(*native.gather_batches(order, offsets, batches), np.concatenate(dropped))

@@ -86,9 +86,7 @@ def as_lengths(lengths: Any, what: str = "length") -> Int32s:
         array = _as_numbers(lengths, what)
     if array.size and not 0 <= array.min() <= array.max() <= native.MAX_LENGTH:
         row = np.argmax((array < 0) | (array > native.MAX_LENGTH))
-        raise ValueError(
-            f"row {row} has the {what} {array[row]:,}. Each must lie between 0 and {native.MAX_LENGTH:,}."
-        )
+        raise ValueError(f"row {row} has the {what} {array[row]:,}. Each must lie between 0 and {native.MAX_LENGTH:,}.")
     return array.astype(np.int32)
 
 
@@ -100,7 +98,7 @@ def _as_numbers(lengths: Any, what: str) -> NDArray[Any]:
         lengths = array.tolist()
     numbers = np.empty(len(lengths), object)
     for row, value in enumerate(lengths):
-        if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0):
+        if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0) > 0:
             raise ValueError(
                 f"row {row} has the {what} {repr(value)[:40]}, which is not an integer. "
                 "Pass one integer a row, as fb.lengths_of(dataset) gives."

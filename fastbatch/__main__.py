@@ -1,0 +1,5 @@
+import sys
+
+from fastbatch.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,70 @@
+"""fastbatch demo: the same fine-tuning with three ways to batch."""
+
+import argparse
+from pathlib import Path
+
+from fastbatch._core import native
+from fastbatch._core.arguments import whole_number
+from fastbatch.cli.docstrings import standard_library_docstrings
+from fastbatch.cli.files import add_file_options, read_file
+
+_FEWEST_ROWS = 10
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file", nargs="?", type=Path, help="TSV, CSV, JSON Lines or Parquet; default: the standard library's docstrings"
+    )
+    parser.add_argument("--label", default="label", metavar="COLUMN", help="the column of classes; default: label")
+    parser.add_argument("--model", metavar="NAME", help="a pretrained model; default: a small, untrained BERT")
+    parser.add_argument("--epochs", type=int, help="default: 4 on the docstrings, 1 on a file")
+    parser.add_argument("--batch-size", type=int, default=32, help="default: 32")
+    parser.add_argument(
+        "--max-length", type=int, default=256, help="the fixed width, to which rows are cut; default: 256"
+    )
+    add_file_options(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    epochs = whole_number("--epochs", (1 if options.file else 4) if options.epochs is None else options.epochs)
+    batch_size = whole_number("--batch-size", options.batch_size)
+    max_length = whole_number("--max-length", options.max_length, 4, 1 << 16)
+    texts, labels = _labelled_texts(options)
+    from fastbatch.hf.finetune import Comparison
+
+    comparison = Comparison(texts, labels, options.model, max_length, batch_size, epochs)
+    print(f"{len(labels):,} rows, {len(set(labels))} classes, {comparison.cut_rows:,} rows cut to {max_length} tokens")
+    results = {}
+    for name, fixed, strategy in (
+        (f"fixed padding to {max_length}", True, "random"),
+        ("dynamic padding", False, "random"),
+        ("dynamic, uniform lengths", False, "uniform"),
+    ):
+        print(f"\n{name}", flush=True)
+        results[name] = comparison.run(fixed, strategy)
+
+    slowest = next(iter(results.values())).seconds
+    print(f"\n{'batches':<26}{'seconds':>9}{'speed':>8}{'padding':>9}{'accuracy':>10}")
+    for name, result in results.items():
+        speed = slowest / result.seconds
+        print(f"{name:<26}{result.seconds:>9.1f}{speed:>7.1f}x{result.padding:>9.1%}{result.accuracy:>10.1%}")
+    print(f"Accuracy is on {comparison.held_out_rows:,} held-out rows, from one seed. Compiled core: {native.simd()}.")
+
+
+def _labelled_texts(options: argparse.Namespace) -> tuple[list[list[str]], list[str]]:
+    if options.file is None:
+        if options.text:
+            raise ValueError("--text names columns of a FILE; give that first: fastbatch demo FILE --text COLUMN.")
+        docstrings, packages = standard_library_docstrings()
+        return [docstrings], packages
+    file = read_file(options)
+    texts = [file.texts(name) for name in options.text or ["text"]]
+    labels = [str(label).strip() for label in file.filled(options.label, "--label")]
+    if "" in labels:
+        raise ValueError(f"{file.place(options.label, labels.index(''))} is empty. Fill or remove that row.")
+    if len(labels) < _FEWEST_ROWS or not 2 <= len(set(labels)) <= len(labels) // 2:
+        raise ValueError(
+            f"{file.path} has {len(labels):,} rows, and {len(set(labels)):,} classes in column {options.label!r}. "
+            f"The demo needs {_FEWEST_ROWS} rows, two classes and two rows a class on average: check --label."
+        )
+    return texts, labels

@@ -1,0 +1,101 @@
+"""fastbatch report: what each strategy would waste on a file."""
+
+import argparse
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fastbatch._core import native
+from fastbatch.cli.files import DataFile, add_file_options, read_file
+from fastbatch.data.columns import Column
+from fastbatch.data.lengths import lengths_of
+from fastbatch.planning.report import report
+
+_WHOLE_NUMBER = re.compile(r"\s*\+?(\d+)(\.0+)?\s*")
+# 1.000 is one in some countries and a thousand in others.
+_GROUPED = re.compile(r"\s*\d{1,3}\.000\s*")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file",
+        type=Path,
+        help="TSV, CSV, JSON Lines or Parquet; a saved table; or lengths as .json, .npy or one a line",
+    )
+    parser.add_argument("--tokenizer", metavar="NAME", help="a Hugging Face tokenizer; without one, words are counted")
+    parser.add_argument("--column", help="a column of token ids or of lengths; default: input_ids or length")
+    parser.add_argument("--batch-size", type=int, default=32, help="default: 32")
+    parser.add_argument("--max-length", type=int, help="cut longer rows to this, and count them")
+    parser.add_argument("--max-tokens", type=int, help="the token budget to try")
+    parser.add_argument(
+        "--plot", nargs="?", const="padding.png", metavar="FILE", help="draw it, by default to padding.png"
+    )
+    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+    add_file_options(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    lengths, unit = _measure(read_file(options), options)
+    found = report(lengths, options.batch_size, max_length=options.max_length, max_tokens=options.max_tokens)
+    if options.json:
+        print(json.dumps({**found.to_dict(), "unit": unit}, indent=2))
+    else:
+        print(found)
+        if unit == "words":
+            print("\nThese lengths count words. For tokens, pass --tokenizer NAME.")
+    if options.plot:
+        found.plot(options.plot)
+        print(f"The plot is in {options.plot}.", file=sys.stderr)
+
+
+def _measure(file: DataFile, options: argparse.Namespace) -> tuple[Any, str]:
+    if options.column and (options.text or options.tokenizer):
+        raise ValueError("--column takes what is already measured, so it does not go with --text or --tokenizer.")
+    names = options.text
+    if not names:
+        measured = options.column or next(filter(file.has, ("input_ids", "length")), None)
+        if measured and not options.tokenizer:
+            return _stored_lengths(file, measured), "tokens"
+        names = ["text"] if file.has("text") else None
+    if not names:
+        raise ValueError(
+            f"Say what to measure in {file.path}, with --text or --column. "
+            f"Its first row names {[name[:40] for name in file.names[:20]]}."
+        )
+    texts = [file.texts(name) for name in names]
+    if not options.tokenizer:
+        return [sum(len(text.split()) for text in row) for row in zip(*texts, strict=True)], "words"
+    from fastbatch.hf.tokenizing import token_counts
+
+    return token_counts(options.tokenizer, texts), "tokens"
+
+
+def _stored_lengths(file: DataFile, name: str) -> Any:
+    values = file.column(name, "--column")
+    if isinstance(values, Column) and len(values) and native.rank_of(values[:1]) > 0:
+        return lengths_of(values, name)
+    lengths = _counts(file, name)
+    if len(file.names) == 2 and file.has("count") and name.casefold() != "count":  # A histogram.
+        counts = _counts(file, "count")
+        if sum(counts) > native.MAX_ROWS:
+            raise ValueError(f"{file.path} counts {sum(counts):,} rows; a plan holds at most {native.MAX_ROWS:,}.")
+        return np.repeat(lengths, counts)
+    return lengths
+
+
+def _counts(file: DataFile, name: str) -> list[int]:
+    counts = []
+    for row, value in enumerate(file.filled(name, "--column")):
+        written = str(len(value) if isinstance(value, list) else value)
+        match = _WHOLE_NUMBER.fullmatch(written)
+        if not match or _GROUPED.fullmatch(written) or int(match[1]) > native.MAX_LENGTH:
+            raise ValueError(
+                f"{file.place(name, row)} holds {written[:40]!r}, not a length. Write whole numbers from 0 to "
+                f"{native.MAX_LENGTH} without separators, or measure text with --text."
+            )
+        counts.append(int(match[1]))
+    return counts

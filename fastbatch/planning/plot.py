@@ -1,0 +1,42 @@
+"""The report's picture."""
+
+from typing import Any
+
+import numpy as np
+
+from fastbatch._core.arguments import Int32s
+from fastbatch.planning.plan import Plan
+
+_REAL, _PADDING = "#2b6cb0", "#f6ad55"
+_SHOWN_STEPS, _MOST_ROWS = 10, 4000
+
+
+def draw(lengths: Int32s, width: int, plans: dict[str, Plan], paddings: dict[str, float], batch_size: int) -> Any:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError as error:
+        raise ImportError("Plots need matplotlib: pip install matplotlib") from error
+
+    figure = Figure(figsize=(11, 6), layout="constrained")
+    panels = figure.subplot_mosaic([["lengths"] * len(plans), list(plans)], height_ratios=[1, 2])
+    # Whole-numbered bins, or some would span more lengths than others and stand out.
+    step = int(lengths.max()) // 100 + 1
+    panels["lengths"].hist(lengths, range(0, int(lengths.max()) + step + 1, step), color=_REAL)
+    panels["lengths"].set(title=f"Lengths of {len(lengths):,} rows", xlabel="length", ylabel="rows", xlim=0)
+    if lengths.max() > width:
+        panels["lengths"].axvline(width, color="black", linestyle="--", label="max_length")
+        panels["lengths"].legend()
+
+    shown = min(_SHOWN_STEPS * batch_size, _MOST_ROWS, len(lengths))
+    for name, plan in plans.items():
+        offsets = plan.offsets[: np.searchsorted(plan.offsets, shown) + 1]
+        real = np.minimum(lengths[plan.indices[: offsets[-1]]], width)
+        padded = np.repeat(np.maximum.reduceat(real, offsets[:-1]), np.diff(offsets))
+        axes = panels[name]
+        for values, color, label in ((padded, _PADDING, "padding"), (real, _REAL, "real tokens")):
+            axes.stairs(values[:shown], orientation="horizontal", fill=True, color=color, label=label)
+        axes.set(title=f"{name}: {paddings[name]:.0%} padding", xlabel="tokens", xlim=(0, width), ylim=(shown, 0))
+    first = panels[next(iter(plans))]
+    first.set_ylabel("the first rows, as trained on")
+    figure.legend(*first.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
+    return figure

@@ -1,0 +1,132 @@
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+from PIL import Image
+
+import fastbatch as fb
+from fastbatch.cli.docstrings import standard_library_docstrings
+from fastbatch.cli.main import main
+
+
+@pytest.fixture
+def report(capsys):
+    """The figures, or the message."""
+
+    def run(*arguments):
+        status = main(["report", *map(str, arguments), "--json"])
+        printed = capsys.readouterr()
+        return printed.err if status else json.loads(printed.out)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "columns", "lengths"),
+    [
+        ("pairs/qnli_dev.tsv", ["question", "sentence"], "qnli_dev"),
+        ("single/imdb_train.tsv", ["text"], "imdb_train"),
+        ("single/banking77_train.csv", ["text"], "banking77_train"),
+    ],
+)
+def test_real_files_give_every_row_and_token(data, report, name, columns, lengths):
+    expected = np.load(data / "token_lengths" / f"{lengths}.distilbert.npy")
+    found = report(data / name, "--text", *columns, "--tokenizer", "distilbert/distilbert-base-uncased")
+    assert (found["rows"], found["tokens"]) == (len(expected), expected.sum())
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", 'id,text\n1,"one, ""two"""\n2,"three\nfour five"\n'),
+        ("a.csv", '\ufeffText,ID\r\n\r\n"one, two",1\r\n"three\r\nfour five",2\r\n,\r\n'),
+        ("a.csv", 'id; TEXT \n1; "one; two"\n2; three four, five'),
+        ("a.csv", "text\rone two\rthree four five\r"),
+        ("a.tsv", 'id\ttext\n1\t"one two\n2\tthree "four" five\n'),
+        ("a.tsv", 'id\ttext\n1\t"one\ttwo"\n2\t"three\nfour five"\n'),
+        ("a.jsonl", '\ufeff{"Text": "one\u2028two"}\r\n\r\n{"Text": "three four five", "id": 2}'),
+        ("a.json", '[\n{"text": "one two"},\n{"text": "three four five"}\n]'),
+        ("a.txt", "one two\n\nthree four five\n"),
+        ("a.txt", "2\n3\n"),
+        ("a.json", "[2, 3]"),
+        ("a.csv", "length,count\n1,0\n2,1\n3,1\n"),
+        ("a.jsonl", '{"input_ids": [1, 1]}\n{"input_ids": [1, 1, 1]}\n'),
+    ],
+)
+def test_files_as_people_have_them(tmp_path, report, name, content):
+    (tmp_path / name).write_bytes(content.encode())
+    assert report(tmp_path / name)["lengths"] == {"min": 2, "median": 2.5, "mean": 2.5, "max": 3}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message", "flags"),
+    [
+        ("a.tsv", b'id\ttext\n1\t"one\n2\ttwo"\n', "read in two ways", ["--quoting", "none"]),
+        ("a.csv", b'id,text\n1,"one\n2,two\n', "line 2 has a quote that is not closed", ["--quoting", "none"]),
+        ("a.csv", b"My data\nid,text\n1,one\n2,two\n", "--skip-lines", ["--skip-lines", "1"]),
+        ("a.csv", "text\ncafé\ntwo\n".encode("cp1252"), "--encoding", ["--encoding", "cp1252"]),
+        ("a.csv", b"id,body\n1,one\n2,two\n", "--text", ["--text", "body"]),
+        ("a.csv", b"id,text\n1,one, two\n", "line 2 has 3 fields", None),
+        ("a.csv", b"id,text\n1,one\nid,text\n2,two\n", "line 3 repeats the header", None),
+        ("a.csv", b"text,text\none,two\n", "2 columns called", None),
+        ("a.jsonl", b'{"text": "one"}\n{"text": null}\n', "column 'text', line 2 is null", None),
+        ("a.jsonl", b'{"text": "one"}\n{"text": "tw', "line 2 is not JSON", None),
+        ("a.txt", b"2\n-3\n", "line 2 holds '-3'", None),
+        ("a.csv", b"", "no rows", None),
+        ("a.parquet", b"text", "a.parquet", None),
+    ],
+)
+def test_unclear_files_get_a_message_whose_flag_helps(tmp_path, report, name, content, message, flags):
+    (tmp_path / name).write_bytes(content)
+    assert message in report(tmp_path / name)
+    assert flags is None or report(tmp_path / name, *flags)["rows"] == 2
+
+
+def test_binary_inputs_and_the_plot(tmp_path, report):
+    columns = {"input_ids": [[1] * n for n in (2, 9, 4)]}
+    fb.save(columns, tmp_path / "table")
+    pyarrow.parquet.write_table(pa.table(columns), tmp_path / "a.parquet")
+    np.save(tmp_path / "a.npy", [2, 9, 4])
+    expected = fb.report([2, 9, 4], 2, max_length=5).to_dict() | {"unit": "tokens"}
+    for name in ("table", "a.parquet", "a.npy"):
+        assert (
+            report(tmp_path / name, "--batch-size", 2, "--max-length", 5, "--plot", tmp_path / "plot.png") == expected
+        )
+    assert Image.open(tmp_path / "plot.png").width > 500
+
+
+def test_the_default_demo_has_text_to_learn_from():
+    texts, labels = standard_library_docstrings()
+    assert len(set(texts)) == len(labels) > 1000
+    assert len(set(labels)) > 5
+
+
+def test_the_demo_trains_three_ways(tmp_path, capsys):
+    lines = [f"{'good' if i % 2 else 'bad'},{'so ' * (i % 23)},{i % 2}" for i in range(300)]
+    (tmp_path / "a.csv").write_text("\n".join(["a,b,Kind", *lines]))
+    assert (
+        main(
+            [
+                "demo",
+                str(tmp_path / "a.csv"),
+                "--text",
+                "a",
+                "b",
+                "--label",
+                "kind",
+                "--max-length",
+                "32",
+                "--epochs",
+                "4",
+            ]
+        )
+        == 0
+    )
+    table = [line.replace("%", "").split()[-2:] for line in capsys.readouterr().out.splitlines()[-4:-1]]
+    padding, accuracy = np.array(table, float).T
+    assert padding[0] > padding[1] > 2 * padding[2]
+    assert accuracy.min() > 90
+    assert main(["demo", str(tmp_path / "a.csv"), "--text", "a"]) == 1
+    assert "no column 'label'" in capsys.readouterr().err

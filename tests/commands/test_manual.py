@@ -1,0 +1,49 @@
+"""Every example in the README, the docs and the docstrings runs."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+from pathlib import Path
+
+import pytest
+import transformers
+from trainer_runs import task_rows, tiny
+
+import fastbatch as fb
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_pages(page, tmp_path, monkeypatch, capsys, tokenizer_of):
+    monkeypatch.chdir(tmp_path)
+    text = page.read_text("utf-8")
+    # What the reader already has.
+    names = {
+        "model": tiny("ForSequenceClassification", num_labels=3),
+        "tokenizer": tokenizer_of("bert"),
+        "dataset": task_rows("classification", 40),
+        "args": transformers.TrainingArguments("out", report_to=[]),
+    }
+    for code, shown in re.findall(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", text, re.S):
+        exec(code, names)
+        assert shown in capsys.readouterr().out
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        linked = page.parent / target if target else page
+        assert linked.exists()
+        assert not anchor or re.search(rf"(?im)^#+ {anchor.replace('-', '.')}$", linked.read_text("utf-8"))
+
+
+def test_docstrings():
+    modules = [found.name for found in pkgutil.walk_packages(fb.__path__, "fastbatch.") if "__main__" not in found.name]
+    results = [doctest.testmod(importlib.import_module(name)) for name in modules]
+    assert sum(result.attempted for result in results) > 5
+    assert not any(result.failed for result in results)
+
+
+def test_the_reference_has_every_public_name():
+    reference = (ROOT / "docs" / "reference.md").read_text("utf-8")
+    assert all(f"`{getattr(fb, name).__name__}" in reference for name in fb.__all__)
