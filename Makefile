@@ -1,0 +1,70 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/pip install --quiet
+CORE_SOURCES := setup.py pyproject.toml $(wildcard csrc/* fastbatch/_core/*.pyx fastbatch/_core/*.px[di])
+# A second environment, which has transformers 4 and takes everything else from the first.
+TRANSFORMERS_4 := $(VENV)/transformers4
+PACKAGES := 'import sysconfig; print(sysconfig.get_path("purelib"))'
+SANITIZED := $(abspath build/sanitized)
+
+.PHONY: demo test lint sanitize wheel wheels bench accuracy
+
+demo: $(VENV)/.package
+	$(BIN)/fastbatch demo
+
+test: $(VENV)/.tools $(TRANSFORMERS_4)/.installed
+	$(BIN)/pytest -q
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(TRANSFORMERS_4)/bin/python -m pytest -q -p timeout tests/trainer
+
+lint: $(VENV)/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Linux with gcc. The core's tests under AddressSanitizer and UBSan, on both SIMD paths.
+sanitize: $(VENV)/.tools
+	$(CC) -std=c11 -O2 -fsyntax-only -Wall -Wextra -Wpedantic -Wconversion -Wshadow -Wvla -Werror csrc/*.c
+	rm -rf $(SANITIZED)
+	FASTBATCH_SANITIZE=1 $(BIN)/python setup.py --quiet build --build-lib $(SANITIZED) --build-temp $(SANITIZED)/objects
+	cd $(SANITIZED) && for simd in baseline best; do \
+	  FASTBATCH_SIMD=$$simd PYTHONPATH=$(SANITIZED) PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+	  LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
+	  $(abspath $(BIN))/pytest -q --capture=sys $(CURDIR)/tests/core || exit 1; \
+	done
+
+# A wheel built from the sdist, and the core's tests on it, outside the checkout and without torch.
+wheel: $(VENV)/.tools
+	.ci/check-wheel $(BIN)/python $(BIN)/python
+
+# The same for each of PYTHONS, as in: make wheels PYTHONS="python3.10 python3.13"
+wheels: $(VENV)/.tools
+	$(PIP) auditwheel patchelf
+	.ci/check-wheel $(BIN)/python $(PYTHONS)
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist/repaired dist/*.whl
+
+bench: $(VENV)/.tools
+	$(PIP) lightbinpack
+	$(BIN)/pytest -q bench --benchmark-quiet
+
+accuracy: $(VENV)/.tools
+	$(BIN)/python bench/accuracy.py build/accuracy.jsonl docs/accuracy.png
+
+$(VENV)/.created:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) torch==2.13.0 'setuptools>=77' wheel 'Cython>=3.1'
+	touch $@
+
+$(VENV)/.package: $(VENV)/.created $(CORE_SOURCES)
+	$(PIP) --no-build-isolation --editable '.[hf,plot]'
+	touch $@
+
+$(VENV)/.tools: requirements-dev.txt $(VENV)/.package
+	$(PIP) --requirement requirements-dev.txt
+	touch $@
+
+$(TRANSFORMERS_4)/.installed: $(VENV)/.tools
+	$(BIN)/python -m venv --clear --without-pip $(TRANSFORMERS_4)
+	echo "import site; site.addsitedir('$$($(BIN)/python -c $(PACKAGES))')" >"$$($(TRANSFORMERS_4)/bin/python -c $(PACKAGES))/main.pth"
+	$(TRANSFORMERS_4)/bin/python -m pip install --quiet --no-warn-conflicts transformers==4.57.6 'datasets==4.4.*'
+	touch $@

@@ -1,0 +1,177 @@
+import json
+from itertools import islice
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pytest
+import sets
+import torch
+from memory import peak_bytes_added
+from transformers.trainer_pt_utils import BatchRebalanceSampler, DistributedLengthGroupedSampler, LengthGroupedSampler
+
+import fastbatch as fb
+
+MILLION = 1_000_000
+
+
+@pytest.fixture(scope="module")
+def wikipedia():
+    return sets.histogram_lengths("wikipedia_bert_512")
+
+
+def dataset_of(lengths):
+    offsets = np.append(0, lengths.cumsum()).astype(np.int32)
+    ids = pa.ListArray.from_arrays(offsets, np.ones(offsets[-1], np.int32))
+    return datasets.Dataset(pa.table({"input_ids": ids}), fingerprint="made")
+
+
+def first_batch(lengths):
+    return next(iter(fb.BatchSampler(lengths, 64)))
+
+
+def numpy_sort(lengths):
+    shuffled = np.random.default_rng(0).permutation(len(lengths))
+    return shuffled[np.argsort(lengths[shuffled].astype(np.uint16), kind="stable")][-64:].tolist()
+
+
+@pytest.mark.parametrize("contender", ["fastbatch", "LengthGroupedSampler", "NumPy sort"])
+def test_first_batch(timed, wikipedia, contender):
+    lengths, listed = wikipedia[:MILLION], wikipedia[:MILLION].tolist()
+    work = {
+        "fastbatch": lambda: first_batch(lengths),
+        "LengthGroupedSampler": lambda: list(islice(LengthGroupedSampler(64, lengths=listed), 64)),
+        "NumPy sort": lambda: numpy_sort(lengths),
+    }
+    batch = timed("first batch of 1M rows", contender, work[contender], 5 if "Sampler" in contender else 30)
+    assert lengths[batch].tolist() == [512] * 64
+
+
+@pytest.mark.parametrize("contender", ["fastbatch", "1M rows"])
+def test_scaling(timed, note, wikipedia, contender):
+    lengths = wikipedia if contender == "fastbatch" else wikipedia[:MILLION]
+    assert (
+        len(timed("first batch of 16.3M rows, per row", contender, lambda: first_batch(lengths), 20, len(lengths)))
+        == 64
+    )
+    if contender == "fastbatch":
+        note(
+            "plan 16.3M rows", "bytes a row at the peak", peak_bytes_added(lambda: first_batch(lengths)) / len(lengths)
+        )
+
+
+@pytest.mark.parametrize("contender", ["fastbatch", "LengthGroupedSampler"])
+def test_lengths(timed, contender):
+    lengths = np.resize(sets.token_lengths("QNLI"), MILLION)
+    dataset, ours = dataset_of(lengths), contender == "fastbatch"
+    work = (lambda: fb.lengths_of(dataset)) if ours else lambda: LengthGroupedSampler(64, dataset).lengths
+    assert np.array_equal(timed("lengths of 1M rows", contender, work, 20 if ours else 1), lengths)
+
+
+@pytest.mark.parametrize("contender", ["fastbatch", "batch_rebalance"])
+@pytest.mark.parametrize("name", sets.TEXT_SETS)
+def test_split(timed, name, contender):
+    lengths, size = sets.token_lengths(name).tolist(), sets.TEXT_SETS[name][1]
+    work = {
+        "fastbatch": lambda: list(fb.BatchSampler(lengths, size // 4, strategy="split", micro_batches=4)),
+        "batch_rebalance": lambda: list(BatchRebalanceSampler(lengths, size, 1, 4, drop_last=False)),
+    }
+    batches = timed(f"plan split steps: {name}", contender, work[contender], 20)
+    assert {row for batch in batches for row in batch} == set(range(len(lengths)))
+
+
+@pytest.mark.parametrize("name", sets.TEXT_SETS)
+def test_padding(note, name):
+    lengths, size = sets.token_lengths(name), sets.TEXT_SETS[name][1]
+    grouped = list(LengthGroupedSampler(size, lengths=lengths.tolist(), generator=torch.Generator().manual_seed(0)))
+    for method, batches in {
+        "random": fb.BatchSampler(lengths, size, strategy="random"),
+        "group_by_length": np.split(grouped, range(size, len(grouped), size)),
+        "uniform": fb.BatchSampler(lengths, size),
+        "batch_rebalance": BatchRebalanceSampler(lengths.tolist(), size, 1, 4, drop_last=False),
+        "split": fb.BatchSampler(lengths, size // 4, strategy="split", micro_batches=4),
+    }.items():
+        waste = 1 - lengths.sum() / sum(len(batch) * lengths[batch].max() for batch in batches)
+        assert 0 <= waste < 1
+        note(f"padding: {name}", f"%, {method}", 100 * waste)
+
+
+@pytest.mark.parametrize("name", ["Wikipedia", "OpenChat"])
+def test_idle_time(note, wikipedia, name):
+    """1 - mean / max of the ranks' padded tokens, averaged over steps."""
+    chats = sets.DATA / "lengths" / "openchat_v1_lengths.json"
+    lengths = wikipedia[:128_000] if name == "Wikipedia" else np.array(json.loads(chats.read_text()))
+    listed = lengths.tolist()
+    for method, batches_of in {
+        "fastbatch": lambda rank: fb.BatchSampler(lengths, 16, rank=rank, world_size=8),
+        "group_by_length": lambda rank: np.reshape(
+            list(DistributedLengthGroupedSampler(16, None, 8, rank, lengths=listed)), (-1, 16)
+        ),
+        "batch_rebalance": lambda rank: BatchRebalanceSampler(listed, 16 * 8, 8, 1, rank=rank),
+    }.items():
+        ranks = [list(batches_of(rank)) for rank in range(8)]
+        assert sorted(row for batches in ranks for batch in batches for row in batch) == list(range(len(lengths)))
+        costs = np.array([[len(batch) * lengths[batch].max() for batch in batches] for batches in ranks])
+        note(f"idle time at 8 ranks: {name}", f"%, {method}", 100 * np.mean(1 - costs.mean(axis=0) / costs.max(axis=0)))
+
+
+@pytest.mark.parametrize("contender", ["fastbatch", "LightBinPack obfd"])
+def test_pack(timed, note, wikipedia, contender):
+    if contender == "fastbatch":
+        packs = timed("pack 16.3M lengths", contender, lambda: fb.pack(wikipedia, 512))
+        assert len(packs.indices) == len(wikipedia)
+    else:
+        obfd, listed = pytest.importorskip("lightbinpack").obfd, wikipedia.tolist()
+        packs = timed("pack 16.3M lengths", contender, lambda: obfd(listed, 512), 1)
+        assert sum(map(len, packs)) == len(wikipedia)
+    note("pack 16.3M lengths", f"packs, {contender}", len(packs))
+
+
+@pytest.mark.parametrize("contender", ["fastbatch", "TRL pack_dataset"])
+def test_pack_tokens(timed, note, contender):
+    """From a dataset of tokens to every token laid out in packs."""
+    lengths = sets.histogram_lengths("squad_1_1_384")
+    dataset, race = dataset_of(lengths), "pack SQuAD's tokens"
+    if contender == "fastbatch":
+
+        def work():
+            table, collator = fb.Table(dataset), fb.PackingCollator(capacity=384)
+            batches = (collator(table.__getitems__(rows)) for rows in fb.PackingSampler(fb.lengths_of(table), 384, 64))
+            return np.sum(
+                [(len(batch["input_ids"]), np.count_nonzero(batch["input_ids"])) for batch in batches], axis=0
+            )
+
+        packs, tokens = timed(race, contender, work, 3)
+    else:
+        from trl import pack_dataset
+
+        packed = timed(race, contender, lambda: pack_dataset(dataset, 384), 3)
+        packs, tokens = len(packed), fb.lengths_of(packed).sum()
+    assert tokens == lengths.sum()
+    note(race, f"packs, {contender}", int(packs))
+
+
+def numbered_sources(large, small):
+    return {
+        n: datasets.Dataset(pa.table({"id": np.arange(n, dtype=np.int32)}), fingerprint=str(n)) for n in (large, small)
+    }
+
+
+@pytest.mark.parametrize("contender", ["fastbatch", "interleave_datasets"])
+def test_first_row_of_a_mixture(timed, contender):
+    sources = numbered_sources(6_000_000, 10_000)
+    shares = np.array(list(sources)) ** 0.3 / sum(n**0.3 for n in sources)
+    work = {
+        "fastbatch": lambda: fb.Mixture(sources, int(6_000_000 / shares[0]), alpha=0.3)[0],
+        "interleave_datasets": lambda: datasets.interleave_datasets(
+            [*sources.values()], shares, 0, stopping_strategy="all_exhausted"
+        )[0],
+    }
+    assert list(timed("first row of a mixture: 6M and 10k rows", contender, work[contender], 3)) == ["id"]
+
+
+def test_mixture_memory(note):
+    sources, rows = numbered_sources(60_000_000, 100_000), []
+    added = peak_bytes_added(lambda: rows.extend(fb.Mixture(sources, 10**8, alpha=0.3).__getitems__(range(64))))
+    assert len(rows) == 64
+    note("mixture of 60M and 100k rows", "MB added", added / 1e6)
