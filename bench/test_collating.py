@@ -49,7 +49,7 @@ def last_of(collate, batches):
 
 
 def rounds_for(contender):
-    return 5 if "Data" in contender else 200
+    return 20 if "Data" in contender else 2000
 
 
 @pytest.mark.parametrize("contender", ["fastbatch", "DataCollatorWithPadding", "NumPy loop"])
@@ -66,7 +66,7 @@ def test_pad_from_a_table(timed, shape, contender):
     race = f"pad from a Table: {shape.name}"
     if contender == "fastbatch":
         batch = timed(
-            race, contender, last_of(lambda rows: collator(table.__getitems__(rows)), shape.indices), 500, BATCHES
+            race, contender, last_of(lambda rows: collator(table.__getitems__(rows)), shape.indices), 5000, BATCHES
         )
         torch.testing.assert_close(dict(batch), shape.expected)
         return
@@ -75,7 +75,7 @@ def test_pad_from_a_table(timed, shape, contender):
         return torch.from_numpy(np.full(size, 0, np.int64)), torch.from_numpy(np.full(size, 0, np.int64))
 
     sizes = [tuple(collator(rows)["input_ids"].shape) for rows in shape.batches]
-    assert timed(race, contender, last_of(floor, sizes), 500, BATCHES)[0].shape == shape.expected["input_ids"].shape
+    assert timed(race, contender, last_of(floor, sizes), 5000, BATCHES)[0].shape == shape.expected["input_ids"].shape
 
 
 @pytest.mark.parametrize("contender", ["fastbatch", "Dataset + DataCollatorWithPadding"])

@@ -27,11 +27,16 @@ def embed(batch):
 
 
 def count(batch):
-    return {"characters": [len(text) for text in batch["text"]]}
+    return {"second": [len(text) for text in batch["text"]]}
+
+
+def spell(batch):
+    return {"second": [list(text.encode()) for text in batch["text"]]}
 
 
 @pytest.mark.parametrize("contender", ["fastbatch", "chained map", "separate map + concatenate"])
-def test_second_column(timed, fresh, contender):
+@pytest.mark.parametrize(("kind", "cheap"), [("a number", count), ("token ids", spell)])
+def test_second_column(timed, fresh, kind, cheap, contender):
     """Beside 4,096 floats a row, which are already there."""
     texts = [row["text"] for row in sets.read_rows("single/banking77_train.csv")] * 3
     datasets.Dataset.from_dict({"text": texts}).save_to_disk(path := fresh())
@@ -41,23 +46,23 @@ def test_second_column(timed, fresh, contender):
     else:
         wide = base.map(embed, batched=True, cache_file_name=f"{fresh()}.arrow")
     work = {
-        "fastbatch": lambda: wide | fb.precompute(wide, count, inputs=["text"], cache_dir=fresh()),
-        "chained map": lambda: wide.map(count, batched=True, cache_file_name=f"{fresh()}.arrow"),
+        "fastbatch": lambda: wide | fb.precompute(wide, cheap, inputs=["text"], cache_dir=fresh()),
+        "chained map": lambda: wide.map(cheap, batched=True, cache_file_name=f"{fresh()}.arrow"),
         "separate map + concatenate": lambda: datasets.concatenate_datasets(
-            [wide, base.map(count, batched=True, remove_columns=["text"], cache_file_name=f"{fresh()}.arrow")], axis=1
+            [wide, base.map(cheap, batched=True, remove_columns=["text"], cache_file_name=f"{fresh()}.arrow")], axis=1
         ),
     }
-    result = timed("second column", contender, work[contender])
-    assert list(result["characters"]) == list(map(len, texts))
+    result = timed(f"second column: {kind}", contender, work[contender], 9)
+    assert list(result["second"]) == cheap({"text": texts})["second"]
     assert len(result[7]["embedding"]) == 4096
 
 
 @pytest.mark.parametrize("contender", ["fastbatch", "the other choice"])
-@pytest.mark.parametrize("size", [128, 2048, 4096, 8192, 65536])
+@pytest.mark.parametrize("size", [128, 3200, 4096, 65536])
 def test_small_columns(timed, note, fresh, monkeypatch, size, contender):
     """With zstd. The other choice compresses what we store plain, and stores plain what we compress."""
     if contender != "fastbatch":
-        compresses = size > column_files.SMALLEST_COMPRESSED
+        compresses = size > column_files.LARGEST_PLAIN
         monkeypatch.setattr(column_files, "_worth_compressing", lambda *_: not compresses)
     lengths = np.resize(sets.token_lengths("GSM8K"), size // 8)
     table, paths = fb.Table({f"column {i}": lengths for i in range(300)}), []

@@ -32,6 +32,10 @@ fb_status fb_blur_cuts(const int32_t *widths, int64_t rows, int32_t *order, cons
                        int64_t max_tokens, uint64_t key) {
     for (int64_t batch = 1; batch < batches; batch++) {
         int64_t cut = offsets[batch], before = cut - offsets[batch - 1], after = offsets[batch + 1] - cut;
+        FB_PREFETCH_PAST(order, offsets[least(batch + 2 * BATCHES_AHEAD, batches)]);
+        int64_t coming = offsets[least(batch + BATCHES_AHEAD, batches)];
+        for (int64_t i = most(coming - REACH, 0); i < least(coming + REACH, offsets[batches]); i++)
+            FB_PREFETCH_PAST(widths, (uint32_t)order[i]);
         if (before == 0 || after == 0) continue;
         int64_t a = cut - 1 - draw_below(&key, least(before, REACH)), b = cut + draw_below(&key, least(after, REACH));
         int32_t row_a = order[a], row_b = order[b];

@@ -24,7 +24,7 @@ typedef struct {
 uint64_t fb_key(uint64_t key, uint64_t word);
 
 /* Copies segments [first, last) to `out`, each shuffled by a stream of its own.
- * A NULL `source` stands for 0, 1, 2, ... */
+ * `source` may be `out` itself; NULL stands for 0, 1, 2, ... */
 void fb_shuffle(const int32_t *source, const int64_t *offsets, int64_t first, int64_t last, uint64_t key,
                 int32_t *out);
 
@@ -33,8 +33,21 @@ int64_t fb_permuted(int64_t index, int64_t size, uint64_t key);
 
 /* ---- sort.c ---- */
 
-/* Rows by falling length, ties by row number, in linear time. Lengths must not be negative. */
-fb_status fb_sort(const int32_t *lengths, int64_t rows, int32_t *order);
+/* Copies values [first, last) to 32 bits. None may be negative or too large. */
+fb_status fb_narrow(const int64_t *values, int64_t first, int64_t last, int32_t *out);
+
+/* A digit of (longest - length). Stable passes from the lowest digit up sort by falling length. */
+typedef struct {
+    int32_t longest;
+    uint32_t shift, mask;
+} fb_digit;
+
+/* The two halves of a pass over rows from[first, last), so that threads can share it. A NULL `from`
+ * stands for 0, 1, 2, ... Each row is counted under its digit, then placed at that digit's cursor. */
+void fb_count_digits(const int32_t *lengths, const int32_t *from, int64_t first, int64_t last, fb_digit digit,
+                     int64_t *counts);
+void fb_place_by_digit(const int32_t *lengths, const int32_t *from, int64_t first, int64_t last, fb_digit digit,
+                       int64_t *cursors, int32_t *to);
 
 /* Offsets of the runs of equal length in a sorted `order`; there is room for `room` runs. */
 fb_status fb_find_runs(const int32_t *lengths, const int32_t *order, int64_t rows, int64_t room, int64_t *offsets,

@@ -24,6 +24,9 @@ FB_INLINE int lowest_bit(uint64_t word) {
 FB_INLINE int lowest_bit(uint64_t word) { return __builtin_ctzll(word); }
 #endif
 
+/* The address may lie past the array, where pointer arithmetic would be undefined. */
+#define FB_PREFETCH_PAST(pointer, items) FB_PREFETCH((const void *)((uintptr_t)(pointer) + (uintptr_t)(items) * sizeof *(pointer)))
+
 FB_INLINE fb_status fail(fb_code code, int64_t row) {
     fb_status status = {code, row};
     return status;

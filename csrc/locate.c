@@ -38,11 +38,9 @@ fb_status fb_locate(const fb_chunk *chunks, int64_t chunk_count, const int64_t *
         fb_span span = {(const char *)chunk->values.data + start * fb_type_size(chunk->values.type), end - start,
                         chunk->values.type};
         spans[i] = span;
+        /* Rows of a large table are far apart: ask for all of them before the first is copied. */
+        for (int at = 0; at < PREFETCHED_BYTES; at += CACHE_LINE) FB_PREFETCH_PAST((const char *)span.data, at);
     }
-    /* Rows of a large table are far apart: ask for all of them before the first is copied. */
-    for (int64_t i = 0; i < count; i++)
-        for (int64_t at = 0; at < least(spans[i].length * fb_type_size(spans[i].type), PREFETCHED_BYTES); at += CACHE_LINE)
-            FB_PREFETCH((const char *)spans[i].data + at);
     return done();
 }
 

@@ -10,7 +10,7 @@ void fb_deal_packs(const fb_patterns *patterns, const int32_t *pattern_of, int64
         offsets[pack] = filled;
         for (int64_t e = patterns->offsets[pattern_of[pack]]; e < patterns->offsets[pattern_of[pack] + 1]; e++) {
             const int32_t *from = order + cursors[patterns->kinds[e]];
-            FB_PREFETCH((const void *)((uintptr_t)from + ROWS_AHEAD * sizeof *from));
+            FB_PREFETCH_PAST(from, ROWS_AHEAD);
             cursors[patterns->kinds[e]] += patterns->copies[e];
             for (int32_t copy = 0; copy < patterns->copies[e]; copy++) indices[filled++] = from[copy];
         }

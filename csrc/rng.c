@@ -6,8 +6,9 @@ uint64_t fb_key(uint64_t key, uint64_t word) { return scramble(draw(&key) ^ word
 
 /* Fisher-Yates from the inside out: out[0, i) is always a shuffle of the first i values. */
 FB_INLINE void insert(const int32_t *source, int64_t start, int64_t i, int64_t place, int32_t *out) {
+    int32_t value = source ? source[start + i] : (int32_t)(start + i);
     out[start + i] = out[start + place];
-    out[start + place] = source ? source[start + i] : (int32_t)(start + i);
+    out[start + place] = value;
 }
 
 void fb_shuffle(const int32_t *source, const int64_t *offsets, int64_t first, int64_t last, uint64_t key,

@@ -1,65 +1,33 @@
 #include "internal.h"
 
-enum { MAX_DIGIT_BITS = 13, LANES = 4 };
-
-/* One stable counting pass over a digit of (longest - length). A NULL `from` stands for 0, 1, 2, ...
- * Each quarter of the input has its own counters: real data repeats one length so often that a
- * single counter would make every row wait for the store before it. */
-FB_INLINE void sort_digit(const int32_t *lengths, int64_t rows, int32_t longest, int shift, int32_t digits,
-                          uint32_t *counters, const int32_t *from, int32_t *to) {
-#define ROW(i) (from ? from[i] : (int32_t)(i))
-#define COUNTER(lane, row) counters[(((longest - lengths[row]) >> shift) & (digits - 1)) * LANES + (lane)]
-    int64_t share = rows / LANES;
-    memset(counters, 0, (size_t)digits * LANES * sizeof *counters);
-    for (int64_t i = 0; i < share; i++)
-        for (int lane = 0; lane < LANES; lane++) COUNTER(lane, ROW(lane * share + i))++;
-    for (int64_t i = share * LANES; i < rows; i++) COUNTER(LANES - 1, ROW(i))++;
-    uint32_t start = 0;
-    for (int32_t i = 0; i < digits * LANES; i++) {
-        uint32_t count = counters[i];
-        counters[i] = start;
-        start += count;
+fb_status fb_narrow(const int64_t *values, int64_t first, int64_t last, int32_t *out) {
+    uint64_t bits = 0;
+    for (int64_t i = first; i < last; i++) {
+        bits |= (uint64_t)values[i];
+        out[i] = (int32_t)values[i];
     }
-    for (int64_t i = 0; i < share; i++)
-        for (int lane = 0; lane < LANES; lane++) {
-            int32_t row = ROW(lane * share + i);
-            to[COUNTER(lane, row)++] = row;
-        }
-    for (int64_t i = share * LANES; i < rows; i++) to[COUNTER(LANES - 1, ROW(i))++] = ROW(i);
-#undef ROW
-#undef COUNTER
+    for (int64_t i = first; bits > INT32_MAX && i < last; i++)
+        if ((uint64_t)values[i] > INT32_MAX) return fail(FB_BAD_LENGTH, i);
+    return done();
 }
 
-fb_status fb_sort(const int32_t *lengths, int64_t rows, int32_t *order) {
-    if (rows == 0) return done();
-    int32_t shortest = INT32_MAX, longest = 0;
-    for (int64_t i = 0; i < rows; i++) {
-        shortest = lengths[i] < shortest ? lengths[i] : shortest;
-        longest = lengths[i] > longest ? lengths[i] : longest;
-    }
-    for (int64_t i = 0; shortest < 0; i++)
-        if (lengths[i] < 0) return fail(FB_BAD_LENGTH, i);
+FB_INLINE uint32_t digit_of(int32_t length, fb_digit digit) {
+    return ((uint32_t)digit.longest - (uint32_t)length) >> digit.shift & digit.mask;
+}
 
-    int bits = 1;
-    while ((longest - shortest) >> bits) bits++;
-    int passes = (bits + MAX_DIGIT_BITS - 1) / MAX_DIGIT_BITS, digit_bits = (bits + passes - 1) / passes;
-    int32_t digits = 1 << digit_bits;
-    uint32_t *counters = allocate(digits * LANES, sizeof *counters);
-    int32_t *spare = allocate(passes > 1 ? rows : 0, sizeof *spare);
-    fb_status status = counters && spare ? done() : fail(FB_NO_MEMORY, 0);
-    if (status.code == FB_OK) {
-        /* The passes alternate between two arrays, and the last must write `order`. */
-        int32_t *to = passes % 2 ? order : spare;
-        sort_digit(lengths, rows, longest, 0, digits, counters, NULL, to);
-        for (int pass = 1; pass < passes; pass++) {
-            const int32_t *from = to;
-            to = to == order ? spare : order;
-            sort_digit(lengths, rows, longest, pass * digit_bits, digits, counters, from, to);
-        }
+void fb_count_digits(const int32_t *lengths, const int32_t *from, int64_t first, int64_t last, fb_digit digit,
+                     int64_t *counts) {
+    for (int64_t i = first; i < last; i++) counts[digit_of(lengths[from ? from[i] : i], digit)]++;
+}
+
+void fb_place_by_digit(const int32_t *lengths, const int32_t *from, int64_t first, int64_t last, fb_digit digit,
+                       int64_t *cursors, int32_t *to) {
+    for (int64_t i = first; i < last; i++) {
+        int32_t row = from ? from[i] : (int32_t)i;
+        int32_t *place = to + cursors[digit_of(lengths[row], digit)]++;
+        *place = row;
+        FB_PREFETCH_PAST(place, 16); /* There are more streams than the processor can follow. */
     }
-    free(counters);
-    free(spare);
-    return status;
 }
 
 fb_status fb_find_runs(const int32_t *lengths, const int32_t *order, int64_t rows, int64_t room, int64_t *offsets,

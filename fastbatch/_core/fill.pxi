@@ -25,12 +25,12 @@ cdef too_large(Cells cells, double size):
     )
 
 
-cdef Borrowed batch_output(double size, dtype, Cells largest):
+cdef Borrowed batch_output(double size, dtype, Cells largest, tuple shape=None):
     # The system may grant more than it has, and kill the process once that is written to.
     cdef double nbytes = size * fb_type_size(<fb_type><int>TYPE_CODES[dtype])
     if nbytes <= MEMORY_BYTES:
         try:
-            return output(<int64_t>size, dtype)
+            return output(<int64_t>size, dtype) if shape is None else borrow(empty(shape, dtype))
         except MemoryError:
             pass
     raise too_large(largest, nbytes)
@@ -76,7 +76,8 @@ def fill_block(list fields, slots=None, int32_t first_position=0):
     """Writes (name, cells, width, pad, content, left) fields into one int64 array.
 
     Returns it with each field's (name, shape, strides, offset). With `slots`, lines take those
-    widths, and each field is folded into rows of `width`.
+    widths, and each field is folded into rows of `width`. Plain sequences of one width come as an
+    array of (fields, rows, width) instead, with only their names.
     """
     cdef Borrowed widths = None if slots is None else vector(np.array(slots), FB_I64)
     cdef tuple field, given = tuple(fields)
@@ -85,18 +86,23 @@ def fill_block(list fields, slots=None, int32_t first_position=0):
     cdef double total = 0
     cdef int64_t width, size, start = 0
     cdef list places = []
+    cdef bint stacked = widths is None and len(given) > 0
     for field in given:
         if len(field) != 6 or type(field[1]) is not Cells or type(field[2]) is not int:
             raise TypeError("a field is (name, cells, width, pad, content, left)")
         cells = <Cells>field[1]
         total += size_of(cells, field[2], None if cells.scalar else widths)
+        stacked &= not cells.scalar and len(cells.shape) == 1 and field[2] == given[0][2]
+        stacked &= largest is None or cells.count == largest.count
         if largest is None or cells.longest > largest.longest:
             largest = cells
-    cdef Borrowed out = batch_output(total, INT64, largest)
+    cdef Borrowed out = batch_output(total, INT64, largest, (len(given), largest.count, given[0][2]) if stacked else None)
     for name, cells, width, pad, content, left in given:
         layout = fb_layout(width, NULL, pad, first_position, <fb_content><int>content, FB_I64, left)
         size = <int64_t>size_of(cells, width, None if cells.scalar else widths)
-        if cells.scalar:
+        if stacked:
+            places.append(name)
+        elif cells.scalar:
             places.append((name, (size,), (1,), start))
         elif widths is not None:
             layout.slots = int64s(widths)

@@ -1,4 +1,4 @@
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
 
 
 cdef extern from "fastbatch.h" nogil:
@@ -15,6 +15,9 @@ cdef extern from "fastbatch.h" nogil:
     ctypedef struct fb_status:
         fb_code code
         int64_t row
+    ctypedef struct fb_digit:
+        int32_t longest
+        uint32_t shift, mask
     ctypedef struct fb_histogram:
         const int32_t *lengths
         int64_t *counts
@@ -49,7 +52,9 @@ cdef extern from "fastbatch.h" nogil:
     uint64_t fb_key(uint64_t, uint64_t)
     void fb_shuffle(const int32_t *, const int64_t *, int64_t, int64_t, uint64_t, int32_t *)
     int64_t fb_permuted(int64_t, int64_t, uint64_t)
-    fb_status fb_sort(const int32_t *, int64_t, int32_t *)
+    fb_status fb_narrow(const int64_t *, int64_t, int64_t, int32_t *)
+    void fb_count_digits(const int32_t *, const int32_t *, int64_t, int64_t, fb_digit, int64_t *)
+    void fb_place_by_digit(const int32_t *, const int32_t *, int64_t, int64_t, fb_digit, int64_t *, int32_t *)
     fb_status fb_find_runs(const int32_t *, const int32_t *, int64_t, int64_t, int64_t *, int64_t *)
     fb_status fb_cut(const int32_t *, int64_t, const int32_t *, int64_t, int64_t, int64_t, int64_t *, int64_t *)
     fb_status fb_blur_cuts(const int32_t *, int64_t, int32_t *, const int64_t *, int64_t, int64_t, uint64_t)

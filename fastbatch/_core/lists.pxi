@@ -18,7 +18,17 @@ cdef extern from *:
     #endif
         return 1;
     }
+
+    /* A row's ints lie wherever Python put them: ask for the next row's while this one is read. */
+    static inline void prefetch_items(PyObject *row) {
+    #ifdef __GNUC__
+        if (!PyList_CheckExact(row)) return;
+        Py_ssize_t count = Py_MIN(PyList_GET_SIZE(row), 64);
+        for (Py_ssize_t i = 0; i < count; i += 2) __builtin_prefetch(PyList_GET_ITEM(row, i));
+    #endif
+    }
     """
+    void prefetch_items(PyObject *row) noexcept
     bint read_small_int(PyObject *item, int64_t *out) noexcept
 
 ctypedef union number:
@@ -209,6 +219,7 @@ def read_sequences(values, name, rows=None, tuple shape=None):
         cells.spans[i] = array.span
     cdef number *out = room_for(cells, listed)
     for i in range(cells.count):
+        prefetch_items(PySequence_Fast_ITEMS(lines)[min(i + 1, cells.count - 1)])
         if is_list(lines[i]):
             bools += read_list(lines[i], out, cells, i)
             out += cells.spans[i].length

@@ -4,6 +4,7 @@ MAX_ROWS = MAX_LENGTH = INT32_MAX
 MAX_MIXTURE = FB_MAX_MIXTURE
 # From here on, a second thread saves more than it costs to start.
 cdef int64_t THREADED_ROWS = 1 << 21
+cdef int64_t HUGE_PAGE = 1 << 21, MAX_DIGIT_BITS = 13
 
 
 def stream_key(*words):
@@ -14,18 +15,28 @@ def stream_key(*words):
     return key
 
 
-cdef in_halves(work, offsets):
-    """Calls work(first, last) over all segments: on two threads, which end here, if there are many rows."""
-    count = len(offsets) - 1
-    if offsets[count] < THREADED_ROWS or count < 2:
+cdef in_halves(work, int64_t count, offsets=None):
+    """Calls work(first, last) over `count` rows or segments: on two threads, which end here, if there are many rows."""
+    rows = count if offsets is None else offsets[count]
+    if rows < THREADED_ROWS or count < 2:
         return work(0, count)
-    middle = int(np.searchsorted(offsets, offsets[count] // 2))
+    middle = count // 2 if offsets is None else int(np.searchsorted(offsets, rows // 2))
     helper = threading.Thread(target=work, args=(middle, count))
     helper.start()
     try:
         work(0, middle)
     finally:
         helper.join()
+
+
+cdef Borrowed plan_output(int64_t size, dtype):
+    """Large arrays lie on whole huge pages: faulting in small ones takes as long as the planning itself."""
+    cdef int64_t nbytes = size * dtype.itemsize
+    if nbytes < HUGE_PAGE:
+        return output(size, dtype)
+    memory = empty(nbytes + 2 * HUGE_PAGE, np.uint8)  # numpy asks for huge pages from 4 MiB on.
+    start = -memory.ctypes.data % HUGE_PAGE
+    return borrow(memory[start : start + nbytes].view(dtype))
 
 
 cdef Borrowed row_vector(array):
@@ -35,20 +46,22 @@ cdef Borrowed row_vector(array):
     return held
 
 
-def shuffle_segments(source, offsets, uint64_t key):
-    """A copy of `source`, or of 0, 1, 2, ... if it is None, shuffled within each segment."""
-    cdef Borrowed given = None if source is None else row_vector(source)
+def shuffle_segments(source, offsets, uint64_t key, bint in_place=False):
+    """`source`, or 0, 1, 2, ... if it is None, shuffled within each segment."""
+    cdef Borrowed given = changeable(source, FB_I32) if in_place else None if source is None else row_vector(source)
     cdef Borrowed cuts = segments(offsets, INT32_MAX if given is None else given.span.length)
-    cdef const int32_t *values = NULL if given is None else int32s(given)
+    cdef int32_t *values = NULL
+    if given is not None:
+        values = int32s(given)
     if int64s(cuts)[0] != 0:
         raise ValueError("the first segment must start at 0")
-    cdef Borrowed out = output(int64s(cuts)[cuts.span.length - 1], INT32)
+    cdef Borrowed out = given if in_place else plan_output(int64s(cuts)[cuts.span.length - 1], INT32)
 
     def work(int64_t first, int64_t last):
         with nogil:
             fb_shuffle(values, int64s(cuts), first, last, key, int32s(out))
 
-    in_halves(work, cuts.array)
+    in_halves(work, cuts.span.length - 1, cuts.array)
     return out.array
 
 
@@ -64,16 +77,60 @@ def sample(int64_t size, int64_t count, uint64_t key):
     return out.array
 
 
+def narrow(values):
+    """An int32 copy of int64 values, or None if one is negative or too large."""
+    cdef Borrowed given = vector(values, FB_I64), out = plan_output(given.span.length, INT32)
+    failed = []
+
+    def work(int64_t first, int64_t last):
+        cdef fb_status status
+        with nogil:
+            status = fb_narrow(int64s(given), first, last, int32s(out))
+        failed.append(status.code != FB_OK)
+
+    in_halves(work, given.span.length)
+    return None if any(failed) else out.array
+
+
+cdef Borrowed sort_by_digit(Borrowed lengths, Borrowed order, fb_digit digit):
+    cdef int64_t rows = lengths.span.length, digits = digit.mask + 1
+    cdef Borrowed out = plan_output(rows, INT32), counters = borrow(np.zeros((2, digits), INT64))
+    cdef int32_t *source = NULL
+    if order is not None:
+        source = int32s(order)
+
+    def count(int64_t first, int64_t last):
+        with nogil:
+            fb_count_digits(int32s(lengths), source, first, last, digit, int64s(counters) + (first > 0) * digits)
+
+    def place(int64_t first, int64_t last):
+        with nogil:
+            fb_place_by_digit(
+                int32s(lengths), source, first, last, digit, int64s(counters) + (first > 0) * digits, int32s(out)
+            )
+
+    in_halves(count, rows)
+    # Within a digit the first half's rows go first, which keeps the pass stable.
+    counts = counters.array.T
+    counts[:] = counts.cumsum().reshape(digits, 2) - counts
+    in_halves(place, rows)
+    return out
+
+
 def sort_rows(lengths):
     """Rows by falling length, ties by row number, and the offsets of the runs of equal length."""
-    cdef Borrowed given = row_vector(lengths)
+    cdef Borrowed given = row_vector(lengths), order = None
     cdef int64_t count = 0, rows = given.span.length
-    cdef Borrowed order = output(rows, INT32)
     cdef fb_status status
-    with nogil:
-        status = fb_sort(int32s(given), rows, int32s(order))
-    check(status)
-    cdef int64_t room = min(rows, <int64_t>int32s(given)[int32s(order)[0]] + 1) if rows else 0
+    shortest, longest = (int(given.array.min()), int(given.array.max())) if rows else (0, 0)
+    if shortest < 0:
+        check(fb_status(FB_BAD_LENGTH, given.array.argmin()))
+    bits = max((longest - shortest).bit_length(), 1)
+    passes = -(-bits // MAX_DIGIT_BITS)
+    digit_bits = -(-bits // passes)
+    for shift in range(0, bits, digit_bits):
+        order = sort_by_digit(given, order, fb_digit(longest, shift, (1 << digit_bits) - 1))
+    cdef int64_t room = min(rows, longest - shortest + 1)
     cdef Borrowed runs = output(room + 1, INT64)
     with nogil:
         status = fb_find_runs(int32s(given), int32s(order), rows, room, int64s(runs), &count)
@@ -116,13 +173,13 @@ def gather_batches(order, offsets, chosen):
     cdef Borrowed rows = row_vector(order), cuts = segments(offsets, rows.span.length)
     cdef Borrowed batches = borrow(as_indices(chosen, cuts.span.length - 1))
     cdef Borrowed out_cuts = borrow(np.concatenate([[0], np.diff(cuts.array)[batches.array].cumsum()]))
-    cdef Borrowed out = output(int64s(out_cuts)[batches.span.length], INT64)
+    cdef Borrowed out = plan_output(int64s(out_cuts)[batches.span.length], INT64)
 
     def work(int64_t first, int64_t last):
         with nogil:
             fb_gather(int32s(rows), int64s(cuts), int64s(batches), int64s(out_cuts), first, last, int64s(out))
 
-    in_halves(work, out_cuts.array)
+    in_halves(work, batches.span.length, out_cuts.array)
     return out.array, out_cuts.array
 
 

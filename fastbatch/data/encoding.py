@@ -88,6 +88,8 @@ def encode(values: Any, name: str, first_row: int) -> Piece:
         if whole.ndim > 1 or whole.dtype == native.BFLOAT16:
             return _arrays(whole.ravel(), np.tile(whole.shape[1:], (len(whole), 1)), native.is_tensor(values))
         return _plain(pa.array(whole.astype(whole.dtype.newbyteorder("="), copy=False)))
+    if (integers := native.read_integers(values)) is not None and len(values):
+        return _plain(pa.array(integers))
     values = values.tolist() if isinstance(values, np.ndarray) else list(values)
     kinds = set(map(type, values))
     if any(_is_array(next(v for v in values if type(v) is kind)) for kind in kinds):
@@ -148,7 +150,8 @@ def _widened(kind: pa.DataType) -> pa.DataType:
 
 
 def _plain(array: pa.Array | pa.ChunkedArray) -> Piece:
-    array = array.cast(_widened(array.type))
+    if (wide := _widened(array.type)) != array.type:
+        array = array.cast(wide)
     return Piece(array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array, Form(array.type))
 
 

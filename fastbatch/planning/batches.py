@@ -1,6 +1,5 @@
 """Batches by size or token budget."""
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -67,8 +66,8 @@ class BatchPlanner(Planner):
         if strategy == "split":
             self._prepare_steps(options["micro_batches"], options["pieces"] or options["micro_batches"])
 
-    @cached_property
     def _sorted(self) -> tuple[Int32s, Int64s, Int32s]:
+        """Sorting anew each epoch costs about what keeping a copy would, without the memory."""
         return sorted_within(self.sizes, self.widths, self._max_tokens if self.options["too_long"] == "drop" else None)
 
     def _cut_by_size(self) -> Int64s:
@@ -80,7 +79,8 @@ class BatchPlanner(Planner):
     def _cut_by_budget(self, max_tokens: int) -> Int64s:
         if self.options["too_long"] == "error":
             refuse_long_rows(self.sizes, self.widths, "max_tokens", max_tokens, 'or pass too_long="drop" or "alone"')
-        order, _, self.too_long_rows = self._sorted
+        order, _, too_long = self._sorted()
+        self.too_long_rows = too_long.copy()
         offsets = native.cut_by_budget(self.widths, order, self._max_rows, max_tokens)
         return offsets if self.drop_last else self.evened_out(offsets)
 
@@ -111,10 +111,10 @@ class BatchPlanner(Planner):
         return Plan(indices, offsets, order[kept:])
 
     def _plan_by_length(self, epoch: int) -> Plan:
-        (order, runs, too_long), offsets = self._sorted, self._offsets
+        (order, runs, too_long), offsets = self._sorted(), self._offsets
         dropped: list[Any] = [too_long]
         if self.strategy == "uniform":
-            order = native.shuffle_segments(order, runs, self.key(epoch, "ties"))
+            native.shuffle_segments(order, runs, self.key(epoch, "ties"), in_place=True)
         if len(order) > offsets[-1]:
             spare = native.sample(len(order), int(len(order) - offsets[-1]), self.key(epoch, "rows"))
             dropped.append(order[spare])

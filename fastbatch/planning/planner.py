@@ -63,7 +63,8 @@ class Planner(ABC):
     def whole_steps(self, batches: int, epoch: int) -> Int64s:
         """Which of the batches to keep, in order, so that they fill their steps."""
         spare = native.sample(batches, batches % self.world_size, self.key(epoch, "spare"))
-        return np.delete(np.arange(batches, dtype=np.int64), spare)
+        kept = np.arange(batches, dtype=np.int64)
+        return np.delete(kept, spare) if len(spare) else kept
 
     def shuffled_steps(self, batches: Int64s, costs: Int64s, epoch: int) -> Int64s:
         """Neighbouring batches share a step. The costliest step is first, so a lack of memory shows at once."""
@@ -84,6 +85,8 @@ def as_lengths(lengths: Any, what: str = "length") -> Int32s:
         if len(lengths) > native.MAX_ROWS:
             raise ValueError(f"There are {len(lengths):,} rows; a plan holds at most {native.MAX_ROWS:,}. Shard them.")
         array = _as_numbers(lengths, what)
+    if array.dtype == np.int64 and (narrowed := native.narrow(array)) is not None:
+        return narrowed
     if array.size and not 0 <= array.min() <= array.max() <= native.MAX_LENGTH:
         row = np.argmax((array < 0) | (array > native.MAX_LENGTH))
         raise ValueError(f"row {row} has the {what} {array[row]:,}. Each must lie between 0 and {native.MAX_LENGTH:,}.")
