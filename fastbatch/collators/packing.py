@@ -37,7 +37,8 @@ class Layout:
 
     @property
     def starts(self) -> Int64s:
-        return self.slots.cumsum() - self.slots
+        starts: Int64s = self.slots.cumsum() - self.slots
+        return starts
 
     def segments(self) -> Int64s:
         """The lengths of the rows and of the runs of padding, in order."""

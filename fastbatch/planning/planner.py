@@ -66,7 +66,7 @@ class Planner(ABC):
         kept = np.arange(batches, dtype=np.int64)
         return np.delete(kept, spare) if len(spare) else kept
 
-    def shuffled_steps(self, batches: Int64s, costs: Int64s, epoch: int) -> Int64s:
+    def shuffled_steps(self, batches: Int64s, costs: NDArray[Any], epoch: int) -> Int64s:
         """Neighbouring batches share a step. The costliest step is first, so a lack of memory shows at once."""
         steps = batches.reshape(-1, self.world_size)
         order = permutation(len(steps), self.key(epoch, "steps"))

@@ -1,5 +1,6 @@
 import os
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -27,6 +28,11 @@ def awkward(array, form):
 
 
 forms = st.sampled_from(["strided", "reversed", "swapped", "misaligned", "read-only"])
+
+
+@pytest.mark.skipif("libasan" not in os.environ.get("LD_PRELOAD", ""), reason="only under make sanitize")
+def test_the_sanitized_build_is_the_one_under_test():
+    assert b"__asan_report" in Path(native.__file__).read_bytes()
 
 
 def test_the_baseline_path_can_be_forced():
