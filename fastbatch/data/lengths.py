@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
+from fastbatch._core import native
 from fastbatch._core.arguments import Int64s
 from fastbatch.data import arrow
 from fastbatch.data.columns import Column, ragged_column
@@ -36,6 +37,8 @@ def lengths_of(data: Any, column: str = "input_ids") -> Int64s:
 def _lengths_at(data: Any, name: str, rows: Int64s | None) -> Int64s:
     if not hasattr(data, "__len__"):
         raise TypeError(f"{type(data).__name__} has no len(), so its rows cannot be measured. Use BatchStream.")
+    if hasattr(data, "iloc"):
+        raise TypeError("pandas objects are indexed by label, not by row. Pass dict(frame), or a list.")
     if not len(data):
         return np.zeros(0, np.int64)
     column = _stored_column(data, name)
@@ -69,6 +72,8 @@ def row_length(value: Any, name: str, row: int, is_row: bool = True) -> int:
         if name not in value:
             raise _no_column(name, list(value), row)
         value = value[name]
+    elif is_row and isinstance(value, (list, tuple)) and native.rank_of(value[:1]) != 0 and len(value):
+        raise NoLengths(f"row {row} is neither a dict of columns nor a list of tokens. Pass its lengths to a sampler.")
     if value is None:
         raise ValueError(f"column {name!r}, row {row} is null. Fill or filter such rows.")
     if isinstance(value, (str, bytes, Mapping)) or not hasattr(value, "__len__") or getattr(value, "ndim", 1) == 0:

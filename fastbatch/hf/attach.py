@@ -110,6 +110,8 @@ class _Training:
         planning.check_agreement(planner, trainer.data_collator)
         if planner.options.get("strategy") == "split" and not getattr(args, "dataloader_in_order", True):
             raise ValueError('strategy="split" needs dataloader_in_order=True, or steps would trade their rows.')
+        if len(dataset) and not planner.batches:
+            raise ValueError(f"All {len(dataset):,} rows would be dropped. Use smaller batches, or turn drop_last off.")
         sampler = PlannedSampler(planner, args.process_index)
         draws = planning.TrainingDraws(sampler, args.gradient_accumulation_steps)
         loader = draw_loader(trainer, dataset, draws, trainer.data_collator, training=True)
@@ -123,6 +125,7 @@ class _Training:
         if self._sampler is not None or args.max_steps <= 0:
             raise ValueError("An iterable dataset takes no sampler, and needs max_steps in the training arguments.")
         if not isinstance(dataset, BatchStream):
+            planning.refuse_fixed_widths(trainer.data_collator, self._options.get("max_tokens"))
             options = {"seed": planning.data_seed(args), **self._options}
             if options.get("max_tokens") is None:
                 options.setdefault("batch_size", trainer._train_batch_size)

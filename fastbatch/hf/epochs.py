@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from accelerate.utils import gather_object
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback
 
@@ -26,6 +27,13 @@ class EpochKeeper(TrainerCallback):
         self._epoch = 0
         if not isinstance(draws, TrainingDraws):
             return
+        if args.world_size > 1 and any(
+            other != draws.sampler._identity for other in gather_object([draws.sampler._identity])
+        ):
+            raise ValueError(
+                "The ranks have different lengths or seeds, so they would lose and repeat rows. If rows are cropped at "
+                "random, pass attach a sampler made from their full lengths; if they are shuffled, give that a seed."
+            )
         steps = max(-(-len(draws) // args.gradient_accumulation_steps), 1)
         self._epoch, steps_done = divmod(state.global_step, steps)
         layout = {"world_size": args.world_size, "gradient_accumulation_steps": args.gradient_accumulation_steps}
@@ -35,8 +43,8 @@ class EpochKeeper(TrainerCallback):
                 _check_saved(draws, saved, layout)
             elif steps_done:
                 raise ValueError(
-                    "This checkpoint was saved inside an epoch without fastbatch, so the rows it has seen are "
-                    f"unknown. Resume from the end of an epoch, {_START_ANEW}."
+                    "This checkpoint was saved without fastbatch, and its step falls inside one of fastbatch's epochs, "
+                    f"whose rows it has not seen in this order. Resume without attach, {_START_ANEW}."
                 )
         # The place in the epoch follows from global_step, so only what the plan depends on is kept.
         state.stateful_callbacks[_STATE_NAME] = {**draws.sampler._identity, **layout}

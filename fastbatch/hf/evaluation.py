@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from accelerate.utils import broadcast_object_list
 from torch.utils.data import DataLoader
 
 from fastbatch._core import native
 from fastbatch._core.arguments import Int64s
 from fastbatch.collators.packing import Packer
+from fastbatch.collators.padding import Collator
 from fastbatch.data.lengths import NoLengths, lengths_of
-from fastbatch.hf.loading import Draw, draw_loader, is_stream
-from fastbatch.hf.models import LossItems, overridden
+from fastbatch.hf.loading import Draw, TrainerCollator, draw_loader, is_stream
+from fastbatch.hf.models import LossItems, overridden, rows_in
 from fastbatch.planning.batches import BatchPlanner
 from fastbatch.planning.plan import Plan
 from fastbatch.planning.planner import every
@@ -48,7 +50,7 @@ class Evaluation:
         trainer, args = self._trainer, self._trainer.args
         name = eval_dataset if isinstance(eval_dataset, str) else None
         dataset = trainer.eval_dataset[name] if name else trainer.eval_dataset if eval_dataset is None else eval_dataset
-        if dataset is None or is_stream(dataset):
+        if dataset is None or self._needs_stock_loader(dataset):
             return self._stock(self._stock_eval_loader, eval_dataset)
         # Kept for the next evaluation, which then neither measures rows nor starts persistent workers again.
         made_for = (
@@ -66,13 +68,20 @@ class Evaluation:
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         return (
             self._stock(self._stock_test_loader, test_dataset)
-            if is_stream(test_dataset)
+            if self._needs_stock_loader(test_dataset)
             else self._loader(test_dataset)
         )
 
     def _collate(self) -> Any:
         collator = self._trainer.data_collator
         return collator._unpacked if isinstance(collator, Packer) else collator
+
+    def _needs_stock_loader(self, dataset: Any) -> bool:
+        """Results can be put back in order only if rows have numbers, and a batch has a line for each."""
+        collator = self._trainer.data_collator
+        if is_stream(dataset) or isinstance(collator, (Collator, Packer)) or len(dataset) < 2:
+            return is_stream(dataset)
+        return rows_in(TrainerCollator(self._trainer, collator, rows_are_pruned=False)([dataset[0], dataset[1]])) != 2
 
     def _stock(self, make_loader: Callable[[Any], Any], dataset: Any) -> Any:
         with overridden(self._trainer, data_collator=self._collate()):
@@ -107,6 +116,8 @@ class Evaluation:
         arguments = dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
         if not isinstance(draws, EvaluationDraws):
             return self._stock_loop(*arguments)
+        if trainer.args.world_size > 1:  # Ranks measure other lengths where rows are cropped at random.
+            (draws.plan,) = broadcast_object_list([draws.plan])
         run = _Run(trainer, draws)
         with (
             overridden(trainer.args, average_tokens_across_devices=False),
@@ -163,11 +174,11 @@ class _Run:
                 return mine
             if not mine.ndim:
                 return self._trainer.accelerator.gather(mine)
-            # Usually one entry a row, but a model may give several.
-            each = len(mine) // max(rows[self._draws.rank], 1)
-            padded = torch.cat([mine, mine.new_zeros(max(rows) * each - len(mine), *mine.shape[1:])])
-            parts = self._trainer.accelerator.gather(padded).chunk(len(rows))
-            return torch.cat([part[: count * each] for part, count in zip(parts, rows, strict=True)])
+            # Usually one entry a row, but a model may give any number.
+            sizes = self._trainer.accelerator.gather(torch.tensor([len(mine)], device=mine.device)).tolist()
+            padded = torch.cat([mine, mine.new_zeros(max(sizes) - len(mine), *mine.shape[1:])])
+            parts = self._trainer.accelerator.gather(padded).tensor_split(len(rows))
+            return torch.cat([part[:size] for part, size, count in zip(parts, sizes, rows, strict=True) if count])
 
         return _mapped(results, from_all_ranks)
 
@@ -175,10 +186,14 @@ class _Run:
         if not self._trainer.args.eval_do_concat_batches:
             return results
 
+        rows, generates = len(self._places), getattr(self._trainer.args, "predict_with_generate", False)
+
         def reordered(array: Any) -> Any:
-            if not isinstance(array, np.ndarray) or not array.ndim or not array.size or len(array) % len(self._places):
+            if not isinstance(array, np.ndarray) or not array.ndim or not array.size:
                 return array
-            return array.reshape(len(self._places), -1)[self._places].reshape(array.shape)
+            # Generation may give several sequences a row. Anything else of another length is not by row.
+            by_row = len(array) % rows == 0 if generates else len(array) == rows
+            return array.reshape(rows, -1)[self._places].reshape(array.shape) if by_row else array
 
         return _mapped(results, reordered)
 

@@ -50,8 +50,7 @@ class TrainerCollator:
         self._collate = collate
         self._wanted = used_columns(trainer)
         self._prunes = self._wanted is not None and not rows_are_pruned
-        masking = getattr(trainer.data_collator, "_masking", trainer.data_collator)
-        self._masking = masking if isinstance(masking, MaskedLMCollator) else None
+        self._masking = _masking_of(trainer)
         self.pad_to_multiple_of = getattr(collate, "pad_to_multiple_of", None)
 
     def __call__(self, rows: Any) -> Any:
@@ -80,7 +79,12 @@ def used_columns(trainer: Any) -> frozenset[str] | None:
     if not trainer.args.remove_unused_columns:
         return None
     trainer._set_signature_columns_if_needed()
-    return frozenset(trainer._signature_columns)
+    return frozenset([*trainer._signature_columns, *(["special_tokens_mask"] if _masking_of(trainer) else [])])
+
+
+def _masking_of(trainer: Any) -> MaskedLMCollator | None:
+    masking = getattr(trainer.data_collator, "_masking", trainer.data_collator)
+    return masking if isinstance(masking, MaskedLMCollator) else None
 
 
 def _pruned(dataset: Any, wanted: frozenset[str] | None) -> Table | Mixture | None:

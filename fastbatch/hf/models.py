@@ -24,7 +24,9 @@ def has_head(model: Any, *suffixes: str) -> bool:
 
 
 def shifts_labels(model: Any) -> bool:
-    if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+    config = getattr(model, "config", None)
+    # The decoders of BART and its kin take labels that are already shifted, also without their encoder.
+    if getattr(config, "is_encoder_decoder", False) or hasattr(config, "decoder_layers"):
         return False
     return has_head(model, "ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
@@ -39,6 +41,7 @@ class LossItems:
 
     def __init__(self, trainer: Any) -> None:
         model = unwrapped(trainer.model)
+        model = next((part for part in model.modules() if hasattr(part, "can_generate")), model)  # Inside a wrapper.
         self._trainer = trainer
         self._shifts = shifts_labels(model)
         self._by_row = has_head(model, "ForCTC")
@@ -53,14 +56,17 @@ class LossItems:
         return int(labels.ne(_IGNORED_LABEL).sum())
 
     def argument(self, batch: Any, count: int) -> torch.Tensor | None:
-        """`num_items_in_batch`, where Trainer would pass it.
+        """`num_items_in_batch`, for a model that takes it or a loss of the user's.
 
         It is the batch's own count, so the loss is the batch's mean whether or not it divides by this.
         """
         trainer = self._trainer
-        wanted = trainer.compute_loss_func is not None or (
-            trainer.model_accepts_loss_kwargs and trainer.args.n_gpu <= 1
+        own_loss = trainer.compute_loss_func is not None or not type(trainer).compute_loss.__module__.startswith(
+            "transformers."
         )
+        # DataParallel cannot scatter one number to a model.
+        scattered = trainer.args.n_gpu > 1 and trainer.compute_loss_func is None
+        wanted = not scattered if trainer.model_accepts_loss_kwargs else own_loss
         return torch.tensor(max(count, 1), device=trainer.args.device) if wanted and "labels" in batch else None
 
 

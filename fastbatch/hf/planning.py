@@ -83,11 +83,18 @@ def check_agreement(planner: Planner, collator: Any) -> None:
         raise ValueError(
             f"pad_to_multiple_of is {planned} in the sampler and {padded} in the collator. Give both the same."
         )
-    if budget and (pads_to_fixed_width(collator) or getattr(collator, "capacity", None)):
+    refuse_fixed_widths(collator, budget)
+
+
+def refuse_fixed_widths(collator: Any, max_tokens: int | None) -> None:
+    """For batches that are not planned as packs."""
+    if isinstance(collator, Packer) and collator.capacity:
         raise ValueError(
-            "The collator pads to a fixed width, so batches would exceed max_tokens. "
-            'Remove its padding="max_length" or capacity.'
+            f"The collator pads lines to capacity={collator.capacity:,}, which only PackingSampler fills. For a "
+            "stream, a strategy or max_tokens, leave capacity out: each batch is then one line without padding."
         )
+    if max_tokens and pads_to_fixed_width(collator):
+        raise ValueError('The collator has padding="max_length", so batches would exceed max_tokens. Remove that.')
 
 
 def pads_to_fixed_width(collator: Any) -> bool:
@@ -102,6 +109,8 @@ def describe(planner: Planner, sampler: PlannedSampler, collator: Any) -> str:
         line += f", {len(plan.dropped):,} dropped"
     if pads_to_fixed_width(collator):
         return f'{line}; the collator has padding="max_length", so no padding is saved'
+    if planner.sizes.ndim == 1 and len(planner.sizes) > 1 and planner.sizes.min() == planner.sizes.max():
+        return f"{line}; all rows are equally long. If the tokenizer padded them, turn that off to save padding"
     size = max(round(len(plan.indices) / max(len(plan), 1)), 1)
     if planner.options.get("strategy") == "split":
         size = planner.options["batch_size"]

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -32,9 +32,11 @@ class WeightedSteps:
         self._stock_step: Callable[..., torch.Tensor] = trainer.training_step
         self._waiting: deque[list[_Share]] = deque()
         self._last_batch: Any = None
+        self._items = LossItems(trainer)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], None]:
-        trainer, items = self._trainer, LossItems(self._trainer)
+        trainer = self._trainer
+        items = self._items = LossItems(trainer)
         draws = [draw if isinstance(draw, MicroBatches) else [draw] for draw in islice(epoch_iterator, num_batches)]
         step = [[_Share(batch, items.count(batch)) for batch in draw] for draw in draws]
         shares = [share for draw in step for share in draw]
@@ -89,10 +91,21 @@ class WeightedSteps:
     def _train_on(self, model: Any, share: _Share) -> torch.Tensor:
         trainer, backward = self._trainer, self._trainer.accelerator.backward
         with (
+            nullcontext() if share.weight else _without_gradients(model),
             overridden(trainer, current_gradient_accumulation_steps=1),
             overridden(trainer.args, average_tokens_across_devices=False),
             overridden(trainer.accelerator, backward=lambda loss, **options: backward(loss * share.weight, **options)),
         ):
-            loss = self._stock_step(model, share.batch, LossItems(trainer).argument(share.batch, share.items))
-        # The mean over no labels is NaN, though its gradient is zero.
+            loss = self._stock_step(model, share.batch, self._items.argument(share.batch, share.items))
         return loss * share.weight if share.weight else torch.zeros_like(loss)
+
+
+@contextmanager
+def _without_gradients(model: Any) -> Iterator[None]:
+    """The mean over no labels is NaN, and so may its gradient be. The pass must still run, for the other ranks."""
+    hooks = [weight.register_hook(torch.zeros_like) for weight in model.parameters() if weight.requires_grad]
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            hook.remove()

@@ -1,7 +1,8 @@
 """Checking, on the user's own model, that packed rows do not see each other."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ _REMEDY = "Pass model= to fb.PackingCollator, or use fb.Collator with fb.BatchSa
 def verify_packing(model: Any, collator: Callable[[list[dict[str, Any]]], Any]) -> None:
     """Raises `ValueError` unless each row's packed outputs equal those that it gets alone.
 
-    It runs a few short, made-up rows without gradients, and leaves the model as it was.
+    It runs a few short, made-up rows, and leaves the model and its gradients as they were.
     """
     if isinstance(collator, Packer):
         collator = copy.copy(collator)
@@ -32,24 +33,51 @@ def verify_packing(model: Any, collator: Callable[[list[dict[str, Any]]], Any]) 
     reserved = [getattr(config, "pad_token_id", None), 0]
     vocabulary = [i for i in range(min(getattr(config, "vocab_size", 100), 5000)) if i not in reserved]
     generator = np.random.default_rng(0)
-    rows, others = ([generator.choice(vocabulary, length).tolist() for length in lengths] for _ in range(2))
+    rows = [generator.choice(vocabulary, length).tolist() for length in lengths]
 
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
         with torch.no_grad():
-            packed = _packed_outputs(model, collator, rows)
             alone = [_outputs(model, {"input_ids": torch.tensor([row])})[0] for row in rows]
-            among_others = _packed_outputs(model, collator, [others[0], rows[1], *others[2:]])
+        with torch.enable_grad(), _watched_embeddings(model) as embeddings:
+            batch = collator([{"input_ids": row} for row in rows])
+            outputs, places = _outputs(model, batch).flatten(0, 1), _places(batch, rows)
+            # However weak a leak is, it gives other rows' tokens a gradient that is not exactly zero.
+            pulls = torch.autograd.grad(outputs[places[1]].square().sum(), embeddings[:1]) if embeddings else ()
     finally:
         for module, training in modes.items():
             module.training = training
 
-    # Half precision rounds differently in another shape, but hardly with other neighbours in the same shape.
-    step = torch.finfo(next(model.parameters()).dtype).eps
-    for row, (expected, found) in enumerate(zip(alone, packed, strict=True)):
-        _compare(expected, found, max(_TOLERANCE, 16 * step), f"row {row} differs from the same row alone")
-    _compare(packed[1], among_others[1], max(_TOLERANCE, step), "row 1 changes with the rows beside it")
+    # Half precision rounds differently in another shape.
+    tolerance = max(_TOLERANCE, 16 * torch.finfo(next(model.parameters()).dtype).eps)
+    for row, (expected, place) in enumerate(zip(alone, places, strict=True)):
+        difference = float((expected - outputs[place].detach()).abs().max())
+        if not difference <= tolerance * float(expected.abs().max()):
+            raise ValueError(
+                f"Packing leaks or shifts positions: packed row {row} differs from the same row alone, "
+                f"by up to {difference:.3g}. {_REMEDY}"
+            )
+    if any(pull.flatten(0, 1)[place].any() for pull in pulls for place in (places[0], *places[2:])):
+        raise ValueError(f"Packing leaks: a packed row's outputs depend on the rows beside it. {_REMEDY}")
+
+
+@contextmanager
+def _watched_embeddings(model: Any) -> Iterator[list[torch.Tensor]]:
+    """Collects the token embeddings as tensors that take a gradient, if the model says which layer makes them."""
+    found: list[torch.Tensor] = []
+
+    def watch(layer: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+        found.append(output.detach().requires_grad_())
+        return found[-1].clone()
+
+    model = unwrapped(model)
+    with (
+        model.get_input_embeddings().register_forward_hook(watch)
+        if hasattr(model, "get_input_embeddings")
+        else nullcontext()
+    ):
+        yield found
 
 
 def _outputs(model: Any, batch: Mapping[str, Any]) -> torch.Tensor:
@@ -66,24 +94,13 @@ def _outputs(model: Any, batch: Mapping[str, Any]) -> torch.Tensor:
     return outputs.float().cpu()
 
 
-def _packed_outputs(
-    model: Any, collator: Callable[[list[dict[str, Any]]], Any], rows: list[list[int]]
-) -> list[torch.Tensor]:
-    batch = collator([{"input_ids": row} for row in rows])
-    outputs = _outputs(model, batch).flatten(0, 1)
-    tokens, found, start = batch["input_ids"].reshape(-1).tolist(), [], 0
+def _places(batch: Mapping[str, Any], rows: list[list[int]]) -> list[slice]:
+    """Where each row lies among the batch's tokens."""
+    tokens, places, start = batch["input_ids"].reshape(-1).tolist(), [], 0
     for row in rows:
         start = next((i for i in range(start, len(tokens)) if tokens[i : i + len(row)] == row), -1)
         if start < 0:
-            raise ValueError(
-                "The collator changes or reorders tokens, so its rows cannot be compared. Turn masking off."
-            )
-        found.append(outputs[start : start + len(row)])
+            raise ValueError("The collator changes or reorders tokens, so rows cannot be compared. Turn masking off.")
+        places.append(slice(start, start + len(row)))
         start += len(row)
-    return found
-
-
-def _compare(expected: torch.Tensor, found: torch.Tensor, tolerance: float, what: str) -> None:
-    difference = float((expected - found).abs().max())
-    if not difference <= tolerance * float(expected.abs().max()):
-        raise ValueError(f"Packing leaks or shifts positions: packed {what}, by up to {difference:.3g}. {_REMEDY}")
+    return places

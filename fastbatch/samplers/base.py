@@ -45,6 +45,7 @@ class PlannedSampler(Sampler[list[int]]):
         self._planner = planner
         self._rank, self._world_size = rank_among(rank, planner.world_size)
         self._next = Position(0)
+        self._loaded: Position | None = None
         self._latest: _Pass | None = None
         self._cached: tuple[Position, Plan] | None = None
         if len(planner.too_long_rows) and rank == 0:
@@ -60,7 +61,7 @@ class PlannedSampler(Sampler[list[int]]):
         return self._planner.batches // self._world_size
 
     def __iter__(self) -> Iterator[list[int]]:
-        self._refuse_second_sharding(sys._getframe(1).f_locals.get("self"))
+        self._refuse_second_sharding(_caller())
         return _Pass(self)
 
     def plan(self, epoch: int = 0) -> Plan:
@@ -70,6 +71,11 @@ class PlannedSampler(Sampler[list[int]]):
     def set_epoch(self, epoch: int) -> None:
         """Chooses the next pass's epoch. Without it, each finished pass moves on by one."""
         if whole_number("epoch", epoch, 0) != self._next.epoch:
+            if self._next is self._loaded and type(_caller()).__name__ == "DataLoaderShard":
+                raise ValueError(
+                    f"accelerate is starting epoch {epoch}, but the loaded state is in epoch {self._next.epoch}. "
+                    f"Call set_epoch({self._next.epoch}) on the prepared loader first."
+                )
             self._next = Position(int(epoch))
         if self._latest and self._latest.start.epoch != epoch:
             self._latest = None
@@ -105,7 +111,8 @@ class PlannedSampler(Sampler[list[int]]):
         position = Position(epoch, consumed, earlier)
         if ranks != self._world_size and consumed > position.replanned_at:
             position = replace(position, earlier=(*earlier, (ranks, consumed)))
-        self._next, self._latest = self._normalized(position), None
+        self._next = self._loaded = self._normalized(position)
+        self._latest = None
 
     @cached_property
     def _identity(self) -> dict[str, Any]:
@@ -177,13 +184,17 @@ class PlannedSampler(Sampler[list[int]]):
         return plan
 
     def _refuse_second_sharding(self, caller: Any) -> None:
-        # accelerate wraps a batch sampler without telling it, so the caller is the only sign.
         ranks = caller.num_processes if type(caller).__name__ == "BatchSamplerShard" else 1
         if ranks > 1 and (self._world_size > 1 or len(self) % ranks or caller.split_batches):
             raise ValueError(
                 "accelerate is sharding this sampler's batches, which would lose or repeat rows. "
                 "Give the sampler rank= and world_size=, and do not pass its DataLoader to accelerator.prepare."
             )
+
+
+def _caller() -> Any:
+    """The object that called the sampler. accelerate wraps one without telling it, so this is the only sign."""
+    return sys._getframe(2).f_locals.get("self")
 
 
 class _Pass(Iterator[list[int]]):

@@ -197,3 +197,13 @@ def test_workers_private_memory_does_not_grow():
     )
     assert sum(rows) == 3_000_000
     assert max(sizes[-40:]) - max(sizes[:40]) < 5000
+
+
+def test_accelerate_cannot_discard_a_loaded_state():
+    sampler = SAMPLERS["uniform"]()
+    sampler.load_state_dict(sampler.state_dict() | {"epoch": 2, "consumed": 6})
+    loader = Accelerator(cpu=True).prepare(loader_of(sampler))
+    with pytest.raises(ValueError, match=r"set_epoch\(2\)"):
+        list(loader)
+    loader.set_epoch(2)
+    assert list(map(names_in, loader)) == planned(sampler, 2)[6:]

@@ -153,6 +153,7 @@ def task_rows(task, count=14):
         labels = {
             "regression": i / 7,
             "token classification": [-100 if i == 3 else token % 3 for token in ids],
+            "few labels": [-100 if len(ids) < 20 else token % 3 for token in ids],
             "causal": [-100, -100, *ids[2:]],
             "packed": ids,
             "seq2seq": ids[: 1 + i % 5],
@@ -170,7 +171,17 @@ class TripledLoss(transformers.Trainer):
         return 3 * model(**inputs).loss
 
 
+class MaskedMean(transformers.Trainer):
+    """Its gradient is NaN for a batch without labels."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        labels, logits = inputs.pop("labels"), model(**inputs).logits
+        losses = torch.nn.functional.cross_entropy(logits.mT, labels.clamp(min=0), reduction="none")
+        return (losses * (labels >= 0)).sum() / (labels >= 0).sum()
+
+
 TASKS = {
+    "few labels": lambda: tiny("ForTokenClassification", num_labels=3),
     "classification": lambda: tiny("ForSequenceClassification", num_labels=3),
     "regression": lambda: tiny("ForSequenceClassification", num_labels=1),
     "token classification": lambda: tiny("ForTokenClassification", num_labels=3),
@@ -205,7 +216,7 @@ def gradient_error(folder, task, step):
         model,
         rows,
         fb.PackingCollator(model=model) if task == "packed" else collator,
-        TripledLoss if task == "compute_loss" else transformers.Trainer,
+        {"compute_loss": TripledLoss, "few labels": MaskedMean}.get(task, transformers.Trainer),
         {"compute_loss_func": summed_loss} if task == "compute_loss_func" else None,
         num_train_epochs=1,
         **arguments,
@@ -245,7 +256,19 @@ def refusal(folder):
         return str(error)
 
 
+def other_lengths(folder):
+    """What training says, and the labels predicted, when each rank crops the rows in its own way."""
+    rows = [row | {"labels": i % 3} for i, row in enumerate(named_rows(20, seed=int(os.environ["RANK"])))]
+    trainer = trainer_of(folder, Recorder(), rows)
+    fb.attach(trainer)
+    try:
+        trainer.train()
+    except ValueError as error:
+        return str(error), trainer.predict(rows).label_ids.tolist()
+
+
 RUNS = [
+    (other_lengths,),
     *((coverage, case) for case in COVERAGE),
     *((resume, case) for case in RESUMES),
     *((gradient_error, task, step) for task in [*TASKS, "packed"] for step in STEPS),

@@ -108,6 +108,7 @@ def test_attaching_again_replaces_the_first_and_training_again_starts_over(tmp_p
         ),
         (fb.Collator(pad_token_id=0, padding="max_length", max_length=50), {}, {"max_tokens": 99}, "exceed max_tokens"),
         (None, {"gradient_accumulation_steps": 4}, {"strategy": "split", "micro_batches": 2}, "at least 4"),
+        (None, {"dataloader_drop_last": True, "per_device_train_batch_size": 31}, {}, "All 30 rows would be dropped"),
         (None, {}, {"column": "ids"}, "column 'ids' is missing"),
         (None, {}, {"rank": 1}, "no option 'rank'"),
     ],
@@ -254,3 +255,26 @@ def test_a_model_learns_a_mixture_of_languages_within_a_token_budget(tmp_path, d
     assert max(rows * width for rows, width in sizes) <= 1500
     result = trainer.predict(fb.Mixture(sources, 200, alpha=0.3, seed=1))
     assert np.mean(result.predictions.argmax(-1) == result.label_ids) > 0.6
+
+
+def test_evaluation_with_rows_that_are_tuples_or_are_flattened(tmp_path):
+    def collate(rows):
+        return fb.Collator(pad_token_id=0)([{"input_ids": ids, "labels": label} for ids, label in rows])
+
+    tuples = [(torch.tensor(row["input_ids"]), torch.tensor(row["labels"])) for row in ROWS]
+    causal = tiny("ForCausalLM", "llama", use_cache=False)
+    for model, collator, rows in (
+        (Recorder(), collate, tuples),
+        (causal, transformers.DataCollatorWithFlattening(), task_rows("packed")),
+    ):
+        trainer = trainer_of(tmp_path, model, None, collator, remove_unused_columns=False)
+        stock = trainer.predict(rows)
+        fb.attach(trainer)
+        assert np.array_equal(trainer.predict(rows).label_ids, stock.label_ids)
+
+
+def test_the_special_tokens_mask_reaches_a_masking_collator(tmp_path):
+    masker = fb.MaskedLMCollator(pad_token_id=0, mask_token_id=1, vocab_size=60, mlm_probability=1)
+    trainer = trainer_of(tmp_path, tiny("ForMaskedLM"), [{"input_ids": [5, 6], "special_tokens_mask": [1, 0]}], masker)
+    fb.attach(trainer)
+    assert next(iter(trainer.get_train_dataloader()))["labels"].tolist() == [[-100, 6]]

@@ -76,6 +76,8 @@ def test_attach_fits_a_collator_without_a_model_or_shows_that_it_leaks(tmp_path)
     fb.verify_packing(model, collator)
     with pytest.raises(ValueError, match=r"leaks|does not take"):
         fb.attach(trainer_of(tmp_path, tiny("ForCausalLM", "bloom", "eager"), ROWS, fb.PackingCollator(capacity=48)))
+    with pytest.raises(ValueError, match="only PackingSampler fills"):
+        fb.attach(trainer_of(tmp_path, model, ROWS, collator), strategy="split")
     with pytest.raises(ValueError, match="capacity 64"):
         fb.attach(trainer_of(tmp_path, model, ROWS, collator), fb.PackingSampler(fb.lengths_of(ROWS), 64))
 
@@ -86,3 +88,11 @@ def test_flash_attention_gets_one_flat_line_with_its_bounds():
     assert fb.PackingCollator(model=model)(ROWS[:1])["cu_seq_lens_k"].tolist() == [0, len(ROWS[0]["input_ids"])]
     with pytest.raises(ValueError, match="one flat line"):
         fb.PackingCollator(model=model, capacity=64)
+
+
+def test_verify_packing_finds_a_leak_too_weak_to_show_in_the_outputs():
+    model = tiny("ForCausalLM", "llama")
+    model.model.norm.register_forward_hook(lambda _, __, hidden: hidden + 1e-6 * hidden.mean(1, keepdim=True))
+    with pytest.raises(ValueError, match="depend on the rows beside it"):
+        fb.verify_packing(model, fb.PackingCollator())
+    assert all(weight.grad is None for weight in model.parameters())

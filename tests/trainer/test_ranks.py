@@ -63,3 +63,9 @@ def test_evaluation_is_in_dataset_order_with_the_true_mean_loss(results_of, task
 
 def test_rows_that_two_ranks_cannot_share_are_refused(two_ranks):
     assert all("drop_last" in rank["refusal",] for rank in two_ranks)
+
+
+def test_ranks_with_different_lengths_cannot_lose_rows(two_ranks):
+    for message, labels in (rank["other_lengths",] for rank in two_ranks):
+        assert "different lengths" in message
+        assert labels == [i % 3 for i in range(20)]
