@@ -78,6 +78,10 @@ def pad_images(images: Arrays, multiple: int, pad: float, as_torch: bool) -> tup
 
 def frames_of(audio: Arrays) -> native.Cells | None:
     """How many steps of time each row has, or None for features that their extractor has padded."""
+    if audio.name == AUDIO[0] and audio.rank > 1:
+        raise ValueError(
+            f"{audio.place(0)} has {audio.rank} axes. Pass each waveform as (samples,), as squeeze() gives."
+        )
     audio.require_equal(slice(1, None), "Put time first, as in (frames, features), with equally many features")
     if audio.rank == 2 and audio.largest[1] == _WHISPER_FRAMES:
         return None

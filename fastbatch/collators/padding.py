@@ -183,10 +183,11 @@ class Collator:
         width = audio.largest[0] if frames is None else self._width(frames, fixed)
         pad = self._pad_values.get(audio.name, 0)
         batch[audio.name] = audio.padded([width, *audio.largest[1:]], pad, self._as_torch)
-        if frames is not None and mask in columns:
+        if mask in columns:
             given = read_tokens(columns.pop(mask), mask, audio.rows)
-            check_aligned(given, frames)
-            fields.append((mask, given, width, 0, VALUES, False))
+            if frames is not None:
+                check_aligned(given, frames)
+            fields.append((mask, given, given.longest if frames is None else width, 0, VALUES, False))
         elif frames is not None:
             fields.append((mask, frames, width, 0, ONES, False))
 

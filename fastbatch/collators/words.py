@@ -1,5 +1,6 @@
 """Which tokens of a vocabulary join up into words."""
 
+import re
 import unicodedata
 from typing import Any
 
@@ -13,14 +14,20 @@ _BYTE_SPACE = "Ġ"  # byte-level BPE
 _PIECE_SPACE = "▁"  # SentencePiece
 # Byte-level BPE writes the bytes 0 to 32 as these characters. Other non-ASCII ones are parts of letters.
 _BYTE_CONTROLS = range(0x100, 0x121)
+# Scripts without spaces between words, whose pieces each count as one: Thai and Lao, Myanmar, Khmer, CJK.
+_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff]")
+# How byte-level BPE writes the first byte of a CJK character.
+_UNSPACED_BYTES = range(0xE3, 0xEA)
 
 
 def _is_letter(character: str) -> bool:
-    return unicodedata.category(character)[0] in "LMN"
+    return unicodedata.category(character)[0] in "LMN" and not _UNSPACED.match(character)
 
 
 def _is_letter_byte(character: str) -> bool:
-    return character.isalnum() if character.isascii() else ord(character) not in _BYTE_CONTROLS
+    if character.isascii():
+        return character.isalnum()
+    return ord(character) not in _BYTE_CONTROLS and ord(character) not in _UNSPACED_BYTES
 
 
 def word_traits(tokenizer: Any, size: int) -> NDArray[np.uint8]:

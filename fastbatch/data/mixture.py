@@ -50,6 +50,8 @@ class Mixture:
                 raise ValueError(
                     f"source {name!r} must have len() and rows by number. For iterables use MixtureStream."
                 )
+            if hasattr(source, "iloc"):
+                raise ValueError(f"source {name!r} is a pandas object, indexed by label. Pass a list or a Table.")
         self._names = list(sources)
         self._sources = [Table(source) if isinstance(source, pa.Table) else source for source in sources.values()]
         self._size = whole_number("size", size, 0, native.MAX_MIXTURE)

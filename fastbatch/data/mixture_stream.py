@@ -11,7 +11,7 @@ from fastbatch._core import native
 from fastbatch._core.arguments import one_of, seed_number
 from fastbatch.data import shares
 from fastbatch.data.source_reader import read_share
-from fastbatch.data.streams import SharedEpoch, at_epoch, worker_share
+from fastbatch.data.streams import SharedEpoch, at_epoch, check_first_use, is_single_use, worker_share
 
 _END = object()
 _BLOCK_ROWS = 256
@@ -47,9 +47,10 @@ class MixtureStream(IterableDataset[Any]):
                 isinstance(source, Iterable) or hasattr(source, "__getitem__")
             ):
                 raise ValueError(f"source {name!r} must be an iterable of rows, not {type(source).__name__}.")
-            if isinstance(source, Iterator) and stop != "first":
+            if is_single_use(source) and stop != "first":
                 raise ValueError(f'source {name!r} can be read only once. Pass a list or dataset, or stop="first".')
         self._epoch = SharedEpoch()
+        self._used = False
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the next pass's epoch, also in workers. Without it, each pass moves on by one."""
@@ -59,8 +60,12 @@ class MixtureStream(IterableDataset[Any]):
         return self._share(self._epoch.begin_pass(), *worker_share())
 
     def _share(self, epoch: int, reader: int, readers: int) -> Iterator[Any]:
-        key = native.stream_key(self._seed, epoch, "sources")
-        return (row for _, row in read_share(lambda: self._mixed(epoch), reader, readers, _BLOCK_ROWS, key))
+        for name, source in self._sources.items():
+            check_first_use(source, f"source {name!r}", self._used)
+        self._used = True
+        return (
+            row for _, row in read_share(lambda: self._mixed(epoch), reader, readers, _BLOCK_ROWS, self._seed, epoch)
+        )
 
     def _mixed(self, epoch: int) -> Iterator[Any]:
         every = {name: _Passes(source, epoch) for name, source in self._sources.items()}

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fastbatch._core import native
 from fastbatch.data.streams import as_only_reader
 
 
@@ -22,14 +23,14 @@ def _set_random_state(state: tuple[Any, ...]) -> None:
 
 
 def read_share(
-    open_rows: Callable[[], Iterator[Any]], reader: int, readers: int, block_rows: int, key: int
+    open_rows: Callable[[], Iterator[Any]], reader: int, readers: int, block_rows: int, seed: int, epoch: int
 ) -> Iterator[tuple[int, Any]]:
     """Every `readers`-th row with its number, from row `reader` on.
 
-    The source runs under global random generators seeded from `key`, so one that shuffles without a
+    The source runs under global random generators seeded by `seed` and `epoch`, so one that shuffles without a
     seed still has one order for all readers. They are swapped in for a block of rows at a time.
     """
-    seed = key % 2**32
+    seed = native.stream_key(seed, epoch, "source") % 2**32
     state = (
         random.Random(seed).getstate(),
         np.random.RandomState(seed).get_state(),
@@ -40,7 +41,7 @@ def read_share(
         outer = _random_state()
         _set_random_state(state)
         try:
-            with as_only_reader():
+            with as_only_reader(epoch):
                 rows = rows or islice(enumerate(open_rows()), reader, None, readers)
                 block = list(islice(rows, block_rows))
         finally:

@@ -1,18 +1,22 @@
 """What iterable datasets need to agree across DataLoader workers."""
 
+import io
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch.utils.data import get_worker_info
+from torch.utils.data import IterableDataset, get_worker_info
 from torch.utils.data._utils import worker
 
 from fastbatch._core import native
 from fastbatch._core.arguments import whole_number
 
 _EPOCH_BITS = 31
+# While a stream reads its source: its epoch, and how many workers it hides.
+_outer_pass: ContextVar[tuple[int, int] | None] = ContextVar("outer_pass", default=None)
 
 
 class SharedEpoch:
@@ -34,7 +38,9 @@ class SharedEpoch:
         self._word.fill_(whole_number("epoch", epoch, 0, 2**_EPOCH_BITS - 2))
 
     def begin_pass(self) -> int:
-        """This pass's epoch."""
+        """This pass's epoch. Inside another stream it is that one's, on which all its readers agree."""
+        if outer := _outer_pass.get():
+            return outer[0]
         info, token = get_worker_info(), 0
         if info is not None:
             self._passes_here += 1
@@ -70,11 +76,32 @@ def at_epoch(source: Any, epoch: int) -> Any:
     return source
 
 
+def is_single_use(source: object) -> bool:
+    return isinstance(source, Iterator) and not isinstance(source, IterableDataset)
+
+
+def check_first_use(source: object, what: str, used: bool) -> None:
+    workers = _workers()
+    # A forked worker would also move an open file on, unknown to its parent.
+    if is_single_use(source) and (used or workers > (0 if isinstance(source, io.IOBase) else 1)):
+        raise ValueError(
+            f"{what} is a generator, iterator or open file, and can be read only once, by one process. "
+            "For several epochs or workers, pass an object whose __iter__ starts the rows anew."
+        )
+
+
+def _workers() -> int:
+    outer, info = _outer_pass.get(), get_worker_info()
+    return outer[1] if outer else 0 if info is None else info.num_workers
+
+
 @contextmanager
-def as_only_reader() -> Iterator[None]:
+def as_only_reader(epoch: int) -> Iterator[None]:
     """Hides the worker from a source, so that it yields all its rows whether or not it can shard itself."""
+    outer = _outer_pass.set((epoch, _workers()))
     info, worker._worker_info = worker._worker_info, None
     try:
         yield
     finally:
         worker._worker_info = info
+        _outer_pass.reset(outer)

@@ -11,7 +11,7 @@ from fastbatch._core.arguments import rank_among, round_up, whole_number
 from fastbatch.data.lengths import row_length
 from fastbatch.data.mixture_stream import MixtureStream
 from fastbatch.data.source_reader import read_share
-from fastbatch.data.streams import SharedEpoch, at_epoch, is_streaming_dataset, worker_share
+from fastbatch.data.streams import SharedEpoch, at_epoch, check_first_use, is_streaming_dataset, worker_share
 from fastbatch.planning.batches import BatchPlanner
 
 _BLOCK_ROWS = 256
@@ -48,9 +48,15 @@ class BatchStream(IterableDataset[Any]):
         self._options, self._seed = empty.options, empty.seed
         self._buffer_size = whole_number("buffer_size, which must hold a batch,", buffer_size, batch_size or 1)
         self._epoch = SharedEpoch()
-        self._spent = False
+        self._used = False
         if is_streaming_dataset(iterable):
             self._source = self._split_by_rank(iterable)
+        elif isinstance(iterable, MixtureStream) and self._world_size > 1:
+            for name, source in iterable._sources.items():
+                if is_streaming_dataset(source) and getattr(source, "_distributed", None):
+                    raise ValueError(
+                        f"source {name!r} is already split by node, and a second split would lose rows. Remove that."
+                    )
 
     def _split_by_rank(self, dataset: Any) -> Any:
         from datasets.distributed import split_dataset_by_node
@@ -77,22 +83,18 @@ class BatchStream(IterableDataset[Any]):
         return self._batches(self._share(epoch, reader, readers), native.stream_key(self._seed, epoch, reader))
 
     def _share(self, epoch: int, reader: int, readers: int) -> Iterator[tuple[int, Any]]:
-        source = self._source
-        if isinstance(source, Iterator) and (self._spent or worker_share()[1] > 1):
-            raise ValueError(
-                "A generator or iterator can be read only once, by one process. For several epochs or workers, "
-                "pass an object whose __iter__ starts the rows anew."
-            )
-        self._spent = True
-        if is_streaming_dataset(source):
-            yield from enumerate(at_epoch(source, epoch))  # It gives each worker its own shards.
-        elif isinstance(source, MixtureStream):
+        source: Any = self._source
+        check_first_use(source, "The source", self._used)
+        self._used = True
+        if isinstance(source, MixtureStream):
             yield from zip(count(reader, readers), source._share(epoch, reader, readers))
+        elif is_streaming_dataset(source) and source.num_shards > 1:
+            yield from enumerate(at_epoch(source, epoch))  # It gives each worker its own shards.
         else:
-            key = native.stream_key(self._seed, epoch, "source")
-            yield from read_share(
-                lambda: iter(at_epoch(source, epoch)), reader, readers, min(_BLOCK_ROWS, self._buffer_size), key
-            )
+            if is_streaming_dataset(source):  # It is split by rank already.
+                reader, readers = worker_share()
+            block_rows = min(_BLOCK_ROWS, self._buffer_size)
+            yield from read_share(lambda: iter(at_epoch(source, epoch)), reader, readers, block_rows, self._seed, epoch)
 
     def _batches(self, rows: Iterator[tuple[int, Any]], key: int) -> Iterator[Any]:
         held: list[tuple[Any, int]] = []

@@ -132,3 +132,10 @@ def test_a_row_over_the_capacity_is_refused_or_split():
     with pytest.raises(ValueError, match="column 'input_ids', row 0 has 4 tokens"):
         collator(table.__getitems__([0]))
     assert collator(table.split(3).__getitems__([0, 1]))["input_ids"].tolist() == [[1, 2, 3], [4, 0, 0]]
+
+
+@pytest.mark.parametrize("name", ["bert", "roberta", "xlmr"])
+def test_a_sentence_without_spaces_is_not_one_word(tokenizer_of, name):
+    collator = fb.MaskedLMCollator(tokenizer_of(name), whole_word_mask=True, mlm_probability=0.5)
+    labels = collator([dict(tokenizer_of(name)("中国人民大学的学生在北京生活" * 9))])["labels"]
+    assert 0.2 < (labels != -100).float().mean() < 0.8

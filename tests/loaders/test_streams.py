@@ -23,6 +23,7 @@ SOURCES = {
     "shuffles without a seed": lambda: Stream(ROWS, "shuffles"),
     "datasets": lambda: streaming(8).shuffle(seed=1, buffer_size=10),
     "datasets, odd shards": lambda: streaming(3),
+    "datasets, one shard": lambda: streaming(1),
     "mixture": lambda: fb.MixtureStream({"a": Stream(ROWS, "shuffles"), "none": []}, {"a": 1, "none": 1}),
 }
 
@@ -113,3 +114,31 @@ def test_mixture_stream_is_seeded_and_shared_by_workers():
     assert len({tuple(mixed(stop="all", seed=seed)) for seed in range(9)}) > 1
     with pytest.raises(ValueError, match="read only once"):
         fb.MixtureStream({"a": iter("ab")}, {"a": 1}, stop="all")
+
+
+class Wrapped:
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return (dict(row) for row in self.rows)
+
+
+@pytest.mark.parametrize("wrap", [Wrapped, lambda rows: datasets.IterableDataset.from_generator(lambda: iter(rows))])
+def test_a_mixture_inside_another_source_is_shared_without_repeats(wrap):
+    mixture = fb.MixtureStream({"a": ROWS[:70], "b": ROWS[70:100]}, {"a": 7, "b": 3})
+    loader = DataLoader(fb.BatchStream(wrap(mixture), COLLATOR, 4), batch_size=None, num_workers=3)
+    for _ in range(3):
+        assert sorted(row for batch in loader for row in names_in(batch)) == list(range(100))
+
+
+def test_mixed_sources_that_would_lose_rows_are_refused():
+    once = fb.MixtureStream({"a": iter("ab")}, {"a": 1})
+    with pytest.raises(ValueError, match="read only once"):
+        list(DataLoader(once, batch_size=None, num_workers=2))
+    assert list(once) == ["a", "b"]
+    with pytest.raises(ValueError, match="read only once"):
+        list(once)
+    split = fb.MixtureStream({"a": split_dataset_by_node(streaming(4), 0, 2)}, {"a": 1})
+    with pytest.raises(ValueError, match="already split"):
+        fb.BatchStream(split, COLLATOR, 4, world_size=2)
