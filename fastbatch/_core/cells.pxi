@@ -82,6 +82,8 @@ cdef class Cells:
         cdef Cells out = new_cells(self.count, self.name, self.rows, self)
         cdef Py_ssize_t i
         cdef int64_t start
+        if self.owner is None and self.copied == NULL:
+            raise ValueError("these cells have lengths but no values")
         if first.span.length != self.count or width < 0:
             raise ValueError("a window needs a start for each line, and a width that is not negative")
         for i in range(self.count):

@@ -116,7 +116,7 @@ def open_column(folder: Path, entry: dict[str, Any], rows: int) -> Column:
         if len(array) != rows:
             raise ValueError(f"it has {len(array):,} rows, not {rows:,}")
         column = decode(array, Form(array.type, entry["kind"], entry.get("dtype"), entry.get("rank")), name)
-    except (pa.ArrowException, OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+    except (pa.ArrowException, OSError, ValueError, TypeError, KeyError, AttributeError, SyntaxError) as error:
         raise ValueError(
             f"The file of column {name!r}, {path}, is damaged: {str(error).rstrip('.')}. "
             "Restore the folder, or delete it and make the table again."

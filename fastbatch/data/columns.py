@@ -165,6 +165,8 @@ def numbers_column(values: list[Any], name: str) -> Column | None:
     rank = native.rank_of(values)
     if rank not in (0, 1) or not all(isinstance(value, (list, tuple, int, float, type(None))) for value in values):
         return None
+    if rank == 0 and None in values:  # Fine as a note beside the rows; a collator refuses it.
+        return None
     cells = (native.read_sequences if rank else native.read_scalars)(values, name, range(len(values)))
     if cells.floating:
         # Kept in 64 bits, so that rows come back as they went in.

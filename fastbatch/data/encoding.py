@@ -83,6 +83,10 @@ def encode(values: Any, name: str, first_row: int) -> Piece:
     rows = range(first_row, first_row + len(values))
     if isinstance(values, (pa.Array, pa.ChunkedArray)):
         return _plain(values)
+    if isinstance(values, np.ma.MaskedArray):
+        raise ValueError(f"column {name!r} is a masked array, whose mask would be lost. Return its filled().")
+    if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "Mm":
+        return _plain(pa.array(values))
     if _is_array(values) and native.rank_of([values]) > 0:
         whole = native.as_array(values)
         if whole.ndim > 1 or whole.dtype == native.BFLOAT16:
@@ -96,16 +100,20 @@ def encode(values: Any, name: str, first_row: int) -> Piece:
         return _listed_arrays(values, name, rows)
     if kinds == {list} and (ids := _token_lists(values, name, rows)) is not None:
         return _plain(ids)
-    if {str, bytes} <= kinds:
-        row = next(row for row, value in zip(rows, values, strict=True) if isinstance(value, bytes))
-        raise ValueError(f"column {name!r}, row {row} holds bytes among text. Give the column one type.")
     try:
-        return _plain(pa.array(values))
+        array = pa.array(values)
     except _UNSTORABLE as error:
         raise ValueError(
             f"column {name!r}, row {rows[_first_unstorable(values)]} cannot be stored ({error}). "
             "Use numbers, text, bytes, arrays, tensors, or lists of one type."
         ) from None
+    if "binary" in str(array.type) or "date" in str(array.type):  # Arrow would make bytes of text, and cut off times.
+        for row, value, stored in zip(rows, values, array.to_pylist(), strict=True):
+            if (list(value) if isinstance(value, tuple) else value) != stored:
+                raise ValueError(
+                    f"column {name!r}, row {row} would be changed to {array.type}. Give the column one type."
+                )
+    return _plain(array)
 
 
 def _is_array(value: Any) -> bool:
@@ -159,7 +167,7 @@ def _listed_arrays(values: list[Any], name: str, rows: range) -> Piece:
     first = next(value for value in values if _is_array(value))
     for row, value in zip(rows, values, strict=True):
         alike = _is_array(value) and (value.dtype, value.ndim) == (first.dtype, first.ndim)
-        if not alike or not native.is_supported(native.as_array(value).dtype):
+        if not alike or isinstance(value, np.ma.MaskedArray) or not native.is_supported(native.as_array(value).dtype):
             found = f"{value.dtype} with {value.ndim} axes" if _is_array(value) else type(value).__name__
             raise ValueError(
                 f"column {name!r}, row {row} holds {found}. "

@@ -1,7 +1,12 @@
 """Digests of functions and values that are the same in every process, and change when their meaning does."""
 
+import copyreg
+import functools
 import hashlib
+import importlib.metadata
 import json
+import os
+import random
 import site
 import sys
 import sysconfig
@@ -19,16 +24,8 @@ _INSTALLED = (
     site.getusersitepackages(),
     *site.getsitepackages(),
 )
-_TOKENIZER_SETTINGS = (
-    "padding_side",
-    "truncation_side",
-    "model_max_length",
-    "model_input_names",
-    "chat_template",
-    "special_tokens_map",
-    "split_special_tokens",
-    "clean_up_tokenization_spaces",
-)
+# What these hold differs from run to run, and is documented as unseen.
+_AMBIENT = (os.environ, random.random.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
 _MAX_DEPTH = 100
 _DEFINED_IN_PYTHON = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 
@@ -73,38 +70,62 @@ class Fingerprint:
             return list(value), list(value.values())
         if kind in (set, frozenset):
             return sorted(map(self, value))
+        if any(value is ambient for ambient in _AMBIENT):
+            return []
         if isinstance(value, (np.ndarray, np.generic)) or native.is_tensor(value):
-            array = native.as_array(value)
-            data = (
-                array.tolist() if array.dtype.hasobject else hashlib.sha256(array.ravel().view(np.uint8).data).digest()
-            )
-            return str(array.dtype), array.shape, data
+            return _array_parts(value)
         if isinstance(value, (types.CodeType, types.FunctionType, types.MethodType, types.ModuleType, type)):
             return _code_parts(value)
         if isinstance(value, property):
             return value.fget, value.fset
-        if "__wrapped__" in getattr(value, "__dict__", ()) or isinstance(value, (staticmethod, classmethod)):
-            return [value.__wrapped__]
+        if hasattr(kind, "cache_clear") or isinstance(value, (staticmethod, classmethod)):
+            return [getattr(value, "__wrapped__", None)]
         if torch is not None and isinstance(value, torch.device):
             return [value.type]  # Ranks differ only in the index.
         if torch is not None and isinstance(value, torch.nn.Module):
-            public = {name: part for name, part in vars(value).items() if not name.startswith("_")}
-            return kind, public, dict(value._parameters), dict(value._buffers), dict(value._modules)
+            return _layer_parts(value)
         if hasattr(kind, "backend_tokenizer"):
             # Each call leaves its own truncation and padding in the backend.
             backend = json.loads(value.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
-            return (
-                kind,
-                json.dumps(backend, sort_keys=True),
-                [getattr(value, name, None) for name in _TOKENIZER_SETTINGS],
-            )
+            settings = {name: part for name, part in vars(value).items() if type(part) in _SIMPLE or type(part) is list}
+            return kind, json.dumps(backend, sort_keys=True), settings, value.special_tokens_map, value.chat_template
         try:
-            state = value.__reduce_ex__(4)
+            state = copyreg.dispatch_table[kind](value) if kind in copyreg.dispatch_table else value.__reduce_ex__(4)
         except Exception:  # Files, locks and the like refuse in many ways.
             return kind, *self._unseen(value)
         if isinstance(state, str):
             return kind, state
         return kind, *(list(part) if isinstance(part, Iterator) else part for part in state)
+
+
+def _array_parts(value: Any) -> Any:
+    dtype, mask = str(value.dtype), getattr(value, "mask", None)
+    if native.is_tensor(value):
+        if value.is_meta:
+            return dtype, tuple(value.shape)
+        value = value.dequantize() if value.is_quantized else value.to_dense()
+        value = value.float() if "float8" in dtype else value
+    array = native.as_array(value)
+    data = array.tolist() if array.dtype.hasobject else hashlib.sha256(array.ravel().view(np.uint8).data).digest()
+    return dtype, array.shape, data, mask
+
+
+def _layer_parts(layer: Any) -> Any:
+    state = dict(layer._buffers)
+    layer._save_to_state_dict(state, "", True)
+    public = {name: part for name, part in vars(layer).items() if not name.startswith("_")}
+    # Libraries add hooks of their own when a model first runs.
+    hooks = [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
+    own_hooks = [hook for hook in hooks if _installed_version(getattr(hook, "__module__", None)) is None]
+    return type(layer), public, state, own_hooks, dict(layer._modules)
+
+
+@functools.cache
+def _package_version(name: str) -> str:
+    try:
+        return str(getattr(sys.modules.get(name), "__version__", None) or importlib.metadata.version(name))
+    except importlib.metadata.PackageNotFoundError:
+        return ""
 
 
 def _installed_version(module_name: str | None) -> str | None:
@@ -115,19 +136,12 @@ def _installed_version(module_name: str | None) -> str | None:
         return None
     if not path and module.__name__.partition(".")[0] not in sys.stdlib_module_names and hasattr(module, "__path__"):
         return None
-    return str(getattr(sys.modules.get(module.__name__.partition(".")[0]), "__version__", ""))
+    return _package_version(module.__name__.partition(".")[0])
 
 
 def _names_in(code: types.CodeType) -> list[str]:
     inner = [name for part in code.co_consts if isinstance(part, types.CodeType) for name in _names_in(part)]
     return [*code.co_names, *inner]
-
-
-def _as_used(value: Any, names: list[str], depth: int = 0) -> Any:
-    """A module of the user's stands for those of its attributes that the code names."""
-    if not isinstance(value, types.ModuleType) or _installed_version(value.__name__) is not None or depth > 4:
-        return value
-    return {name: _as_used(vars(value)[name], names, depth + 1) for name in names if name in vars(value)}
 
 
 def _captured(function: types.FunctionType) -> Iterator[Any]:
@@ -145,7 +159,9 @@ def _code_parts(value: Any) -> Any:
     if isinstance(value, types.MethodType):
         return value.__func__, value.__self__
     if isinstance(value, types.ModuleType):
-        return value.__name__, _installed_version(value.__name__)
+        if (version := _installed_version(value.__name__)) is not None:
+            return value.__name__, version
+        return [{name: part for name, part in vars(value).items() if not name.startswith("__")}]
     if isinstance(value, type):
         # A class made by exec or make_dataclass claims a module of the standard library.
         made = value.__module__ in ("builtins", "types") and value.__flags__ & _DEFINED_IN_PYTHON
@@ -161,7 +177,5 @@ def _code_parts(value: Any) -> Any:
     home = value.__globals__.get("__name__")
     if (version := _installed_version(home)) is not None:
         return home, value.__code__.co_name, version, list(_captured(value))
-    names = _names_in(value.__code__)
-    used = {name: _as_used(value.__globals__[name], names) for name in names if name in value.__globals__}
-    captured = [_as_used(part, names) for part in _captured(value)]
-    return value.__code__, value.__defaults__, value.__kwdefaults__, captured, used
+    used = {name: value.__globals__[name] for name in _names_in(value.__code__) if name in value.__globals__}
+    return value.__code__, value.__defaults__, value.__kwdefaults__, vars(value), list(_captured(value)), used

@@ -8,10 +8,13 @@ import json
 import struct
 import zlib
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
+from fastbatch.data.column_files import write_column
 from fastbatch.data.encoding import Form, Piece
 
 _HEADER = struct.Struct("<QI")
@@ -59,7 +62,10 @@ class Journal:
         self.rows += len(piece.array)
         self._records.append((start + _HEADER.size, length))
 
-    def pieces_of(self, name: str) -> Iterator[Piece]:
+    def write_columns(self, folder: Path) -> list[dict[str, Any]]:
+        return [write_column(folder, name, partial(self._pieces_of, name), None) for name in self.forms]
+
+    def _pieces_of(self, name: str) -> Iterator[Piece]:
         with open(self.path, "rb") as file:
             for start, length in self._records:
                 file.seek(start)

@@ -1,8 +1,8 @@
 """Computing columns once."""
 
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,6 @@ from tqdm.auto import tqdm
 
 from fastbatch._core.arguments import Int64s, whole_number
 from fastbatch.data import arrow
-from fastbatch.data.column_files import write_column
 from fastbatch.data.columns import Column, Fetched
 from fastbatch.data.encoding import Piece, encode
 from fastbatch.data.fingerprint import Fingerprint, digest_of
@@ -54,31 +53,37 @@ def precompute(
 
     cache = Path(cache_dir).resolve()
 
-    def result_folder() -> Path:
-        folder = cache / digest_of(Fingerprint()((fn, key, batch_size, table.column_names)), *contents).hex()[:32]
-        aliases = (cache / alias.suffixes[0][1:] for alias in cache.glob(f"{folder.name}.*.alias"))
-        return folder if folder.exists() else next(filter(Path.exists, aliases), folder)
-
-    folder = result_folder()
+    fingerprint = Fingerprint()
+    identity = _identity(fingerprint(fn), cache)
+    if fingerprint.unseen and key is None:
+        warnings.warn(
+            f"fn refers to {sorted(fingerprint.unseen)}, whose state precompute cannot see. Pass key= if it matters.",
+            stacklevel=2,
+        )
+    folder = (
+        cache / digest_of(identity.encode(), fingerprint((key, batch_size, table.column_names)), *contents).hex()[:32]
+    )
     if folder.exists():
         return load(folder)
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
             journal = Journal(folder.with_suffix(".journal"))
-            _compute(table, fn, batch_size, journal)
-            publish(
-                folder,
-                len(table),
-                lambda into: [
-                    write_column(into, name, partial(journal.pieces_of, name), None) for name in journal.forms
-                ],
-            )
+            try:
+                _compute(table, fn, batch_size, journal)
+            finally:
+                # Running may have changed what fn refers to, such as a counter or a cache. It is still the same fn.
+                if (afterwards := _identity(Fingerprint()(fn), cache)) != identity:
+                    (cache / f"{afterwards}.{identity}.alias").touch()
+            publish(folder, len(table), journal.write_columns)
             journal.path.unlink()
-            # Running may have changed what fn refers to, such as a counter or a cache. It is still the same fn.
-            if not (afterwards := result_folder()).exists():
-                (cache / f"{afterwards.name}.{folder.name}.alias").touch()
     return load(folder)
+
+
+def _identity(digest: bytes, cache: Path) -> str:
+    """The function's name in the cache: its digest, or the one it had before it first ran."""
+    name = digest_of(digest).hex()[:32]
+    return min((alias.name.split(".")[1] for alias in cache.glob(f"{name}.*.alias")), default=name)
 
 
 def _compute(table: Table, fn: BatchFunction, batch_size: int, journal: Journal) -> None:

@@ -18,14 +18,15 @@ from fastbatch.data.table import Table
 
 FORMAT, FORMAT_VERSION = "fastbatch-table", 1
 MANIFEST = "manifest.json"
-_NEW_MANIFEST, _LOCK = ".manifest.new", ".lock"
+# The marker shows that a folder is ours even if its first save was killed.
+_NEW_MANIFEST, _LOCK, _MARKER = ".manifest.new", ".lock", ".fastbatch"
 _ENTRY_TYPES = {"name": str, "file": str, "bytes": int, "kind": str}
 
 WriteColumns = Callable[[Path], list[dict[str, Any]]]
 
 
 def save(table: Any, path: str | os.PathLike[str], *, compression: Literal["zstd", "lz4"] | None = None) -> None:
-    """Writes a table, or anything that `Table` takes, to a folder: wholly or not at all.
+    """Writes a table of numbers, text, lists, arrays and tensors to a folder: wholly or not at all.
 
     It replaces a table that is there, but no other folder. Columns loaded from that folder keep
     their files. Compressed columns are read into memory by `load`, not mapped.
@@ -95,17 +96,18 @@ def _remove_abandoned(parent: Path, prefix: str) -> None:
 
 def _refuse_foreign(folder: Path) -> None:
     try:
-        if not folder.is_dir() or not all(map(_is_working_file, os.listdir(folder))):
+        if (
+            (folder / MANIFEST).exists()
+            or not folder.is_dir()
+            or (os.listdir(folder) and not (folder / _MARKER).exists())
+        ):
             _read_manifest(folder)
     except (OSError, ValueError) as error:
         raise FileExistsError(f"{folder} exists and will not be replaced: {error} Choose another path.") from None
 
 
-def _is_working_file(name: str) -> bool:
-    return name in (_LOCK, _NEW_MANIFEST) or bool(FILE_NAME.fullmatch(name))
-
-
 def _replace_contents(folder: Path, rows: int, write_columns: WriteColumns) -> None:
+    (folder / _MARKER).touch()
     with FileLock(folder / _LOCK):
         try:
             manifest = {"format": FORMAT, "version": FORMAT_VERSION, "rows": rows, "columns": write_columns(folder)}
@@ -122,8 +124,8 @@ def _replace_contents(folder: Path, rows: int, write_columns: WriteColumns) -> N
 
 def _remove_unlisted(folder: Path) -> None:
     entries = _read_manifest(folder)["columns"] if (folder / MANIFEST).exists() else []
-    for name in set(os.listdir(folder)) - {_LOCK, *(entry["file"] for entry in entries)}:
-        if _is_working_file(name):
+    for name in set(os.listdir(folder)) - {entry["file"] for entry in entries}:
+        if name == _NEW_MANIFEST or FILE_NAME.fullmatch(name):
             with suppress(OSError):  # Windows keeps a mapped file; a later save removes it.
                 (folder / name).unlink()
 

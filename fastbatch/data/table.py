@@ -180,6 +180,10 @@ def _as_column(values: Any, name: str) -> Column:
     if isinstance(values, (str, bytes, Mapping)) or not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0:
         raise ValueError(f"column {name!r} must be a list or array with a value for each row, not {repr(values)[:40]}.")
     if isinstance(values, np.ndarray) or native.is_tensor(values):
+        if isinstance(values, np.ma.MaskedArray):
+            raise ValueError(f"column {name!r} is a masked array, whose mask would be lost. Pass its filled().")
+        if values.ndim == 1 and getattr(values.dtype, "kind", None) in ("M", "m"):
+            return arrow.arrow_column(pa.array(values))
         if values.ndim == 1 and native.rank_of([values]) == 1 and native.as_array(values).dtype != native.BFLOAT16:
             return BufferColumn([(native.as_array(values), None)])
         if values.ndim > 1 or native.is_tensor(values):

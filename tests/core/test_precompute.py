@@ -1,6 +1,7 @@
 import functools
 import os
 import re
+import types
 
 import numpy as np
 import pyarrow as pa
@@ -13,11 +14,12 @@ TEXTS = {"text": ["a", "bb", "ccc"]}
 SCRIPT = """
 import os, signal, sys, time
 import fastbatch as fb
+from random import choice
 
 STOP_WORDS = {"the", "a", "of", "and"}
 
 def squares(batch):
-    print("row", batch["n"][0], flush=True)
+    print("row", choice(batch["n"][:1]), flush=True)
     time.sleep(float(os.environ.get("PAUSE", 0)))
     if str(batch["n"][0]) == os.environ.get("DIE_AT"):
         os.kill(os.getpid(), signal.SIGKILL)
@@ -89,6 +91,12 @@ class Scaler:
         return repeat(batch, int(self.weights[0]))
 
 
+def module_with(value):
+    module = types.ModuleType("settings")
+    module.N = value
+    return module
+
+
 def from_source(source):
     namespace = {"repeat": repeat}
     exec(source, namespace)
@@ -102,6 +110,9 @@ def from_source(source):
         lambda value: lambda batch, default=value: repeat(batch, default),
         lambda value: functools.partial(repeat, value=value),
         Scaler,
+        lambda value: functools.partial(lambda batch, p: repeat(batch, int(p.pattern)), p=re.compile(str(value))),
+        lambda value: functools.partial(lambda batch, settings: repeat(batch, settings.N), settings=module_with(value)),
+        lambda value: from_source(f"fn = lambda batch: repeat(batch, fn.n)\nfn.n = {value}"),
         lambda value: Scaler(value).__call__,
         lambda value: from_source(f"fn = lambda batch: repeat(batch, {value})"),
         lambda value: from_source(f"TABLE = {{'k': [{value}]}}\nfn = lambda batch: repeat(batch, TABLE['k'][0])"),
@@ -174,3 +185,24 @@ def test_an_empty_dataset(tmp_path):
 def test_bad_results(tmp_path, fn, message):
     with pytest.raises(ValueError, match=message):
         fb.precompute(TEXTS, fn, inputs="text", cache_dir=tmp_path, batch_size=1)
+
+
+def test_a_function_that_keeps_state_is_resumed_and_found_again(tmp_path):
+    def make():
+        seen = []
+
+        def fn(batch):
+            seen.extend(batch["n"])
+            if seen == [0, 1]:
+                raise KeyboardInterrupt
+            return {"x": batch["n"]}
+
+        return seen, lambda rows: fb.precompute({"n": rows}, fn, inputs="n", cache_dir=tmp_path, batch_size=1)
+
+    seen, run = make()
+    with pytest.raises(KeyboardInterrupt):
+        run([0, 1, 2])
+    run([0, 1, 2]), run([7])
+    assert seen == [0, 1, 1, 2, 7]
+    seen, run = make()
+    assert (list(run([0, 1, 2])["x"]), list(run([7])["x"]), seen) == ([0, 1, 2], [7], [])

@@ -121,7 +121,7 @@ def test_save_does_not_replace_what_is_not_ours(tmp_path):
 
 
 def test_values_that_cannot_be_stored_leave_nothing(tmp_path):
-    for values in (["a", object()], ["a", b"b"], [np.zeros(1), np.zeros((1, 1))]):
+    for values in (["a", object()], [b"a", "b"], [{"a": b"a"}, {"a": "b"}], [np.zeros(1), np.zeros((1, 1))]):
         with pytest.raises(ValueError, match="column 'x', row 1"):
             fb.save({"fine": [1, 2], "x": values}, tmp_path / "t")
     assert not os.listdir(tmp_path)
@@ -222,3 +222,16 @@ for _ in range(25):
 """
     for process in [start_python("-c", script, tmp_path / "t", mark) for mark in "xy"]:
         assert set(finish(process).split()) <= {"xx", "yy"}
+
+
+def test_another_caches_arrow_files_are_not_taken_for_ours(tmp_path):
+    (tmp_path / f"{'a' * 32}.arrow").touch()
+    with pytest.raises(FileExistsError):
+        fb.save(OLD, tmp_path)
+    assert len(os.listdir(tmp_path)) == 1
+
+
+def test_times_and_missing_numbers_round_trip(tmp_path):
+    times = np.array(["2020-01-01", "2021-02-03"], "M8[us]")
+    fb.save({"time": times, "score": [1.5, None]}, tmp_path)
+    assert columns_of(fb.load(tmp_path)) == {"time": times.tolist(), "score": [1.5, None]}
