@@ -61,7 +61,8 @@ def _parse(text: str, delimiter: str, quoted: bool, spaced: bool, skipped: int) 
     records, line = Records([], [], []), skipped + 1
     try:
         for row in reader:
-            if any(field.strip() for field in row):
+            # In a file of one column, "" is an empty text; a blank line has no field at all.
+            if any(field.strip() for field in row) or (row == [""] and len(records.header) == 1):
                 _add(records, row, line, delimiter)
             line = skipped + reader.line_num + 1
     except csv.Error as error:

@@ -113,6 +113,10 @@ def _text_of(path: Path, options: argparse.Namespace) -> str:
             f"it cannot be read as {options.encoding} text ({error}). If it is compressed or a spreadsheet, save it "
             "as plain CSV; otherwise name its encoding, as in --encoding cp1252 or --encoding utf-16."
         ) from None
+    if "\0" in text:
+        raise ValueError(
+            "it holds NUL characters, so it is not UTF-8 text. Name its encoding, as in --encoding utf-16-le."
+        )
     if options.skip_lines < 0:
         raise ValueError("--skip-lines must not be negative.")
     return "".join(text.split("\n", options.skip_lines)[options.skip_lines :])
@@ -132,7 +136,14 @@ def _from_text(path: Path, text: str, options: argparse.Namespace) -> DataFile:
         ):
             return _from_json(path, _parsed(text, options.skip_lines + 1), None)
         return _from_json(path, [_parsed(line, number) for number, line in numbered], lines)
-    if suffix == ".txt" and not options.text and not options.delimiter:
+    has_header = numbered[0][1].strip().casefold() in ("text", "length")
+    if suffix == ".txt" and options.text in (None, ["text"]) and not options.delimiter and not has_header:
+        if not options.text and not any(
+            character.isalpha() for _, line in numbered[1:] or numbered for character in line
+        ):
+            raise ValueError(
+                "it holds numbers, but not one a line. Write them so, or pass --text text if they are text."
+            )
         return DataFile(path, ["text"], lambda _: [line for _, line in numbered], lines)
 
     delimiter = "\t" if options.delimiter in ("tab", "\\t") else options.delimiter
@@ -151,7 +162,7 @@ def _parsed(text: str, first_line: int) -> Any:
     except json.JSONDecodeError as error:
         raise ValueError(
             f"line {first_line + error.lineno - 1} is not JSON ({error.msg}). "
-            "JSON Lines has one whole object on each line; pass --skip-lines for a title above them."
+            "Give one array of rows, or one whole object on each line; pass --skip-lines for a title above them."
         ) from None
 
 

@@ -59,7 +59,7 @@ def _measure(file: DataFile, options: argparse.Namespace) -> tuple[Any, str]:
     if not names:
         measured = options.column or next(filter(file.has, ("input_ids", "length")), None)
         if measured and not options.tokenizer:
-            return _stored_lengths(file, measured), "tokens"
+            return _stored_lengths(file, measured, chosen=bool(options.column)), "tokens"
         names = ["text"] if file.has("text") else None
     if not names:
         raise ValueError(
@@ -74,12 +74,19 @@ def _measure(file: DataFile, options: argparse.Namespace) -> tuple[Any, str]:
     return token_counts(options.tokenizer, texts), "tokens"
 
 
-def _stored_lengths(file: DataFile, name: str) -> Any:
+def _stored_lengths(file: DataFile, name: str, chosen: bool) -> Any:
     values = file.column(name, "--column")
     if isinstance(values, Column) and len(values) and native.rank_of(values[:1]) > 0:
         return lengths_of(values, name)
     lengths = _counts(file, name)
-    if len(file.names) == 2 and file.has("count") and name.casefold() != "count":  # A histogram.
+    if file.has("count") and name.casefold() == "length":
+        if sum(bool(own.strip()) for own in file.names) > 2:
+            if chosen:
+                return lengths
+            raise ValueError(
+                f"{file.path} has length, count and other columns. Keep only those two if it is a histogram, "
+                "or pass --column length if each line is one row."
+            )
         counts = _counts(file, "count")
         if sum(counts) > native.MAX_ROWS:
             raise ValueError(f"{file.path} counts {sum(counts):,} rows; a plan holds at most {native.MAX_ROWS:,}.")
@@ -90,12 +97,13 @@ def _stored_lengths(file: DataFile, name: str) -> Any:
 def _counts(file: DataFile, name: str) -> list[int]:
     counts = []
     for row, value in enumerate(file.filled(name, "--column")):
-        written = str(len(value) if isinstance(value, list) else value)
+        is_ids = isinstance(value, list) and name.casefold() != "length" and set(map(type, value)) <= {int}
+        written = str(len(value) if is_ids else value)
         match = _WHOLE_NUMBER.fullmatch(written)
         if not match or _GROUPED.fullmatch(written) or int(match[1]) > native.MAX_LENGTH:
             raise ValueError(
-                f"{file.place(name, row)} holds {written[:40]!r}, not a length. Write whole numbers from 0 to "
-                f"{native.MAX_LENGTH} without separators, or measure text with --text."
+                f"{file.place(name, row)} holds {written[:40]!r}, not a length or token ids. Write whole numbers "
+                f"from 0 to {native.MAX_LENGTH} without separators, or measure text with --text."
             )
         counts.append(int(match[1]))
     return counts

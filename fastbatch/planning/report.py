@@ -28,6 +28,11 @@ class Report:
         real, fixed = int(self._lengths.sum(dtype=np.int64)), len(given) * width
         # By default a budget allows as many real tokens as the mean batch has.
         budget = max_tokens or max(width, 1 << (max(batch_size * real // len(given), 1) - 1).bit_length())
+        if budget < self._lengths.max():
+            raise ValueError(
+                f"row {self._lengths.argmax()} has {self._lengths.max():,} tokens, more than max_tokens={budget:,}. "
+                "Raise that, or cut rows with max_length (--max-length)."
+            )
         self._plans: dict[str, Plan] = {}
         code = f'fb.Collator(tokenizer, padding="max_length", max_length={width})'
         found = [("fixed", -(-len(given) // batch_size), fixed, code)]
@@ -89,7 +94,8 @@ class Report:
         if figures["max_length"]:
             lines.append(
                 f"max_length={self._width} would cut {figures['cut_rows']:,} rows "
-                f"({figures['cut_rows'] / figures['rows']:.1%}) and lose {figures['cut_tokens']:,} tokens"
+                f"({figures['cut_rows'] / figures['rows']:.1%}) and lose {figures['cut_tokens']:,} tokens; "
+                "for the code below, truncate to that when tokenizing"
             )
         lines += ["", f"{'strategy':<13}{'batches':>10}{'padding':>9}{'tokens computed':>17}{'of fixed':>10}  code"]
         lines += [

@@ -50,6 +50,8 @@ def test_real_files_give_every_row_and_token(data, report, name, columns, length
         ("a.json", '[\n{"text": "one two"},\n{"text": "three four five"}\n]'),
         ("a.txt", "one two\n\nthree four five\n"),
         ("a.txt", "2\n3\n"),
+        ("a.txt", "length\n2\n3\n"),
+        ("a.csv", ",length,count\n0,1,0\n1,2,1\n2,3,1\n"),
         ("a.json", "[2, 3]"),
         ("a.csv", "length,count\n1,0\n2,1\n3,1\n"),
         ("a.jsonl", '{"input_ids": [1, 1]}\n{"input_ids": [1, 1, 1]}\n'),
@@ -74,6 +76,10 @@ def test_files_as_people_have_them(tmp_path, report, name, content):
         ("a.jsonl", b'{"text": "one"}\n{"text": null}\n', "column 'text', line 2 is null", None),
         ("a.jsonl", b'{"text": "one"}\n{"text": "tw', "line 2 is not JSON", None),
         ("a.txt", b"2\n-3\n", "line 2 holds '-3'", None),
+        ("a.txt", b"12, 80, 33\n", "not one a line", None),
+        ("a.json", b'{"length": [5, 6]}', "not a length", None),
+        ("a.csv", b"length,count,share\n1,5,0.5\n2,5,0.5\n", "histogram", ["--column", "length"]),
+        ("a.csv", "text\na\nb\n".encode("utf-16-le"), "--encoding", ["--encoding", "utf-16-le"]),
         ("a.csv", b"", "no rows", None),
         ("a.parquet", b"text", "a.parquet", None),
     ],
@@ -130,3 +136,8 @@ def test_the_demo_trains_three_ways(tmp_path, capsys):
     assert accuracy.min() > 90
     assert main(["demo", str(tmp_path / "a.csv"), "--text", "a"]) == 1
     assert "no column 'label'" in capsys.readouterr().err
+
+
+def test_an_empty_text_is_a_row(tmp_path, report):
+    (tmp_path / "a.csv").write_text('text\n"a, b"\n""\n\nbye\n')
+    assert report(tmp_path / "a.csv")["rows"] == 3
