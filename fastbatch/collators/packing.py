@@ -42,8 +42,9 @@ class Layout:
 
     def segments(self) -> Int64s:
         """The lengths of the rows and of the runs of padding, in order."""
-        both = np.stack([self.lengths, self.slots - self.lengths], axis=1).ravel()
-        return both.compress(both > 0)
+        both = self.lengths.repeat(2)
+        both[1::2] = self.slots - self.lengths
+        return both.compress(both)
 
 
 class Packer:
@@ -94,7 +95,7 @@ class Packer:
         if layout.packs * layout.width > native.MAX_LENGTH:
             raise ValueError(f"cu_seq_lens holds at most {native.MAX_LENGTH:,} tokens. Use smaller batches.")
         bounds = np.zeros(len(segments) + 1, np.int32)
-        np.add.accumulate(segments, out=bounds[1:], dtype=np.int32)
+        bounds[1:] = segments.cumsum()
         batch["cu_seq_lens_q"] = batch["cu_seq_lens_k"] = wrapped(bounds, self._padder._as_torch)
         batch["max_length_q"] = batch["max_length_k"] = max(segments.tolist(), default=0)
 

@@ -35,6 +35,14 @@ class Position:
         return self.earlier[-1][1] if self.earlier else 0
 
 
+@dataclass
+class _Progress:
+    """How far a pass has drawn. The sampler keeps this, not the pass, so that no cycle holds a plan in memory."""
+
+    start: Position
+    consumed: int
+
+
 class PlannedSampler(Sampler[list[int]]):
     """Yields one rank's share of a planner's batches.
 
@@ -46,7 +54,7 @@ class PlannedSampler(Sampler[list[int]]):
         self._rank, self._world_size = rank_among(rank, planner.world_size)
         self._next = Position(0)
         self._loaded: Position | None = None
-        self._latest: _Pass | None = None
+        self._latest: _Progress | None = None
         self._cached: tuple[Position, Plan] | None = None
         if len(planner.too_long_rows) and rank == 0:
             logger.warning("fastbatch: %s rows are too long and are dropped.", f"{len(planner.too_long_rows):,}")
@@ -200,31 +208,29 @@ def _caller() -> Any:
 class _Pass(Iterator[list[int]]):
     """One pass over a sampler. It takes its place at the first draw, as loaders make iterators they never use."""
 
-    start: Position
+    _progress: _Progress
 
     def __init__(self, sampler: PlannedSampler) -> None:
         self._sampler = sampler
         self._plan: Plan | None = None
         self._finished = False
-        self.consumed = 0
 
     def __next__(self) -> list[int]:
         sampler = self._sampler
         if self._finished:
             raise StopIteration
         if self._plan is None:
-            self.start, self.consumed = sampler._next, sampler._next.consumed
-            self._plan = sampler._plan_at(self.start)
-            sampler._latest = self
-        plan, ranks = self._plan, sampler._world_size
-        batch = (self.consumed - self.start.replanned_at) * ranks + sampler._rank
+            self._plan = sampler._plan_at(sampler._next)
+            self._progress = sampler._latest = _Progress(sampler._next, sampler._next.consumed)
+        plan, progress, ranks = self._plan, self._progress, sampler._world_size
+        batch = (progress.consumed - progress.start.replanned_at) * ranks + sampler._rank
         if batch + ranks >= len(plan):
             self._finished, self._plan = True, None
-            if sampler._next.epoch == self.start.epoch:
-                sampler._next = Position(self.start.epoch + 1)
+            if sampler._next.epoch == progress.start.epoch:
+                sampler._next = Position(progress.start.epoch + 1)
         if batch >= len(plan):
             raise StopIteration
-        self.consumed += 1
+        progress.consumed += 1
         indices: list[int] = plan.indices[plan.offsets[batch] : plan.offsets[batch + 1]].tolist()
         return indices
 
