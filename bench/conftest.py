@@ -21,10 +21,16 @@ def timed(benchmark):
     def run(race, contender, work, rounds=5, per=1, setup=None):
         benchmark.group = race
         output = benchmark.pedantic(work, setup=setup, rounds=rounds)
-        BEST_SECONDS[race, contender] = benchmark.stats.stats.min / per
+        seconds = benchmark.stats.stats.min / per
+        BEST_SECONDS[race, contender] = min(seconds, BEST_SECONDS.get((race, contender), seconds))
         return output
 
     return run
+
+
+@pytest.fixture(params=range(3))
+def in_turns():
+    """Runs a race three times over, so that a slow spell of the machine does not fall on one contender alone."""
 
 
 @pytest.fixture
@@ -55,7 +61,9 @@ def pytest_terminal_summary(terminalreporter):
             target = RATIOS.get((race.partition(":")[0], contender))
             is_limit = target is not None and target[0] == "≤"
             ratio = ours / theirs if is_limit else theirs / ours
-            shown = f"{ratio:,.{2 if ratio < 10 else 0}f}x {'the time' if is_limit else 'as fast'}"
+            shown = (
+                f"{ratio:,.{2 if ratio < 10 else 1 if ratio < 100 else 0}f}x {'the time' if is_limit else 'as fast'}"
+            )
             lines.append(
                 f"| {race} | {duration(ours)} | {contender} | {duration(theirs)} | {shown} | {verdict(ratio, target)} |"
             )

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 import fastbatch as fb
 
 BATCHES = 40
+pytestmark = pytest.mark.usefixtures("in_turns")
 
 
 class Shape:
@@ -49,7 +50,7 @@ def last_of(collate, batches):
 
 
 def rounds_for(contender):
-    return 20 if "Data" in contender else 2000
+    return 3 if "Data" in contender else 400
 
 
 @pytest.mark.parametrize("contender", ["fastbatch", "DataCollatorWithPadding", "NumPy loop"])
@@ -66,7 +67,7 @@ def test_pad_from_a_table(timed, shape, contender):
     race = f"pad from a Table: {shape.name}"
     if contender == "fastbatch":
         batch = timed(
-            race, contender, last_of(lambda rows: collator(table.__getitems__(rows)), shape.indices), 5000, BATCHES
+            race, contender, last_of(lambda rows: collator(table.__getitems__(rows)), shape.indices), 2000, BATCHES
         )
         torch.testing.assert_close(dict(batch), shape.expected)
         return
@@ -75,7 +76,7 @@ def test_pad_from_a_table(timed, shape, contender):
         return torch.from_numpy(np.full(size, 0, np.int64)), torch.from_numpy(np.full(size, 0, np.int64))
 
     sizes = [tuple(collator(rows)["input_ids"].shape) for rows in shape.batches]
-    assert timed(race, contender, last_of(floor, sizes), 5000, BATCHES)[0].shape == shape.expected["input_ids"].shape
+    assert timed(race, contender, last_of(floor, sizes), 2000, BATCHES)[0].shape == shape.expected["input_ids"].shape
 
 
 @pytest.mark.parametrize("contender", ["fastbatch", "Dataset + DataCollatorWithPadding"])
@@ -129,7 +130,7 @@ def test_pad_arrays(timed, kind, contender):
     collator = fb.Collator()
     finished = {key: value.numpy() for key, value in collator(rows).items()}
     work = (lambda: collator(rows)) if contender == "fastbatch" else lambda: {k: v.copy() for k, v in finished.items()}
-    for row, padded in zip(rows, np.asarray(timed(f"pad arrays: {kind}", contender, work, 30)[name]), strict=True):
+    for row, padded in zip(rows, np.asarray(timed(f"pad arrays: {kind}", contender, work, 15)[name]), strict=True):
         assert np.array_equal(
             padded, np.pad(row[name], [(0, a - b) for a, b in zip(padded.shape, row[name].shape, strict=True)])
         )

@@ -36,6 +36,7 @@ def numpy_sort(lengths):
 
 
 @pytest.mark.parametrize("contender", ["fastbatch", "LengthGroupedSampler", "NumPy sort"])
+@pytest.mark.usefixtures("in_turns")
 def test_first_batch(timed, wikipedia, contender):
     lengths, listed = wikipedia[:MILLION], wikipedia[:MILLION].tolist()
     work = {
@@ -43,16 +44,16 @@ def test_first_batch(timed, wikipedia, contender):
         "LengthGroupedSampler": lambda: list(islice(LengthGroupedSampler(64, lengths=listed), 64)),
         "NumPy sort": lambda: numpy_sort(lengths),
     }
-    batch = timed("first batch of 1M rows", contender, work[contender], 5 if "Sampler" in contender else 30)
+    batch = timed("first batch of 1M rows", contender, work[contender], 2 if "Sampler" in contender else 30)
     assert lengths[batch].tolist() == [512] * 64
 
 
 @pytest.mark.parametrize("contender", ["fastbatch", "1M rows"])
+@pytest.mark.usefixtures("in_turns")
 def test_scaling(timed, note, wikipedia, contender):
     lengths = wikipedia if contender == "fastbatch" else wikipedia[:MILLION]
     assert (
-        len(timed("first batch of 16.3M rows, per row", contender, lambda: first_batch(lengths), 20, len(lengths)))
-        == 64
+        len(timed("first batch of 16.3M rows, per row", contender, lambda: first_batch(lengths), 8, len(lengths))) == 64
     )
     if contender == "fastbatch":
         note(
@@ -70,6 +71,7 @@ def test_lengths(timed, contender):
 
 @pytest.mark.parametrize("contender", ["fastbatch", "batch_rebalance"])
 @pytest.mark.parametrize("name", sets.TEXT_SETS)
+@pytest.mark.usefixtures("in_turns")
 def test_split(timed, name, contender):
     lengths, size = sets.token_lengths(name).tolist(), sets.TEXT_SETS[name][1]
     work = {

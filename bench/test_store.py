@@ -36,6 +36,7 @@ def spell(batch):
 
 @pytest.mark.parametrize("contender", ["fastbatch", "chained map", "separate map + concatenate"])
 @pytest.mark.parametrize(("kind", "cheap"), [("a number", count), ("token ids", spell)])
+@pytest.mark.usefixtures("in_turns")
 def test_second_column(timed, fresh, kind, cheap, contender):
     """Beside 4,096 floats a row, which are already there."""
     texts = [row["text"] for row in sets.read_rows("single/banking77_train.csv")] * 3
@@ -52,7 +53,7 @@ def test_second_column(timed, fresh, kind, cheap, contender):
             [wide, base.map(cheap, batched=True, remove_columns=["text"], cache_file_name=f"{fresh()}.arrow")], axis=1
         ),
     }
-    result = timed(f"second column: {kind}", contender, work[contender], 9)
+    result = timed(f"second column: {kind}", contender, work[contender], 5)
     assert list(result["second"]) == cheap({"text": texts})["second"]
     assert len(result[7]["embedding"]) == 4096
 
@@ -97,6 +98,7 @@ def test_load(timed, note, gigabyte, contender):
 
 
 @pytest.mark.parametrize("contender", ["fastbatch", "one in memory"])
+@pytest.mark.usefixtures("in_turns")
 def test_batches_from_a_loaded_table(timed, gigabyte, contender):
     table = fb.load(gigabyte[1]) if contender == "fastbatch" else gigabyte[0]
     batches, collator = list(fb.BatchSampler(fb.lengths_of(table), 32)), fb.Collator(pad_token_id=0)
@@ -106,5 +108,5 @@ def test_batches_from_a_loaded_table(timed, gigabyte, contender):
             batch = collator(table.__getitems__(rows))
         return batch
 
-    last = timed("batch from a loaded table", contender, epoch, 5, len(batches))
+    last = timed("batch from a loaded table", contender, epoch, 2, len(batches))
     assert last["input_ids"].equal(collator([gigabyte[0][row] for row in batches[-1]])["input_ids"])

@@ -11,7 +11,7 @@ from models import bert, classification_set, quiet_trainer, renumbered, wait_for
 
 import fastbatch as fb
 
-ROWS = 1536
+ROWS = 768
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +53,7 @@ def test_predict(timed, qnli, stock_collator, contender):
     [("uniform", name) for name in ("fastbatch", "padded to 256", "random", "group_by_length")]
     + [("split", "fastbatch"), ("split", "random")],
 )
+@pytest.mark.usefixtures("in_turns")
 def test_train(timed, qnli, stock_collator, race, contender):
     """The peers of "uniform" are the stock Trainer's. That of "split" is our "random", which has the same steps."""
     data, make_model = qnli
