@@ -44,11 +44,8 @@ def test_every_row_once_in_equal_steps_within_budgets(kind, world_size, rows, mo
         planner = KINDS[kind](lengths, world_size=world_size, **options)
     except UnevenRanks:
         assert not drop_last
-        assert (
-            -(-KINDS[kind.replace("split", "random")](lengths, **options).batches // world_size) * world_size
-            > rows - len(too_long)
-            or kind == "split"
-        )
+        batches = -(-rows // 3) if kind == "split" else KINDS[kind](lengths, **options).batches
+        assert -(-batches // world_size) * world_size > rows - len(too_long)
         return
     for epoch in range(2):
         plan = planner.plan(epoch)
