@@ -1,7 +1,8 @@
 import ast
+import shutil
 from pathlib import Path
 
-from processes import run_python
+from processes import run_python, start_python
 
 import fastbatch as fb
 
@@ -29,3 +30,9 @@ fb.pack(lengths, 4), fb.report(lengths), fb.precompute, fb.load
 print(sorted({"torch", "transformers", "datasets"} & set(sys.modules)))
 """
     assert run_python("-c", script).strip() == "[]"
+
+
+def test_a_clone_without_the_compiled_core_says_what_to_do(tmp_path):
+    shutil.copytree(PACKAGE, tmp_path / "fastbatch", ignore=shutil.ignore_patterns("native.*"))
+    process = start_python("-S", "-c", "import fastbatch._core", cwd=tmp_path)
+    assert "run Python from another folder" in process.communicate(timeout=60)[1]
