@@ -5,12 +5,9 @@ from typing import Any
 
 from fastbatch._core import native
 from fastbatch._core.arguments import Int64s
+from fastbatch.data.columns import is_sequence
 
 _MAX_LINES = 1 << 27
-
-
-def is_sequence(value: Any) -> bool:
-    return isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0
 
 
 def read_numbers(values: list[Any], name: str, rows: Int64s | None, rank: int) -> native.Cells:

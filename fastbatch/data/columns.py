@@ -1,7 +1,7 @@
 """The kinds of column that a table is made of."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -18,6 +18,22 @@ BLOCK_ROWS = 1024
 
 def blocks(rows: int, size: int = BLOCK_ROWS) -> Iterator[Int64s]:
     return (np.arange(start, min(start + size, rows), dtype=np.int64) for start in range(0, rows, size))
+
+
+def is_sequence(value: Any) -> bool:
+    """A list, a tuple, or an array or tensor with an axis."""
+    return isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0
+
+
+def has_items(value: Any) -> bool:
+    """Anything with a length, but for text, dicts and arrays of no axes."""
+    return hasattr(value, "__len__") and not isinstance(value, (str, bytes, Mapping)) and getattr(value, "ndim", 1) != 0
+
+
+def compact(flat: NDArray[Any]) -> NDArray[Any]:
+    """int64 values in 32 bits where they all fit."""
+    fits = flat.dtype == np.int64 and flat.size and -(2**31) <= flat.min() <= flat.max() < 2**31
+    return flat.astype(np.int32) if fits else flat
 
 
 class Column(Sequence[Any]):
@@ -172,7 +188,5 @@ def numbers_column(values: list[Any], name: str) -> Column | None:
         # Kept in 64 bits, so that rows come back as they went in.
         flat = np.array([number for value in values for number in value] if rank else values, np.float64)
     else:
-        flat = cells.flat(cells.dtype)
-        if flat.dtype == np.int64 and flat.size and flat.min() >= -(2**31) and flat.max() < 2**31:
-            flat = flat.astype(np.int32)
+        flat = compact(cells.flat(cells.dtype))
     return BufferColumn([(flat, np.append(0, cells.lengths().cumsum()) if rank else None)])

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fastbatch._core import native
 from fastbatch._core.arguments import Int64s
 from fastbatch.data import arrow
-from fastbatch.data.columns import BufferColumn, Column, Fetched, ObjectColumn, Reordered, Windows
+from fastbatch.data.columns import BufferColumn, Column, Fetched, ObjectColumn, Reordered, Windows, compact
 
 # Arrow has no bfloat16 and packs bools into bits, so these are stored as their bytes.
 _STORED_AS = {"bool": "uint8", "bfloat16": "uint16"}
@@ -128,8 +128,7 @@ def _token_lists(values: list[Any], name: str, rows: range) -> pa.Array | None:
         return None
     if cells.dtype != np.int64 or not cells.longest:
         return None
-    flat = cells.flat()
-    return _from_cells(cells, flat.astype(np.int32) if -(2**31) <= flat.min() <= flat.max() < 2**31 else flat)
+    return _from_cells(cells, compact(cells.flat()))
 
 
 def _first_unstorable(values: list[Any]) -> int:

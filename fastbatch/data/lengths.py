@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 from fastbatch._core import native
 from fastbatch._core.arguments import Int64s
 from fastbatch.data import arrow
-from fastbatch.data.columns import Column, ragged_column
+from fastbatch.data.columns import Column, has_items, is_sequence, ragged_column
 from fastbatch.data.mixture import Mixture
 from fastbatch.data.ragged import Ragged
 from fastbatch.data.table import Table, as_table
@@ -76,15 +76,11 @@ def row_length(value: Any, name: str, row: int, is_row: bool = True) -> int:
         raise NoLengths(f"row {row} is neither a dict of columns nor a list of tokens. Pass its lengths to a sampler.")
     if value is None:
         raise ValueError(f"column {name!r}, row {row} is null. Fill or filter such rows.")
-    if isinstance(value, (str, bytes, Mapping)) or not hasattr(value, "__len__") or getattr(value, "ndim", 1) == 0:
+    if not has_items(value):
         raise NoLengths(
             f"column {name!r}, row {row} holds {type(value).__name__}, not a sequence of tokens. "
             "Tokenize first, or pass column=."
         )
-    if (
-        name.endswith("input_ids")
-        and len(value)
-        and (isinstance(value[0], (list, tuple)) or getattr(value[0], "ndim", 0))
-    ):
+    if name.endswith("input_ids") and len(value) and is_sequence(value[0]):
         return max(map(len, value))
     return len(value)

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 from fastbatch._core.arguments import Int64s, whole_number
 from fastbatch.data import arrow
-from fastbatch.data.columns import Column, Fetched
+from fastbatch.data.columns import Column, Fetched, has_items
 from fastbatch.data.encoding import Piece, encode
 from fastbatch.data.fingerprint import Fingerprint, digest_of
 from fastbatch.data.input_digest import column_digest
@@ -100,11 +100,7 @@ def _encoded(result: Any, start: int, rows: int) -> dict[str, Piece]:
             f"fn must return a dict of named columns, but for row {start} on it returned {repr(result)[:60]}."
         )
     for name, values in result.items():
-        sized = (
-            hasattr(values, "__len__")
-            and not isinstance(values, (str, bytes, Mapping))
-            and getattr(values, "ndim", 1) > 0
-        )
+        sized = has_items(values)
         if not sized or len(values) != rows:
             found = f"{len(values):,} values" if sized else type(values).__name__
             raise ValueError(

@@ -17,6 +17,8 @@ from fastbatch.data.columns import (
     Reordered,
     Windows,
     blocks,
+    has_items,
+    is_sequence,
     numbers_column,
     ragged_column,
 )
@@ -140,7 +142,7 @@ def _measured(column: Column, expected: Int64s | None = None) -> Int64s | None:
     """Lengths by reading rows. None at the first row that is no sequence, or not of the expected length."""
     lengths = np.empty(len(column), np.int64)
     for row, value in enumerate(column):
-        if not (isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0):
+        if not is_sequence(value):
             return None
         lengths[row] = len(value)
         if expected is not None and expected[row] != lengths[row]:
@@ -177,7 +179,7 @@ def _as_column(values: Any, name: str) -> Column:
         return arrow.arrow_column(values)
     if arrow.is_dataset(values):
         raise ValueError(f"{name!r} is a dataset, not a column. Choose one split, as in Table(data[{name!r}]).")
-    if isinstance(values, (str, bytes, Mapping)) or not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0:
+    if not has_items(values):
         raise ValueError(f"column {name!r} must be a list or array with a value for each row, not {repr(values)[:40]}.")
     if isinstance(values, np.ndarray) or native.is_tensor(values):
         if isinstance(values, np.ma.MaskedArray):

@@ -126,9 +126,7 @@ class _Training:
             raise ValueError("An iterable dataset takes no sampler, and needs max_steps in the training arguments.")
         if not isinstance(dataset, BatchStream):
             planning.refuse_fixed_widths(trainer.data_collator, self._options.get("max_tokens"))
-            options = {"seed": planning.data_seed(args), **self._options}
-            if options.get("max_tokens") is None:
-                options.setdefault("batch_size", trainer._train_batch_size)
+            options = planning.with_defaults(trainer, self._options)
             collator = TrainerCollator(trainer, trainer.data_collator, rows_are_pruned=False)
             dataset = BatchStream(
                 dataset, collator, column=self._column, rank=args.process_index, world_size=args.world_size, **options

@@ -34,11 +34,15 @@ def data_seed(args: Any) -> int:
     return int(args.seed if args.data_seed is None else args.data_seed)
 
 
+def with_defaults(trainer: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """The options with the trainer's seed, and its batch size unless there is a token budget."""
+    size = {"batch_size": trainer._train_batch_size} if given.get("max_tokens") is None else {}
+    return {"seed": data_seed(trainer.args), **size, **given}
+
+
 def planner_from_options(trainer: Any, column: str, given: dict[str, Any]) -> Planner:
     args, collator = trainer.args, trainer.data_collator
-    options = {"seed": data_seed(args), "drop_last": args.dataloader_drop_last, "world_size": args.world_size, **given}
-    if options.get("max_tokens") is None:
-        options.setdefault("batch_size", trainer._train_batch_size)
+    options = {"drop_last": args.dataloader_drop_last, "world_size": args.world_size, **with_defaults(trainer, given)}
     lengths = lengths_of(trainer.train_dataset, column)
     if (
         isinstance(collator, Packer)

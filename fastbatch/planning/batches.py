@@ -128,5 +128,4 @@ class BatchPlanner(Planner):
         return Plan(*native.gather_batches(order, offsets, batches), np.concatenate(dropped))
 
     def tokens(self, plan: Plan) -> tuple[int, int]:
-        real = self.sizes.sum(dtype=np.int64) - self.sizes[plan.dropped].sum(dtype=np.int64)
-        return int(real), int(padded_tokens(plan, self.widths).sum())
+        return self.real_tokens(plan), int(padded_tokens(plan, self.widths).sum())

@@ -97,8 +97,7 @@ class PackPlanner(Planner):
         return Plan(indices[: packs[-1]], offsets, np.concatenate([self.too_long_rows, indices[packs[-1] :]]))
 
     def tokens(self, plan: Plan) -> tuple[int, int]:
-        real = self.sizes.sum(dtype=np.int64) - self.sizes[plan.dropped].sum(dtype=np.int64)
-        return int(real), max(self._packs, self.batches) * self.capacity
+        return self.real_tokens(plan), max(self._packs, self.batches) * self.capacity
 
 
 def pack(lengths: Any, capacity: int, *, seed: int = 0) -> Plan:

@@ -37,6 +37,9 @@ class Planner(ABC):
     def tokens(self, plan: Plan) -> tuple[int, int]:
         """How many of a plan's tokens are real, and how many are computed."""
 
+    def real_tokens(self, plan: Plan) -> int:
+        return int(self.sizes.sum(dtype=np.int64) - self.sizes[plan.dropped].sum(dtype=np.int64))
+
     def among(self, rows: Int64s | slice, world_size: int, drop_last: bool) -> "Planner":
         """The same planner for some of the rows, or for another number of ranks."""
         remake: Any = type(self)
