@@ -78,6 +78,48 @@ void fb_gather(const int32_t *order, const int64_t *offsets, const int64_t *chos
 fb_status fb_split(const int32_t *widths, int64_t rows, int64_t *step, int64_t count, int64_t parts, int64_t ranks,
                    int64_t batch_size, int64_t *sizes);
 
+/* ---- balance.c ---- */
+
+/* Deals the rows of `batches` neighbouring batches anew, in place, so that their sums of lengths are
+ * alike: the longest row left goes to the lightest batch that has room. Each batch keeps its size. */
+fb_status fb_balance(const int32_t *lengths, int64_t rows, int64_t *indices, const int64_t *offsets, int64_t batches);
+
+/* ---- rows.c: a padded batch without its padding ----
+ *
+ * A *place* is row x width + column in the padded batch. The *line* has each row's tokens, end to end.
+ * The *slots* are groups of rows, each padded on the right to its own longest, end to end. */
+
+/* What is kept of the padding on a row's left: nothing, column 0, or all of it. */
+typedef enum { FB_KEEP_NONE, FB_KEEP_FIRST, FB_KEEP_LEFT } fb_lead;
+
+/* Columns [start, start + length) of a row, of which the first is read from `first_column`. */
+typedef struct {
+    int64_t row, start, length, first_column;
+} fb_row;
+
+/* A group costs `group`, and each of its slots `slot` + `pair` x the group's width. */
+typedef struct {
+    double group, slot, pair;
+} fb_group_cost;
+
+/* For each row of the line, its row in the batch (`order`) and its first token (`bounds`, with one entry
+ * more). For each token, its place and its slot. For each slot, its place (`sources`), its token, and
+ * whether the mask has it. A slot past its row's end has a padded place and the last token of that row. */
+typedef struct {
+    int64_t *order, *bounds, *places, *slots, *sources, *tokens, *real;
+} fb_indices;
+
+/* Each row from its first real token to its last, or with `keeps_next` to the pad after that.
+ * Returns the number of real tokens. */
+int64_t fb_find_rows(const uint8_t *mask, int64_t rows, int64_t width, fb_lead lead, int keeps_next, fb_row *found);
+
+/* Sorts rows by falling length, and writes the sizes of the cheapest groups: at most `rows` of them. */
+fb_status fb_group_rows(fb_row *found, int64_t rows, fb_group_cost cost, int64_t *sizes, int64_t *groups);
+
+/* Takes what the two above gave for this mask. No row may be empty. */
+void fb_index_rows(const uint8_t *mask, int64_t width, const fb_row *found, const int64_t *sizes, int64_t groups,
+                   const fb_indices *out);
+
 /* ---- pack_*.c ---- */
 
 /* `counts[k]` rows have length `lengths[k]`. Lengths fall strictly, within [1, capacity]. */

@@ -40,6 +40,23 @@ FB_INLINE int outside(int64_t index, int64_t size) { return (uint64_t)index >= (
 /* Zeroed, and never of size zero, so that NULL always means failure. */
 FB_INLINE void *allocate(int64_t count, size_t size) { return calloc((size_t)count + 1, size); }
 
+static inline int falling(const void *a, const void *b) {
+    int64_t x = *(const int64_t *)a, y = *(const int64_t *)b;
+    return (x < y) - (x > y);
+}
+
+/* A step's rows by falling length, as keys with the length in their high half and the row in their low one. */
+FB_INLINE fb_status longest_first(const int32_t *lengths, int64_t rows, const int64_t *step, int64_t count,
+                                  int64_t *keys) {
+    for (int64_t i = 0; i < count; i++) {
+        if (outside(step[i], rows)) return fail(FB_BAD_INDEX, i);
+        if (lengths[step[i]] < 0) return fail(FB_BAD_LENGTH, i);
+        keys[i] = (int64_t)lengths[step[i]] << 32 | step[i];
+    }
+    qsort(keys, (size_t)count, sizeof *keys, falling);
+    return done();
+}
+
 /* SplitMix64 (Steele, Lea and Flood, 2014). */
 FB_INLINE uint64_t scramble(uint64_t x) {
     x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9u;

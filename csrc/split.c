@@ -16,11 +16,6 @@ typedef struct {
     int32_t *next_cut;
 } layer;
 
-static int falling(const void *a, const void *b) {
-    int64_t x = *(const int64_t *)a, y = *(const int64_t *)b;
-    return (x < y) - (x > y);
-}
-
 /* The best next cut never moves left as i grows, so the middle row's answer halves both searches. */
 static void fill_layer(const layer *l, int64_t first, int64_t last, int64_t low, int64_t high) {
     if (first > last) return;
@@ -161,19 +156,14 @@ fb_status fb_split(const int32_t *widths, int64_t rows, int64_t *step, int64_t c
                    int64_t batch_size, int64_t *sizes) {
     int64_t batches = parts * ranks;
     if (batches > count || (count - 1) / batches >= batch_size) return fail(FB_BAD_LENGTH, 0);
-    for (int64_t i = 0; i < count; i++) {
-        if (outside(step[i], rows)) return fail(FB_BAD_INDEX, i);
-        if (widths[step[i]] < 0) return fail(FB_BAD_LENGTH, i);
-    }
     int64_t *keys = allocate(2 * count + 4 * (batches + 1), sizeof *keys);
     if (!keys) return fail(FB_NO_MEMORY, 0);
     int64_t *sorted = keys + count, *cuts = sorted + count, room = batches + 1;
-    for (int64_t i = 0; i < count; i++) keys[i] = (int64_t)widths[step[i]] << 32 | step[i];
-    qsort(keys, (size_t)count, sizeof *keys, falling);
+    fb_status status = longest_first(widths, rows, step, count, keys);
     for (int64_t i = 0; i < count; i++) sorted[i] = keys[i] >> 32;
     int64_t max_cost = least(batch_size, count) * sorted[0];
     sharing s = {count, parts, ranks, batches, max_cost, sorted, cuts, cuts + room, cuts + 2 * room, cuts + 3 * room};
-    fb_status status = split_sorted(&s, keys, step, sizes);
+    if (status.code == FB_OK) status = split_sorted(&s, keys, step, sizes);
     free(keys);
     return status;
 }

@@ -8,6 +8,8 @@ cdef extern from "fastbatch.h" nogil:
         FB_BOOL, FB_I8, FB_U8, FB_I16, FB_U16, FB_I32, FB_U32, FB_I64, FB_U64, FB_F16, FB_BF16, FB_F32, FB_F64
     ctypedef enum fb_content:
         FB_VALUES, FB_ONES, FB_POSITIONS
+    ctypedef enum fb_lead:
+        FB_KEEP_NONE, FB_KEEP_FIRST, FB_KEEP_LEFT
     enum:
         FB_SPECIAL, FB_CONTINUES_WORD, FB_OPEN_ENDED
     const int64_t FB_MAX_MIXTURE
@@ -18,6 +20,18 @@ cdef extern from "fastbatch.h" nogil:
     ctypedef struct fb_digit:
         int32_t longest
         uint32_t shift, mask
+    ctypedef struct fb_row:
+        int64_t row, start, length, first_column
+    ctypedef struct fb_group_cost:
+        double group, slot, pair
+    ctypedef struct fb_indices:
+        int64_t *order
+        int64_t *bounds
+        int64_t *places
+        int64_t *slots
+        int64_t *sources
+        int64_t *tokens
+        int64_t *real
     ctypedef struct fb_histogram:
         const int32_t *lengths
         int64_t *counts
@@ -60,6 +74,10 @@ cdef extern from "fastbatch.h" nogil:
     fb_status fb_blur_cuts(const int32_t *, int64_t, int32_t *, const int64_t *, int64_t, int64_t, uint64_t)
     void fb_gather(const int32_t *, const int64_t *, const int64_t *, const int64_t *, int64_t, int64_t, int64_t *)
     fb_status fb_split(const int32_t *, int64_t, int64_t *, int64_t, int64_t, int64_t, int64_t, int64_t *)
+    fb_status fb_balance(const int32_t *, int64_t, int64_t *, const int64_t *, int64_t)
+    int64_t fb_find_rows(const uint8_t *, int64_t, int64_t, fb_lead, int, fb_row *)
+    fb_status fb_group_rows(fb_row *, int64_t, fb_group_cost, int64_t *, int64_t *)
+    void fb_index_rows(const uint8_t *, int64_t, const fb_row *, const int64_t *, int64_t, const fb_indices *)
     fb_status fb_pack_best_fit(fb_histogram *, fb_patterns *)
     fb_status fb_pack_least_slack(fb_histogram *, int64_t, fb_patterns *)
     fb_status fb_pack_relaxed(fb_histogram *, int64_t, fb_patterns *)

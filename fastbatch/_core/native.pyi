@@ -15,6 +15,9 @@ POSITIONS: int
 SPECIAL: int
 CONTINUES_WORD: int
 OPEN_ENDED: int
+KEEP_NONE: int
+KEEP_FIRST: int
+KEEP_LEFT: int
 MAX_ROWS: int
 MAX_LENGTH: int
 MAX_MIXTURE: int
@@ -98,6 +101,10 @@ def gather_batches(order: _Int32s, offsets: _Int64s, chosen: _Int64s) -> tuple[_
 def split_steps(
     widths: _Int32s, indices: _Int64s, step_offsets: _Int64s, parts: _Int64s, ranks: int, batch_size: int
 ) -> _Int64s: ...
+def balance_steps(lengths: _Int32s, indices: _Int64s, offsets: _Int64s, step_batches: int) -> None: ...
+def lay_out(
+    mask: NDArray[np.bool_], lead: int, keeps_next: bool, costs: tuple[float, float, float]
+) -> tuple[list[tuple[int, int]], int, _Int64s, list[int]] | None: ...
 def mix(draw_offsets: _Int64s, sizes: _Int64s, key: int, positions: _Int64s) -> tuple[_Int64s, _Int64s]: ...
 def trade_rows(
     lengths: _Int32s, order: _Int32s, indices: _Int64s, offsets: _Int64s, capacity: int, key: int

@@ -209,6 +209,22 @@ def split_steps(widths, indices, step_offsets, parts, int64_t ranks, int64_t bat
     return out.array.cumsum()
 
 
+def balance_steps(lengths, indices, offsets, int64_t step_batches):
+    """Deals the rows of each `step_batches` batches anew, in place, so that those have like numbers of tokens."""
+    cdef Borrowed sizes = row_vector(lengths), rows = changeable(indices, FB_I64)
+    cdef Borrowed cuts = segments(offsets, rows.span.length)
+    cdef int64_t first = 0, count, batches = cuts.span.length - 1
+    cdef fb_status status = fb_status(FB_OK, 0)
+    if step_batches < 1:
+        raise ValueError("a step needs a batch")
+    with nogil:
+        while first < batches and status.code == FB_OK:
+            count = min(step_batches, batches - first)
+            status = fb_balance(int32s(sizes), sizes.span.length, int64s(rows), int64s(cuts) + first, count)
+            first += count
+    check(status)
+
+
 def mix(draw_offsets, sizes, uint64_t key, positions):
     """The source and the source's row at each position of a mixture."""
     cdef Borrowed draws = segments(draw_offsets, FB_MAX_MIXTURE), rows = vector(sizes, FB_I64)

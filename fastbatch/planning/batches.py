@@ -26,6 +26,11 @@ _NO_LIMIT = 1 << 62
 class BatchPlanner(Planner):
     """See `BatchSampler`. Under "split", a step's `micro_batches` random batches a rank become `pieces`."""
 
+    # Under "unpadded". `attach` turns it off for a loss that depends on which rows meet; the steps stay the same.
+    balances = True
+    # Where rows were padded beforehand, and so are longer than the lengths that the plan goes by.
+    stored_lengths: Int64s | None = None
+
     def __init__(
         self,
         lengths: Any,
@@ -44,7 +49,7 @@ class BatchPlanner(Planner):
         options = {
             "batch_size": optional_number("batch_size", batch_size, most=_NO_LIMIT),
             "max_tokens": optional_number("max_tokens", max_tokens, most=_NO_LIMIT),
-            "strategy": one_of("strategy", strategy, "random", "sorted", "uniform", "split"),
+            "strategy": one_of("strategy", strategy, "random", "sorted", "uniform", "split", "unpadded"),
             "micro_batches": whole_number("micro_batches", micro_batches, most=native.MAX_ROWS),
             "pieces": optional_number("micro_batches", pieces, micro_batches, native.MAX_ROWS),
             "pad_to_multiple_of": optional_number("pad_to_multiple_of", pad_to_multiple_of, most=native.MAX_LENGTH),
@@ -52,10 +57,10 @@ class BatchPlanner(Planner):
         }
         if batch_size is None and max_tokens is None:
             raise ValueError("Pass batch_size, max_tokens or both.")
-        if max_tokens is not None and strategy in ("random", "split"):
+        if max_tokens is not None and strategy not in ("uniform", "sorted"):
             raise ValueError(f'max_tokens needs strategy="uniform" or "sorted", not "{strategy}".')
-        if micro_batches != 1 and strategy != "split":
-            raise ValueError(f'micro_batches needs strategy="split", not "{strategy}".')
+        if micro_batches != 1 and strategy not in ("split", "unpadded"):
+            raise ValueError(f'micro_batches needs strategy="split" or "unpadded", not "{strategy}".')
         super().__init__(as_lengths(lengths), options, drop_last, seed, world_size)
         self.strategy = strategy
         self.widths = rounded_up(self.sizes, options["pad_to_multiple_of"])
@@ -108,6 +113,8 @@ class BatchPlanner(Planner):
             offsets = native.split_steps(
                 self.widths, indices, self._step_offsets, self.step_pieces, self.world_size, self._max_rows
             )
+        elif self.strategy == "unpadded" and self.balances and self.world_size > 1:
+            native.balance_steps(self.sizes, indices, offsets, self.options["micro_batches"] * self.world_size)
         return Plan(indices, offsets, order[kept:])
 
     def _plan_by_length(self, epoch: int) -> Plan:

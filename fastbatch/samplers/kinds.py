@@ -13,7 +13,8 @@ class BatchSampler(PlannedSampler):
 
     "uniform" puts rows of like length together, "random" shuffles, and "sorted" goes longest first.
     "split" keeps the rows that "random" has in each `micro_batches x world_size` batches, and
-    regroups them by length.
+    regroups them by length. "unpadded" keeps them too, and deals them so that ranks have like numbers
+    of real tokens, for a model under `unpad`.
 
     >>> list(BatchSampler([3, 9, 4, 8], batch_size=2, strategy="sorted"))
     [[1, 3], [2, 0]]
@@ -25,7 +26,7 @@ class BatchSampler(PlannedSampler):
         batch_size: int | None = None,
         *,
         max_tokens: int | None = None,
-        strategy: Literal["random", "sorted", "uniform", "split"] = "uniform",
+        strategy: Literal["random", "sorted", "uniform", "split", "unpadded"] = "uniform",
         micro_batches: int = 1,
         pad_to_multiple_of: int | None = None,
         too_long: Literal["error", "drop", "alone"] = "error",

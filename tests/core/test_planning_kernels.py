@@ -131,6 +131,23 @@ def test_split_on_ranks_keeps_rows_and_memory(lengths, parts, ranks):
     assert max(split_costs(lengths, parts, ranks, batch_size)) <= parts * batch_size * max(lengths)
 
 
+@quick
+@given(st.lists(st.integers(0, 6), max_size=9), st.integers(1, 4), st.data())
+def test_balance(sizes, step_batches, data):
+    offsets = np.cumsum([0, *sizes])
+    lengths = data.draw(st.lists(st.integers(0, 9) | st.just(2**31 - 1), min_size=sum(sizes), max_size=sum(sizes)))
+    indices = int64(data.draw(st.permutations(range(sum(sizes)))))
+    batches = cut(indices.tolist(), offsets)
+    steps = (batches[first : first + step_batches] for first in range(0, len(batches), step_batches))
+    native.balance_steps(int32(lengths), indices, offsets, step_batches)
+    assert cut(indices, offsets) == [batch for step in steps for batch in references.balanced(lengths, step)]
+
+
+def test_balance_refuses_a_row_that_has_no_length():
+    with pytest.raises(IndexError):
+        native.balance_steps(int32([3, 4]), int64([0, 2]), int64([0, 1, 2]), 2)
+
+
 def packing_of(lengths, capacity):
     kinds, counts = np.unique(lengths, return_counts=True)
     return native.Packing(int32(kinds[::-1]), int64(counts[::-1]), capacity)

@@ -25,6 +25,7 @@ KINDS = {
     "budget": lambda n, **o: BatchPlanner(n, 9, max_tokens=200, pad_to_multiple_of=8, too_long="drop", **o),
     "packs": lambda n, **o: PackPlanner(n, 200, 2, too_long="drop", **o),
     "shapes": lambda n, **o: ShapePlanner(np.stack([n % 3, n % 2], axis=1), 4, **o),
+    "unpadded": lambda n, **o: BatchPlanner(n, 5, strategy="unpadded", micro_batches=2, **o),
 }
 
 
@@ -137,6 +138,17 @@ def test_split_keeps_each_random_step(ranks):
     assert len(split) == len(random)
     for step in (slice(start, start + 3 * ranks) for start in range(0, len(split), 3 * ranks)):
         assert sorted(np.concatenate(split[step])) == sorted(np.concatenate(random[step]))
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_unpadded_keeps_each_random_step_and_each_batchs_size(ranks):
+    lengths = np.random.default_rng(0).integers(1, 300, 203)
+    random = BatchPlanner(lengths, 4, strategy="random", world_size=ranks).plan(1)
+    dealt = BatchPlanner(lengths, 4, strategy="unpadded", micro_batches=3, world_size=ranks).plan(1)
+    assert np.array_equal(dealt.offsets, random.offsets)
+    assert (dealt == random) == (ranks == 1)
+    for step in (slice(start, start + 3 * ranks) for start in range(0, len(dealt), 3 * ranks)):
+        assert sorted(np.concatenate(dealt[step])) == sorted(np.concatenate(random[step]))
 
 
 @pytest.mark.parametrize("options", [{"batch_size": 2}, {"batch_size": 32}, {"max_tokens": 3_200_000}])

@@ -102,6 +102,34 @@ def cheapest_sorted_split(lengths, parts, batch_size):
     return best[len(falling)]
 
 
+def balanced(lengths, batches):
+    """The longest row left goes to the lightest batch that has room."""
+    dealt = [[] for _ in batches]
+    for row in sorted(itertools.chain(*batches), key=lambda row: (-lengths[row], -row)):
+        with_room = (own for own, batch in zip(dealt, batches, strict=True) if len(own) < len(batch))
+        min(with_room, key=lambda own: sum(lengths[i] for i in own)).append(row)
+    return dealt
+
+
+def kept_columns(flags, lead, keeps_next):
+    """The columns of a masked row that go into the line. `lead` is "none", "first" or "left"."""
+    real = [column for column, flag in enumerate(flags) if flag]
+    before = {"none": [], "first": [0][: real[0]], "left": range(real[0])}[lead]
+    return [*before, *range(real[0], min(real[-1] + 1 + keeps_next, len(flags)))]
+
+
+def groups_cost(shapes, costs):
+    return sum(costs[0] + rows * width * (costs[1] + costs[2] * width) for rows, width in shapes)
+
+
+def cheapest_groups(lengths, costs):
+    """By trying every way to cut the sorted rows."""
+    falling = sorted(lengths, reverse=True)
+    cuts = itertools.chain(*(itertools.combinations(range(1, len(falling)), n) for n in range(len(falling))))
+    bounds = (itertools.pairwise([0, *own, len(falling)]) for own in cuts)
+    return min(groups_cost([(end - start, falling[start]) for start, end in own], costs) for own in bounds)
+
+
 def best_fit_packs(lengths, capacity):
     rooms = []
     for length in sorted(lengths, reverse=True):
