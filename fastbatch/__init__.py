@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from fastbatch.hf.attach import attach as attach
     from fastbatch.hf.packing import PackingCollator as PackingCollator
     from fastbatch.hf.verify import verify_packing as verify_packing
+    from fastbatch.models.unpad import unpad as unpad
     from fastbatch.planning.packs import pack as pack
     from fastbatch.planning.plan import Plan as Plan
     from fastbatch.planning.report import report as report
@@ -48,6 +49,7 @@ _MODULES = {
     "precompute": "data.precompute",
     "report": "planning.report",
     "save": "data.store",
+    "unpad": "models.unpad",
     "verify_packing": "hf.verify",
 }
 

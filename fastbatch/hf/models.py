@@ -6,29 +6,9 @@ from typing import Any
 
 import torch
 
-_IGNORED_LABEL = -100
+from fastbatch.models.kinds import IGNORED_LABEL, has_head, shifts_labels, unwrapped
+
 _ABSENT = object()
-
-
-def unwrapped(model: Any) -> Any:
-    """The model inside data parallelism, torch.compile and PEFT."""
-    if isinstance(model, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)):
-        return unwrapped(model.module)
-    if hasattr(model, "_orig_mod"):
-        return unwrapped(model._orig_mod)
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
-
-
-def has_head(model: Any, *suffixes: str) -> bool:
-    return any(kind.__name__.endswith(suffixes) for kind in type(model).__mro__)
-
-
-def shifts_labels(model: Any) -> bool:
-    config = getattr(model, "config", None)
-    # The decoders of BART and its kin take labels that are already shifted, also without their encoder.
-    if getattr(config, "is_encoder_decoder", False) or hasattr(config, "decoder_layers"):
-        return False
-    return has_head(model, "ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
 def rows_in(batch: Any) -> int:
@@ -53,7 +33,7 @@ class LossItems:
             return rows_in(batch)
         if self._shifts and labels.ndim > 1 and "shift_labels" not in batch:
             labels = labels[..., 1:]
-        return int(labels.ne(_IGNORED_LABEL).sum())
+        return int(labels.ne(IGNORED_LABEL).sum())
 
     def argument(self, batch: Any, count: int) -> torch.Tensor | None:
         """`num_items_in_batch`, for a model that takes it or a loss of the user's.

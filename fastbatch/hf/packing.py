@@ -10,8 +10,8 @@ import torch
 from fastbatch.collators.batch import Batch
 from fastbatch.collators.language import MaskedLMCollator
 from fastbatch.collators.packing import Head, Layout, Packer
-from fastbatch.hf.models import has_head, shifts_labels, unwrapped
 from fastbatch.hf.verify import verify_packing
+from fastbatch.models.kinds import has_head, shifts_labels, unwrapped
 
 # These build their own masks from positions that restart, given no mask and no cache. Tests run each.
 DECODERS = frozenset(

@@ -10,7 +10,7 @@ import torch
 
 from fastbatch.collators.batch import Batch
 from fastbatch.collators.packing import Packer
-from fastbatch.hf.models import unwrapped
+from fastbatch.models.kinds import unwrapped
 
 # The last is longer than the common attention windows' halves.
 _LENGTHS = (7, 3, 12, 5, 80)

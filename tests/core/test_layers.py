@@ -7,7 +7,7 @@ from processes import run_python, start_python
 import fastbatch as fb
 
 PACKAGE = Path(fb.__file__).parent
-LAYERS = {"_core": 1, "data": 2, "planning": 2, "samplers": 3, "collators": 3, "hf": 4, "cli": 5}
+LAYERS = {"_core": 1, "data": 2, "planning": 2, "samplers": 3, "collators": 3, "models": 4, "hf": 5, "cli": 6}
 
 
 def test_imports_point_only_to_lower_layers():
@@ -18,7 +18,7 @@ def test_imports_point_only_to_lower_layers():
             for module in [node.module] if isinstance(node, ast.ImportFrom) else modules:
                 top, _, rest = module.partition(".")
                 layer = rest.partition(".")[0]
-                assert top != "transformers" or own == "hf", path
+                assert top != "transformers" or own in ("models", "hf"), path
                 assert top != "fastbatch" or layer == own or LAYERS[layer] < LAYERS[own], (path, module)
 
 

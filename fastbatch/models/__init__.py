@@ -1,0 +1,1 @@
+"""What we know of transformers' models: unpadding, attention over rows, and the check of both."""

@@ -1,0 +1,102 @@
+"""Telling models, and their parts, apart."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+IGNORED_LABEL = -100
+
+
+def without_wrappers(model: Any) -> Any:
+    """The model inside data parallelism and torch.compile."""
+    if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        return without_wrappers(model.module)
+    return without_wrappers(model._orig_mod) if hasattr(model, "_orig_mod") else model
+
+
+def unwrapped(model: Any) -> Any:
+    """The model inside data parallelism, torch.compile and PEFT."""
+    model = without_wrappers(model)
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def has_head(model: Any, *suffixes: str) -> bool:
+    return any(kind.__name__.endswith(suffixes) for kind in type(model).__mro__)
+
+
+def shifts_labels(model: Any) -> bool:
+    config = getattr(model, "config", None)
+    # The decoders of BART and its kin take labels that are already shifted, also without their encoder.
+    if getattr(config, "is_encoder_decoder", False) or hasattr(config, "decoder_layers"):
+        return False
+    return has_head(model, "ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+
+
+def _is_pretrained(module: nn.Module) -> bool:
+    """By name, since the collators use this file and need no transformers."""
+    return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
+
+
+def parameters_of(module: nn.Module) -> Mapping[str, inspect.Parameter]:
+    """The named arguments of the module's class's `forward`."""
+    _, *parameters = inspect.signature(type(module).forward).parameters.values()
+    return {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+
+
+def backbones_of(module: nn.Module) -> list[nn.Module]:
+    """The innermost transformers models that turn tokens into hidden states: an encoder, a decoder or both."""
+    found = [backbone for child in module.children() for backbone in backbones_of(child)]
+    if not found and _is_pretrained(module):
+        names = parameters_of(module)
+        return [module] if "input_ids" in names and "input_features" not in names and "labels" not in names else []
+    return list(dict.fromkeys(found))
+
+
+def is_stock_head(module: nn.Module) -> bool:
+    """Whether transformers wrote the module's `forward`, so that its labels mean what they usually do."""
+    return _is_pretrained(module) and type(module).forward.__module__.startswith("transformers")
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Whether a pass through the module gathers weights from other ranks, which must then make as many passes."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return False
+    from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+
+    wrapped = any(isinstance(part, (FSDPModule, FullyShardedDataParallel)) for part in module.modules())
+    return wrapped or hasattr(next(module.parameters(), None), "ds_id")  # ZeRO-3 marks its weights so.
+
+
+def token_embeddings(backbone: Any) -> Any:
+    try:
+        return backbone.get_input_embeddings()
+    except NotImplementedError:
+        return next((part for part in backbone.modules() if isinstance(part, nn.Embedding)), None)
+
+
+def has_pooler(backbone: nn.Module) -> bool:
+    return isinstance(getattr(backbone, "pooler", None), nn.Module)
+
+
+def rounding_of(backbone: nn.Module, device: torch.device) -> float:
+    """The relative rounding error of one operation, as the backbone would run now."""
+    dtypes = [weight.dtype for weight in backbone.parameters() if weight.is_floating_point()] or [torch.bfloat16]
+    if torch.is_autocast_enabled(device.type):
+        dtypes.append(torch.get_autocast_dtype(device.type))
+    if device.type != "cpu":
+        dtypes.append(torch.float16)  # Matrix products may use TF32, which has as many digits.
+    return max(torch.finfo(dtype).eps for dtype in set(dtypes) if dtype.itemsize > 1)
+
+
+def steady_width(config: Any) -> float:
+    """The width past which rotary frequencies depend on the batch's highest position, and so on its padding."""
+    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    for kind in [value for value in rope.values() if isinstance(value, Mapping)] or [rope]:
+        name = kind.get("rope_type") or kind.get("type") or ""
+        if name == "longrope" or "dynamic" in name:
+            limit = "original_max_position_embeddings"
+            return float(kind.get(limit) or getattr(config, limit, None) or config.max_position_embeddings)
+    return float("inf")

@@ -1,0 +1,126 @@
+"""A few made-up rows in the form of the user's call, and ways to see what their outputs depend on."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from fastbatch.models.call import Call
+from fastbatch.models.kinds import token_embeddings
+
+_WIDTH = 40
+# The share of the width that each row has, and whether it is padded on the left. The last two share a group.
+_ROWS = ((1, False), (0.55, True), (0.2, False), (0.13, True))
+_FIRST_WORD, _MARKERS = 5, 3
+
+
+def made_up_ids(backbone: Any, shape: Sequence[int]) -> torch.Tensor:
+    """The same on every rank, so that all come to one verdict. No marker and no special token is among them."""
+    words = _words(backbone)[_MARKERS:]
+    return words[torch.randint(len(words), tuple(shape), generator=torch.Generator().manual_seed(0))]
+
+
+def _special_ids(backbone: Any) -> list[int]:
+    ids = (value for name, value in vars(backbone.config).items() if name.endswith(("_token_id", "_index")))
+    return sorted({value for value in ids if isinstance(value, int) and 0 <= value < _vocabulary(backbone)})
+
+
+def _vocabulary(backbone: Any) -> int:
+    return int(getattr(token_embeddings(backbone), "num_embeddings", None) or backbone.config.vocab_size)
+
+
+def _words(backbone: Any) -> torch.Tensor:
+    size, special = min(_vocabulary(backbone), 5000), _special_ids(backbone)
+    return torch.tensor([i for i in range(min(_FIRST_WORD, size // 4), size) if i not in special])
+
+
+def probe_like(backbone: Any, call: Call, both_sides: bool = True) -> Call:
+    device, generator = call.inputs.device, torch.Generator().manual_seed(0)
+    limit = (getattr(backbone.config, "max_position_embeddings", None) or 0) - 3
+    width = min(_WIDTH, limit) if limit > 0 else _WIDTH
+    mask = torch.zeros(len(_ROWS), width, dtype=torch.bool)
+    for row, (share, left) in enumerate(_ROWS):
+        length = max(round(share * width), 1)
+        mask[row, slice(-length, None) if left and both_sides else slice(length)] = True
+
+    # What cannot be made up, such as a token's type or box, is drawn from the real tokens.
+    places = call.mask.flatten().ne(0).float().cpu().add(1e-9).multinomial(mask.numel(), True, generator=generator)
+    tokens = {
+        name: value.detach().flatten(0, 1)[places.to(value.device)].unflatten(0, mask.shape)
+        for name, value in call.tokens.items()
+    }
+    tokens["attention_mask"] = mask.to(call.mask)
+    if (given := tokens.get("position_ids")) is not None:
+        tokens["position_ids"] = torch.arange(width).to(given).view(-1, *[1] * (given.ndim - 2)).expand_as(given)
+    if "input_ids" in tokens:
+        ids, special = made_up_ids(backbone, mask.shape), _special_ids(backbone)[: width // 2]
+        # Some models count special tokens in a row: ESM its masks, RoBERTa its pads.
+        ids[0, 1 : 1 + len(special)] = torch.tensor(special, dtype=ids.dtype)
+        if (masked := getattr(backbone.config, "mask_token_id", None)) in special:
+            ids[0, width // 2 + 1 :] = masked
+        pad = getattr(backbone.config, "pad_token_id", None)
+        tokens["input_ids"] = ids.where(mask, pad if pad in special else 0).to(call.inputs)
+
+    context = {}
+    if (states := call.context.get("encoder_hidden_states")) is not None:
+        context["encoder_hidden_states"] = torch.randn(*mask.shape, states.shape[2], generator=generator).to(states)
+    if (context_mask := call.context.get("encoder_attention_mask")) is not None:
+        context["encoder_attention_mask"] = mask.roll(1, 0).to(device, context_mask.dtype)
+    return Call(tokens, context, call.options)
+
+
+@contextmanager
+def disturbed(backbone: Any, call: Call, *changes: tuple[torch.Tensor, torch.Tensor]) -> Iterator[Call]:
+    """For each (places, amount), adds that much of a fixed vector to the tokens' embeddings at those places.
+
+    The places get an id of their own, by which they are found wherever a method or the model has moved them.
+    """
+
+    def changed(embeddings: torch.Tensor, places: list[torch.Tensor]) -> torch.Tensor:
+        direction = torch.randn(embeddings.shape[-1], generator=torch.Generator().manual_seed(0)).to(embeddings)
+        for where, (_, amount) in zip(places, changes, strict=True):
+            embeddings = embeddings.where(~where.to(embeddings.device)[..., None], embeddings + amount * direction)
+        return embeddings
+
+    if "input_ids" not in call.tokens:
+        yield replace(call, tokens=call.tokens | {"inputs_embeds": changed(call.inputs, [at for at, _ in changes])})
+        return
+    markers, ids = _words(backbone)[: len(changes)].tolist(), call.inputs
+    for marker, (where, _) in zip(markers, changes, strict=True):
+        ids = ids.masked_fill(where.to(ids.device), marker)
+
+    def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: torch.Tensor) -> torch.Tensor:
+        looked_up = next(iter((*args, *kwargs.values())))
+        return changed(output, [looked_up == marker for marker in markers])
+
+    with token_embeddings(backbone).register_forward_hook(hook, with_kwargs=True):
+        yield replace(call, tokens=call.tokens | {"input_ids": ids})
+
+
+@contextmanager
+def awakened(backbone: nn.Module) -> Iterator[None]:
+    """A gate or an adapter that starts at zero hides a path that training will open."""
+    asleep = [weight.data for weight in backbone.parameters() if weight.requires_grad and not weight.is_meta]
+    asleep = [weight for weight in asleep if not weight.any()]
+    try:
+        for weight in asleep:
+            weight.copy_(torch.randn(weight.shape, generator=torch.Generator().manual_seed(0)) / 50)
+        yield
+    finally:
+        for weight in asleep:
+            weight.zero_()
+
+
+@contextmanager
+def first_layer_inputs(backbone: nn.Module) -> Iterator[list[torch.Tensor]]:
+    """What reaches the first layer has gathered next to no rounding, so that an error in it shows in any dtype."""
+    found: list[torch.Tensor] = []
+    stacks = [part for part in backbone.modules() if isinstance(part, nn.ModuleList) and len(part)]
+    if not stacks:
+        yield found
+        return
+    with max(stacks, key=len)[0].register_forward_pre_hook(lambda _, args: found.extend(args[:1])):
+        yield found

@@ -1,0 +1,80 @@
+"""torch's variable-length attention kernel, where it serves and has shown that it is right."""
+
+import functools
+import warnings
+from importlib.util import find_spec
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from fastbatch.models.compiling import constant
+from fastbatch.models.masks import UNLIMITED, Reach
+from fastbatch.models.traceless import own_graph
+
+DEVICES = ("cuda",) if find_spec("torch.nn.attention.varlen") else ()
+_DTYPES = (torch.float16, torch.bfloat16)
+_TRIAL_BOUNDS = (0, 19, 26, 27)
+_TRIAL_WINDOW = 3
+
+
+def serves(parts: list[torch.Tensor], reach: Reach) -> bool:
+    """For (tokens, heads, size) tensors."""
+    query, key, value = parts
+    device, dtype = query.device, _dtype_of(value)
+    if device.type not in DEVICES or dtype not in _DTYPES or query.shape[-1] != value.shape[-1]:
+        return False
+    return _is_trusted(device, dtype, query.shape[1], key.shape[1], query.shape[2], reach.left, reach.right)
+
+
+@constant
+def _is_trusted(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, size: int, *reach: int) -> bool:
+    return passes_trial(device, dtype, heads, key_heads, size, Reach(*(min(side, _TRIAL_WINDOW) for side in reach)))
+
+
+def attend(
+    parts: list[torch.Tensor], bounds: torch.Tensor, longest: int, scale: float | None, reach: Reach
+) -> torch.Tensor:
+    from torch.nn.attention.varlen import varlen_attn
+
+    # Under autocast, rotary embeddings leave queries and keys in float32.
+    query, key, value = (part.to(_dtype_of(parts[2])) for part in parts)
+    bounds, grouped = bounds.to(query.device), query.shape[1] != key.shape[1]
+    attended = varlen_attn(
+        query, key, value, bounds, bounds, longest, longest, scale=scale, window_size=(*reach,), enable_gqa=grouped
+    )
+    assert isinstance(attended, torch.Tensor)
+    return attended
+
+
+def _dtype_of(value: torch.Tensor) -> torch.dtype:
+    kind = value.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
+
+
+@functools.cache
+def passes_trial(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, size: int, reach: Reach) -> bool:
+    """Compares outputs and gradients with plain attention's. The model's own check is too short to reach a window."""
+    generator, tokens = torch.Generator().manual_seed(0), _TRIAL_BOUNDS[-1]
+    with own_graph(), torch.autocast(device.type, enabled=False):
+        *parts, pull = (
+            torch.randn(tokens, count, size, generator=generator).to(device, dtype).requires_grad_()
+            for count in (heads, key_heads, key_heads, heads)
+        )
+        bounds, scale = torch.tensor(_TRIAL_BOUNDS, dtype=torch.int32, device=device), 1.5 / size**0.5
+        columns = torch.arange(tokens, device=device)
+        rows = torch.bucketize(columns, bounds, right=True)
+        allowed = (rows == rows[:, None]) & reach.allows(columns - columns[:, None])
+        query, key, value = (part.float().transpose(0, 1) for part in parts)
+        plain = scaled_dot_product_attention(query, key, value, allowed, scale=scale, enable_gqa=True).transpose(0, 1)
+        expected = [plain, *torch.autograd.grad(plain, parts, pull.float())]
+        try:
+            attended = attend(parts, bounds, _TRIAL_BOUNDS[1], scale, reach)
+            found = [attended, *torch.autograd.grad(attended, parts, pull)]
+        except (RuntimeError, TypeError, ValueError):
+            return False  # It is not built for this device or head size, or is of an older torch.
+        tolerance = 4 * torch.finfo(dtype).eps
+        if all((a.float() - b).norm() <= tolerance * b.norm() for a, b in zip(found, expected, strict=True)):
+            return True
+    window = "" if reach.left == UNLIMITED else " with a window"
+    warnings.warn(f"torch's varlen_attn gives wrong results here{window}, so fastbatch uses SDPA.", stacklevel=1)
+    return False

@@ -1,0 +1,103 @@
+"""Small models of any family, padded batches for them, and how far an unpadded copy is from the stock one."""
+
+import copy
+
+import torch
+import transformers
+
+import fastbatch as fb
+
+VERSION_5 = int(transformers.__version__.split(".")[0]) >= 5
+LENGTHS = (21, 4, 13, 2, 9, 13)
+_SIZES = {
+    ("vocab_size",): 64,
+    ("hidden_size", "embedding_size", "word_embed_proj_dim", "pooler_hidden_size"): 32,
+    ("intermediate_size", "d_ff", "ffn_dim", "hidden_dim", "encoder_ffn_dim", "decoder_ffn_dim"): 24,
+    ("moe_intermediate_size", "intra_bottleneck_size", "ffn_hidden_size"): 16,
+    ("head_dim", "d_kv"): 8,
+    ("num_hidden_layers", "num_decoder_layers", "encoder_layers", "decoder_layers", "num_key_value_heads"): 2,
+    ("num_attention_heads", "decoder_attention_heads", "num_experts", "num_local_experts"): 4,
+    ("num_experts_per_tok",): 2,
+    ("max_position_embeddings",): 256,
+    ("sliding_window", "local_attention"): 6,
+    ("initializer_range", "init_std"): 0.1,
+}
+_SPECIAL = {
+    "esm": {"pad_token_id": 1, "mask_token_id": 3, "position_embedding_type": "rotary"},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "gemma3_text": {"layer_types": ["sliding_attention", "full_attention"]},
+    "mobilebert": {"num_feedforward_networks": 1},
+    "modernbert": {"reference_compile": False},
+}
+
+
+def small(family, head="", attention=None, **changes):
+    stock = transformers.AutoConfig.for_model(family)
+    has = vars(stock).keys() | stock.attribute_map.keys()
+    sizes = {name: size for names, size in _SIZES.items() for name in names if name in has}
+    no_dropout = {name: 0.0 for name, value in vars(stock).items() if "drop" in name and isinstance(value, float)}
+    pad = 1 if getattr(stock, "pad_token_id", None) == 1 else 0
+    ids = {"pad_token_id": pad, "bos_token_id": 2, "eos_token_id": 2, "decoder_start_token_id": 2}
+    config = transformers.AutoConfig.for_model(family, **sizes | no_dropout | ids | _SPECIAL.get(family, {}) | changes)
+    transformers.set_seed(0)
+    attention = attention or ("eager" if family == "gemma2" else None)
+    return getattr(transformers, f"AutoModel{head}").from_config(config, attn_implementation=attention).train()
+
+
+def batch_of(model, side="right", lengths=LENGTHS, width=None, seed=0):
+    width, lengths = width or max(lengths), torch.tensor(lengths)[:, None]
+    mask = torch.arange(width) < lengths if side == "right" else torch.arange(width) >= width - lengths
+    ids = torch.randint(3, 64, mask.shape, generator=torch.Generator().manual_seed(seed))
+    return {"input_ids": ids.where(mask, model.config.pad_token_id), "attention_mask": mask.long()}
+
+
+def with_labels(batch):
+    return batch | {"labels": batch["input_ids"].where(batch["attention_mask"].bool(), -100)}
+
+
+def own_loss(model, batch):
+    return model(**batch).loss
+
+
+def loss_on_real_tokens(model, batch):
+    hidden = model(**batch)[0][batch["attention_mask"].bool()]
+    return (hidden - torch.randn(hidden.shape, generator=torch.Generator().manual_seed(1))).square().mean()
+
+
+def gradient_of(model):
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    return torch.cat([(torch.zeros_like(w) if w.grad is None else w.grad).flatten() for w in trained])
+
+
+def relative(found, expected):
+    return float((found - expected).detach().norm() / expected.detach().norm())
+
+
+def error_of(stock, ours, batch, loss=own_loss):
+    """The larger relative error, of the loss and of the gradient."""
+    results = []
+    for model in (ours, stock):
+        model.zero_grad()
+        value = loss(model, batch)
+        value.backward()
+        results.append((value, gradient_of(model)))
+    return max(relative(found, expected) for found, expected in zip(*results, strict=True))
+
+
+def pair(model, **options):
+    return model, fb.unpad(copy.deepcopy(model), **options)
+
+
+def passes_of(model, run, layer=None):
+    """The (rows, width) of each pass through a layer: by default, the first linear one."""
+    layer = layer or next(m for m in model.modules() if type(m).__name__.endswith(("Linear", "Conv1D")))
+    shapes = []
+    with layer.register_forward_pre_hook(lambda _, args: shapes.append(tuple(args[0].shape[:-1]))):
+        run()
+    return shapes
+
+
+def tokens_of(model, batch, layer=None):
+    """How many tokens a call computes, once the model has been checked."""
+    model(**batch)
+    return sum(torch.Size(shape).numel() for shape in passes_of(model, lambda: model(**batch), layer))
