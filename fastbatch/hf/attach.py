@@ -1,19 +1,21 @@
 """The one line that puts fastbatch into a Trainer."""
 
-import logging
-import sys
+import copy
 from typing import Any
 
 from torch.utils.data import DataLoader
 from transformers import Trainer
 
+from fastbatch.data.lengths import NoLengths
 from fastbatch.hf import planning
 from fastbatch.hf.epochs import EpochKeeper
 from fastbatch.hf.evaluation import Evaluation
 from fastbatch.hf.loading import TrainerCollator, draw_loader, is_stream, stream_loader
 from fastbatch.hf.packing import PackingCollator
 from fastbatch.hf.steps import WeightedSteps
-from fastbatch.samplers.base import PlannedSampler, logger
+from fastbatch.hf.telling import tell
+from fastbatch.hf.unpadding import Unpadding, has_own_batches
+from fastbatch.samplers.base import PlannedSampler
 from fastbatch.samplers.stream import BatchStream
 
 _STREAM_OPTIONS = ("batch_size", "max_tokens", "buffer_size", "seed")
@@ -26,6 +28,7 @@ def attach(
 
     Pass one of our samplers, or options for `BatchSampler` (for an iterable dataset, `BatchStream`). The
     batch size, seed and ranks are the trainer's. With `max_tokens` there is no batch size unless you pass one.
+    `strategy="unpadded"` keeps random batches instead, and takes the padding out inside the model.
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(f"attach takes a transformers.Trainer, not {type(trainer).__name__}.")
@@ -36,14 +39,45 @@ def attach(
     if sampler is not None and sampler_options:
         raise ValueError(f"Pass a sampler or options for one, not both: give {list(sampler_options)} to the sampler.")
     _refuse_other_sharding(trainer)
-    training = _Training(trainer, sampler, column, sampler_options)
-    if trainer.train_dataset is not None:
-        training.get_train_dataloader()  # Bad options fail here, before the trainer has been changed.
+    strategy = sampler_options.get("strategy") if sampler is None else sampler._planner.options.get("strategy")
+    unpadding = Unpadding(trainer) if strategy == "unpadded" else None
+    training: _Training | None = _Training(trainer, sampler, column, sampler_options, unpadding)
+    only_unpads = unpadding is not None and len(sampler_options) == 1 and column == "input_ids"
+    if only_unpads and has_own_batches(trainer):
+        training = None
+    elif training is not None and trainer.train_dataset is not None:
+        try:
+            training.get_train_dataloader()  # Bad options fail here, before the trainer has been changed.
+        except NoLengths:
+            if not only_unpads:
+                raise
+            training = None
 
+    _detach(trainer)
+    methods = {} if training is None else _planned_methods(trainer, training, column, unpadding)
+    if unpadding is not None:
+        methods["compute_loss"] = unpadding.start()
+        trainer.add_callback(unpadding)
+    vars(trainer).update(methods, _before_fastbatch={name: vars(trainer).get(name) for name in methods})
+
+
+def _detach(trainer: Trainer) -> None:
     for name, method in vars(trainer).pop("_before_fastbatch", {}).items():
-        setattr(trainer, name, method)
-    steps, evaluation = WeightedSteps(trainer), Evaluation(trainer, column)
-    methods = {
+        del vars(trainer)[name]
+        if method is not None:
+            setattr(trainer, name, method)
+    trainer.remove_callback(EpochKeeper)
+    if isinstance(earlier := trainer.pop_callback(Unpadding), Unpadding):
+        earlier.stop()
+
+
+def _planned_methods(
+    trainer: Trainer, training: "_Training", column: str, unpadding: Unpadding | None
+) -> dict[str, Any]:
+    steps = WeightedSteps(trainer)
+    evaluation = Evaluation(trainer, column, lambda: unpadding is None or unpadding.rows_may_move)
+    trainer.add_callback(training.epochs)
+    return {
         "get_train_dataloader": training.get_train_dataloader,
         "get_batch_samples": steps.get_batch_samples,
         "training_step": steps.training_step,
@@ -51,9 +85,6 @@ def attach(
         "get_test_dataloader": evaluation.get_test_dataloader,
         "evaluation_loop": evaluation.evaluation_loop,
     }
-    vars(trainer).update(methods, _before_fastbatch={name: getattr(trainer, name) for name in methods})
-    trainer.remove_callback(EpochKeeper)
-    trainer.add_callback(training.epochs)
 
 
 def _refuse_other_sharding(trainer: Any) -> None:
@@ -73,8 +104,16 @@ def _refuse_other_sharding(trainer: Any) -> None:
 class _Training:
     """Stands in for `get_train_dataloader`."""
 
-    def __init__(self, trainer: Any, sampler: PlannedSampler | None, column: str, options: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        trainer: Any,
+        sampler: PlannedSampler | None,
+        column: str,
+        options: dict[str, Any],
+        unpadding: Unpadding | None,
+    ) -> None:
         self._trainer, self._sampler, self._column, self._options = trainer, sampler, column, options
+        self._unpadding = unpadding
         self.epochs = EpochKeeper()
         self._made_for: tuple[Any, ...] = ()
 
@@ -112,11 +151,14 @@ class _Training:
             raise ValueError('strategy="split" needs dataloader_in_order=True, or steps would trade their rows.')
         if len(dataset) and not planner.batches:
             raise ValueError(f"All {len(dataset):,} rows would be dropped. Use smaller batches, or turn drop_last off.")
+        if self._unpadding is not None:
+            planner = copy.copy(planner)  # The trial of the loss may change it, and it may be the user's.
+            self._unpadding.plan_by(planner)
         sampler = PlannedSampler(planner, args.process_index)
         draws = planning.TrainingDraws(sampler, args.gradient_accumulation_steps)
         loader = draw_loader(trainer, dataset, draws, trainer.data_collator, training=True)
-        if args.process_index == 0:
-            _tell(planning.describe(planner, sampler, trainer.data_collator))
+        if args.process_index == 0 and self._unpadding is None:
+            tell(planning.describe(planner, sampler, trainer.data_collator))
         return loader
 
     def _stream_loader(self, dataset: Any) -> DataLoader[Any]:
@@ -134,19 +176,9 @@ class _Training:
         elif (dataset._rank, dataset._world_size) != (args.process_index, args.world_size):
             raise ValueError("The BatchStream is not for this trainer's ranks. Pass its rows as train_dataset instead.")
         if args.process_index == 0:
-            _tell(f"fastbatch: grouping the stream by length, {dataset._buffer_size:,} rows at a time")
+            tell(f"fastbatch: grouping the stream by length, {dataset._buffer_size:,} rows at a time")
         return stream_loader(trainer, dataset)
 
     def _check_options(self, known: tuple[str, ...]) -> None:
         if unknown := [name for name in self._options if name not in known]:
             raise TypeError(f"attach has no option {unknown[0]!r} for this dataset. It takes {list(known)}.")
-
-
-def _tell(line: str) -> None:
-    """Logs at INFO, and is still seen by a user who has not set up logging."""
-    if not logger.hasHandlers():
-        print(line, file=sys.stderr)
-        return
-    if logger.level == logging.NOTSET:
-        logger.setLevel(logging.INFO)
-    logger.info(line)

@@ -40,8 +40,8 @@ class EvaluationDraws:
 class Evaluation:
     """Stands in for the evaluation loaders, and steers the stock `evaluation_loop` over them."""
 
-    def __init__(self, trainer: Any, column: str) -> None:
-        self._trainer, self._column = trainer, column
+    def __init__(self, trainer: Any, column: str, may_sort: Callable[[], bool]) -> None:
+        self._trainer, self._column, self._may_sort = trainer, column, may_sort
         self._stock_loop = trainer.evaluation_loop
         self._stock_eval_loader, self._stock_test_loader = trainer.get_eval_dataloader, trainer.get_test_dataloader
         self._loaders: dict[str | None, tuple[tuple[Any, ...], Any, DataLoader[Any]]] = {}
@@ -59,7 +59,7 @@ class Evaluation:
             getattr(dataset, "_fingerprint", None),
             trainer.data_collator,
             args.eval_batch_size,
-            self._reports_by_batch(),
+            self._keeps_order(),
         )
         if name not in self._loaders or self._loaders[name][0] != made_for:
             self._loaders[name] = made_for, dataset, self._loader(dataset)
@@ -87,14 +87,15 @@ class Evaluation:
         with overridden(self._trainer, data_collator=self._collate()):
             return make_loader(dataset)
 
-    def _reports_by_batch(self) -> bool:
+    def _keeps_order(self) -> bool:
         """Results that are handed over batch by batch cannot be put back in order afterwards."""
-        return bool(self._trainer.args.batch_eval_metrics or not self._trainer.args.eval_do_concat_batches)
+        args = self._trainer.args
+        return bool(args.batch_eval_metrics or not args.eval_do_concat_batches or not self._may_sort())
 
     def _loader(self, dataset: Any) -> DataLoader[Any]:
         args = self._trainer.args
         try:
-            lengths = None if self._reports_by_batch() else lengths_of(dataset, self._column)
+            lengths = None if self._keeps_order() else lengths_of(dataset, self._column)
         except NoLengths:
             lengths = None
         if lengths is None:

@@ -11,8 +11,10 @@ from fastbatch._core.arguments import Int64s, whole_number
 from fastbatch.collators.packing import Packer
 from fastbatch.data.lengths import lengths_of
 from fastbatch.hf.loading import Draw
+from fastbatch.hf.savings import real_lengths
 from fastbatch.planning.batches import BatchPlanner
 from fastbatch.planning.packs import PackPlanner
+from fastbatch.planning.plan import Plan
 from fastbatch.planning.planner import Planner
 from fastbatch.planning.shapes import ShapePlanner
 from fastbatch.samplers.base import PlannedSampler
@@ -56,6 +58,13 @@ def planner_from_options(trainer: Any, column: str, given: dict[str, Any]) -> Pl
         pieces = options.get("micro_batches", _DEFAULT_PIECES if accumulated == 1 else accumulated)
         options["pieces"] = whole_number("micro_batches, with this gradient_accumulation_steps,", pieces, accumulated)
         options["micro_batches"] = accumulated
+    if options.get("strategy") == "unpadded":
+        if "micro_batches" in options:
+            raise ValueError('strategy="unpadded" takes its steps from gradient_accumulation_steps, not micro_batches.')
+        options["micro_batches"] = args.gradient_accumulation_steps
+        planner = BatchPlanner(real_lengths(trainer.train_dataset, column, lengths), **options)
+        planner.stored_lengths = None if np.array_equal(lengths, planner.sizes) else lengths
+        return planner
     return BatchPlanner(lengths, **options)
 
 
@@ -105,12 +114,22 @@ def pads_to_fixed_width(collator: Any) -> bool:
     return bool(getattr(collator, "_fixed_width", 0)) or getattr(collator, "padding", None) == "max_length"
 
 
+def fixed_width(collator: Any) -> int:
+    """The width that the collator pads every batch to, or 0."""
+    if getattr(collator, "padding", None) == "max_length":
+        return int(getattr(collator, "max_length", None) or collator.tokenizer.model_max_length)
+    return int(getattr(collator, "_fixed_width", 0))
+
+
+def counted(plan: Plan) -> str:
+    line = f"fastbatch: {len(plan.indices):,} rows in {len(plan):,} batches"
+    return f"{line}, {len(plan.dropped):,} dropped" if len(plan.dropped) else line
+
+
 def describe(planner: Planner, sampler: PlannedSampler, collator: Any) -> str:
     """One line: the padding of random batches of the same mean size, and of ours."""
     plan = sampler.plan(0)
-    line = f"fastbatch: {len(plan.indices):,} rows in {len(plan):,} batches"
-    if len(plan.dropped):
-        line += f", {len(plan.dropped):,} dropped"
+    line = counted(plan)
     if pads_to_fixed_width(collator):
         return f'{line}; the collator has padding="max_length", so no padding is saved'
     if planner.sizes.ndim == 1 and len(planner.sizes) > 1 and planner.sizes.min() == planner.sizes.max():

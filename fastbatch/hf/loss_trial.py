@@ -1,0 +1,189 @@
+"""Trying a trainer's loss on real rows, to see what may be done to its batches without changing its gradient."""
+
+import copy
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.functional import cross_entropy, nll_loss
+from torch.overrides import TorchFunctionMode
+
+from fastbatch.hf.loading import TrainerCollator
+from fastbatch.hf.models import LossItems, overridden
+from fastbatch.hf.trial_rows import trial_rows
+from fastbatch.models import upstream
+from fastbatch.models.directions import Directions, directed
+from fastbatch.models.kinds import backbones_of, rounding_of
+from fastbatch.models.layout import Layout
+from fastbatch.models.outputs import agree, mapped
+from fastbatch.models.state import State
+from fastbatch.models.traceless import traceless
+from fastbatch.models.unpad import language_heads, without_logits
+
+
+@dataclass(frozen=True)
+class Findings:
+    """The defaults are what is safe when nothing is known."""
+
+    is_mean: bool = False
+    skips_logits: bool = False
+
+
+def try_loss(trainer: Any, compute_loss: Callable[..., Any]) -> Findings:
+    """Leaves no trace on the model, the trainer or its collator. A loss that fails here fails in training too."""
+    model, found = trainer.model, Findings()
+    backbones = backbones_of(model)
+    still = [part for backbone in backbones for part in backbone.modules()]
+    still += [part for part in model.modules() if "Dropout" in type(part).__name__]
+    # Full precision shows smaller differences, but flash attention has none.
+    needs_autocast = any("flash" in upstream.attention_name(backbone.config) for backbone in backbones)
+    with (
+        traceless(model, trainer.args.device),
+        _preserved(trainer),
+        _preserved(trainer.data_collator),
+        overridden(trainer, current_gradient_accumulation_steps=1, log=lambda *_, **__: None),
+        overridden(trainer.args, average_tokens_across_devices=False),
+        trainer.accelerator.autocast() if needs_autocast else nullcontext(),
+        torch.enable_grad(),
+    ):
+        model.train()
+        for part in still:
+            part.training = False
+        try:
+            rows, telling = trial_rows(trainer.train_dataset, trainer.args.train_batch_size)
+            trial = _Trial(trainer, compute_loss, rows)
+            found = Findings(skips_logits=trial.skips_logits())
+            return Findings(telling and trial.is_mean(), found.skips_logits)
+        except Exception:
+            return found
+
+
+class _Trial:
+    def __init__(self, trainer: Any, compute_loss: Callable[..., Any], rows: list[Any]) -> None:
+        self._trainer, self._compute_loss, self._rows = trainer, compute_loss, rows
+        self._collate = TrainerCollator(trainer, trainer.data_collator, rows_are_pruned=False)
+        self._items = LossItems(trainer)
+        self._gains = _Gains()
+        self._batch = self._collated(rows)
+        with _ClassWeights() as self._class_weights:
+            self._whole = self._slopes(self._batch)
+        self._gains.give_up_where_padding_is_read()
+
+    def _collated(self, rows: list[Any]) -> Any:
+        return self._trainer._prepare_inputs(self._collate([copy.copy(row) for row in rows]))
+
+    def _slopes(self, batch: Any) -> dict[Any, torch.Tensor]:
+        """The loss, and its gradient by each gain."""
+        count = self._items.argument(batch, self._items.count(batch))
+        with directed(Directions(changes=(self._gains.applied,), frozen=True)):
+            loss = self._compute_loss(self._trainer.model, copy.copy(batch), num_items_in_batch=count)
+        return {"loss": loss.detach().float(), **self._gains.slopes(loss)}
+
+    def _agrees(self, slopes: dict[Any, torch.Tensor]) -> bool:
+        model, device = self._trainer.model, self._trainer.args.device
+        with self._trainer.accelerator.autocast() if hasattr(model, "_original_forward") else nullcontext():
+            tolerance = max(1e-4, 4 * rounding_of(backbones_of(model)[0], device))
+        return slopes.keys() == self._whole.keys() and all(
+            agree(slopes[k], v, tolerance) for k, v in self._whole.items()
+        )
+
+    def skips_logits(self) -> bool:
+        heads = language_heads(self._trainer.model)
+        try:
+            with warnings.catch_warnings(), without_logits(heads):
+                warnings.simplefilter("ignore")
+                return bool(heads) and self._agrees(self._slopes(self._batch)) and any(h.has_skipped for h in heads)
+        except Exception:
+            return False
+
+    def is_mean(self) -> bool:
+        """Whether uneven parts, weighted as `attach` weights batches, add up to the whole."""
+        if self._class_weights.seen or len(self._rows) < 3:
+            return False
+        total = self._items.count(self._batch)
+        summed: dict[Any, torch.Tensor] = {}
+        for rows in (self._rows[:1], self._rows[1::3], [row for i, row in enumerate(self._rows) if i and i % 3 != 1]):
+            batch = self._collated(rows)
+            if count := self._items.count(batch):
+                for key, slope in self._slopes(batch).items():
+                    summed[key] = summed.get(key, 0) + slope * (1 if self._items.sums else count / total)
+        return self._agrees(summed)
+
+
+class _Gains:
+    """Made-up weights on the backbones' outputs. Their gradient stands for the model's, at the cost of a head's.
+
+    The loss alone would not do: a fresh model has about the same on every row.
+    """
+
+    def __init__(self) -> None:
+        self._weights: dict[tuple[State, str, int], torch.Tensor] = {}
+        self._at_padding: dict[State, torch.Tensor] = {}
+        self._read: list[State] = []
+
+    def applied(self, backbone: State, output: Any, layout: Layout | None) -> Any:
+        def scaled(name: str, values: torch.Tensor) -> torch.Tensor:
+            if not values.is_floating_point() or "attentions" in name:
+                return values
+            ones = torch.ones(values.shape[-1], device=values.device, requires_grad=True)
+            values = values * self._weights.setdefault((backbone, name, len(ones)), ones).to(values.dtype)
+            if layout is None or values.ndim != 3:
+                return values
+            zero = self._at_padding.setdefault(backbone, torch.zeros((), device=values.device, requires_grad=True))
+            direction = torch.randn(values.shape[1:], generator=torch.Generator().manual_seed(0)).to(values)
+            return values.where(~layout.left_out.to(values.device)[..., None], values + zero * direction)
+
+        return mapped(output, scaled)
+
+    def slopes(self, loss: torch.Tensor) -> dict[Any, torch.Tensor]:
+        weights = self._weights | self._at_padding
+        found = torch.autograd.grad(loss, list(weights.values()), allow_unused=True)
+        slopes = {key: slope for key, slope in zip(weights, found, strict=True) if slope is not None}
+        self._read += [backbone for backbone in self._at_padding if slopes.pop(backbone, 0) != 0]
+        return slopes
+
+    def give_up_where_padding_is_read(self) -> None:
+        for backbone in self._read:
+            backbone.given_up = "the loss reads its outputs at padded places"
+            backbone.tell(f"{backbone.name} keeps its padding, because {backbone.given_up}. Mask them to unpad it.")
+
+
+class _ClassWeights(TorchFunctionMode):
+    """Sees torch's own class-weighted mean, whichever classes the trial's rows happen to have."""
+
+    seen = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (cross_entropy, nll_loss) and kwargs.get("weight") is not None:
+            self.seen |= kwargs.get("reduction") == "mean"
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def _preserved(owner: Any) -> Iterator[None]:
+    """Puts an object's attributes back afterwards, with the counters and lists of metrics that a loss keeps there."""
+    attributes = getattr(owner, "__dict__", {})
+    before = dict(attributes)
+    attributes.update({name: _own_copy(value) for name, value in before.items() if "dataset" not in name})
+    try:
+        yield
+    finally:
+        attributes.clear()
+        attributes.update(before)
+
+
+def _own_copy(value: Any) -> Any:
+    if isinstance(value, torch.Generator):
+        return value.clone_state()
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    if isinstance(value, dict):
+        copied = copy.copy(value)
+        for key, item in value.items():
+            copied[key] = _own_copy(item)
+        return copied
+    return copy.copy(value) if isinstance(value, (list, set)) else value
