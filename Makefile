@@ -15,7 +15,7 @@ demo: $(VENV)/.package
 
 test: $(VENV)/.tools $(TRANSFORMERS_4)/.installed
 	$(BIN)/pytest -q
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(TRANSFORMERS_4)/bin/python -m pytest -q -p timeout tests/trainer
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(TRANSFORMERS_4)/bin/python -m pytest -q -p timeout tests/models tests/trainer
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .

@@ -132,9 +132,10 @@ class _Gains:
             values = values * self._weights.setdefault((backbone, name, len(ones)), ones).to(values.dtype)
             if layout is None or values.ndim != 3:
                 return values
-            zero = self._at_padding.setdefault(backbone, torch.zeros((), device=values.device, requires_grad=True))
+            # Not zeros, where a square that reads them has no slope.
+            one = self._at_padding.setdefault(backbone, torch.ones((), device=values.device, requires_grad=True))
             direction = torch.randn(values.shape[1:], generator=torch.Generator().manual_seed(0)).to(values)
-            return values.where(~layout.left_out.to(values.device)[..., None], values + zero * direction)
+            return values.where(~layout.left_out.to(values.device)[..., None], one * direction)
 
         return mapped(output, scaled)
 

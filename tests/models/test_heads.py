@@ -16,7 +16,9 @@ CLASSES = torch.tensor([0, 1, 2, 2, 1, 2])
 
 def assert_same_and_less_work(stock, ours, batch, loss=own_loss):
     assert error_of(stock, ours, batch, loss) < 1e-5
-    computed = [sum(map(torch.Size.numel, map(torch.Size, passes_of(m, lambda m=m: loss(m, batch))))) for m in (ours, stock)]
+    computed = [
+        sum(map(torch.Size.numel, map(torch.Size, passes_of(m, lambda m=m: loss(m, batch))))) for m in (ours, stock)
+    ]
     assert computed[0] < 0.8 * computed[1]
 
 
@@ -78,7 +80,10 @@ def test_language_models(family, head, keep_logits):
         assert ours(**batch).logits is None
         assert torch.Size(projected).numel() <= labelled.sum() + 1
         assert ours.eval()(**batch).logits.shape == expected.shape
-        unlabelled = batch | {"labels": None, **({"decoder_input_ids": batch["labels"].abs() % 9} if "2" in head else {})}
+        unlabelled = batch | {
+            "labels": None,
+            **({"decoder_input_ids": batch["labels"].abs() % 9} if "2" in head else {}),
+        }
         assert ours.train()(**unlabelled).logits.shape == expected.shape
 
 
@@ -195,6 +200,12 @@ def test_question_answering_by_a_named_method_has_each_rows_loss_alone():
             return model(**batch).loss
         rows = [{name: batch[name][i : i + 1] for name in ("input_ids", *ANSWERS)} for i in range(5)]
         lengths = batch["attention_mask"].sum(1)
-        return sum(model(**row | {"input_ids": row["input_ids"][:, :n]}).loss for row, n in zip(rows, lengths, strict=False)) / 5
+        return (
+            sum(
+                model(**row | {"input_ids": row["input_ids"][:, :n]}).loss
+                for row, n in zip(rows, lengths, strict=False)
+            )
+            / 5
+        )
 
     assert error_of(stock, ours, batch_of(stock) | ANSWERS, loss) < 1e-5

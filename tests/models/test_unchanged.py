@@ -65,7 +65,9 @@ def test_a_pickle_opens_in_a_new_process(tmp_path):
     ours = fb.unpad(small("bert", "ForMaskedLM"))
     batch = with_labels(batch_of(ours, lengths=LENGTHS))
     torch.save((ours, batch), tmp_path / "saved.pt")
-    code = "import sys, torch; model, batch = torch.load(sys.argv[1], weights_only=False); print(model(**batch)[0].item())"
+    code = (
+        "import sys, torch; model, batch = torch.load(sys.argv[1], weights_only=False); print(model(**batch)[0].item())"
+    )
     assert float(run_python("-c", code, tmp_path / "saved.pt")) == pytest.approx(ours(**batch).loss.item(), rel=1e-5)
 
 

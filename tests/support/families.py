@@ -61,7 +61,8 @@ def own_loss(model, batch):
 
 def loss_on_real_tokens(model, batch):
     hidden = model(**batch)[0][batch["attention_mask"].bool()]
-    return (hidden - torch.randn(hidden.shape, generator=torch.Generator().manual_seed(1))).square().mean()
+    wanted = torch.randn(hidden.shape, generator=torch.Generator().manual_seed(1))
+    return (hidden - wanted.to(hidden.device)).square().mean()
 
 
 def gradient_of(model):

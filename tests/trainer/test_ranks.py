@@ -12,13 +12,6 @@ def two_ranks(tmp_path_factory):
     return run_on_two_ranks("trainer_runs.py", tmp_path_factory.mktemp("ranks"))
 
 
-@pytest.fixture(params=["1 rank", "2 ranks"])
-def results_of(request, tmp_path):
-    if request.param == "1 rank":
-        return lambda run, *case: [run(tmp_path, *case)]
-    return lambda run, *case: [rank[(run.__name__, *case)] for rank in request.getfixturevalue("two_ranks")]
-
-
 @pytest.mark.parametrize("case", runs.COVERAGE)
 def test_every_row_once_an_epoch_in_equal_steps(results_of, case):
     ranks, count = results_of(runs.coverage, case), runs.COVERAGE[case][0]

@@ -1,0 +1,173 @@
+"""Runs under strategy="unpadded" that tests make on one rank, and that torchrun makes on two by running this file."""
+
+import logging
+import os
+import sys
+import warnings
+from contextlib import contextmanager
+from pathlib import Path
+
+import datasets
+import torch
+import transformers
+from torch.nn.functional import cross_entropy, normalize
+from trainer_runs import RANKS, TASKS, VERSION_5, summed_loss, task_rows, tiny, trainer_of, weights_of
+
+import fastbatch as fb
+
+ROWS = 32
+
+
+def class_weighted(outputs, labels, num_items_in_batch):
+    return cross_entropy(outputs.logits, labels, weight=torch.tensor([1.0, 5.0, 0.2]))
+
+
+def class_weighted_by_hand(outputs, labels, num_items_in_batch):
+    weights = torch.tensor([1.0, 5.0, 0.2])[labels]
+    return (cross_entropy(outputs.logits, labels, reduction="none") * weights).sum() / weights.sum()
+
+
+def contrastive(outputs, labels, num_items_in_batch):
+    vectors, alike = normalize(outputs.logits), (labels == labels[:, None]).float()
+    return cross_entropy(vectors @ vectors.T * 5, alike / alike.sum(1, keepdim=True))
+
+
+def smoothed(outputs, labels, num_items_in_batch):
+    return cross_entropy(outputs.logits[:, :-1].mT, labels[:, 1:], label_smoothing=0.1)
+
+
+# name: (task, the user's loss, whether rows may move between ranks)
+LOSSES = {
+    "classification": ("classification", None, True),
+    "regression": ("regression", None, True),
+    "token classification": ("token classification", None, True),
+    "causal": ("causal", None, True),
+    "seq2seq": ("seq2seq", None, True),
+    "summed": ("classification", summed_loss, True),
+    "reads logits": ("causal", smoothed, True),
+    "class-weighted": ("classification", class_weighted, False),
+    "class-weighted by hand": ("classification", class_weighted_by_hand, False),
+    "contrastive": ("classification", contrastive, False),
+}
+
+
+@contextmanager
+def logged_lines():
+    lines, handler = [], logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logging.getLogger("fastbatch").addHandler(handler)
+    try:
+        yield lines
+    finally:
+        logging.getLogger("fastbatch").removeHandler(handler)
+
+
+def tokens_trained(model):
+    """A list that gets the tokens of each pass with gradients through the model's first linear layer."""
+    counts, layer = [], next(part for part in model.modules() if isinstance(part, torch.nn.Linear))
+    layer.register_forward_pre_hook(lambda _, args: counts.append(args[0].shape[:-1].numel() * torch.is_grad_enabled()))
+    return counts
+
+
+def update_of(trainer, weights=weights_of, **options):
+    """What training does to the weights, with the tokens that it computed and the lines that it logged."""
+    before = weights(trainer.model)
+    with logged_lines() as lines, warnings.catch_warnings():
+        warnings.filterwarnings("error", "fastbatch")
+        fb.attach(trainer, **options)
+        tokens = tokens_trained(trainer.model)
+        trainer.train()
+    return weights(trainer.model) - before, sum(tokens), lines
+
+
+def against_random(make_trainer, weights=weights_of):
+    (ours, tokens, lines), (theirs, padded, _) = (
+        update_of(make_trainer(), weights, strategy=strategy) for strategy in ("unpadded", "random")
+    )
+    return {"error": float((ours - theirs).norm() / theirs.norm()), "tokens": tokens, "padded": padded, "lines": lines}
+
+
+def update(folder, loss, accumulated):
+    task, function, _ = LOSSES[loss]
+    arguments = {
+        "extras": {"compute_loss_func": function},
+        "per_device_train_batch_size": 16 // RANKS // accumulated,
+        "gradient_accumulation_steps": accumulated,
+        "num_train_epochs": 1,
+        "learning_rate": 0.05,
+    }
+    return against_random(lambda: trainer_of(folder, TASKS[task](), task_rows(task, ROWS), **arguments))
+
+
+def checkpointed(folder):
+    arguments = {"gradient_checkpointing": True, "learning_rate": 0.05, "num_train_epochs": 1}
+    return against_random(lambda: trainer_of(folder, TASKS["causal"](), task_rows("causal", ROWS), **arguments))
+
+
+def resumed(folder):
+    """The weights of an unbroken run with dropout, and of one resumed inside its second epoch."""
+    # On two CPU ranks transformers 4 cannot load its own optimizer state, and then it saves no random state either.
+    whole = VERSION_5 or RANKS == 1
+    saving = {"save_strategy": "steps", "save_steps": 1, "save_only_model": not whole}
+
+    def run(checkpoint=None):
+        model = tiny("ForSequenceClassification", num_labels=3, hidden_dropout_prob=0.2 if whole else 0.0)
+        rows = task_rows("classification", 12 * RANKS)
+        trainer = trainer_of(folder / "resumed", model, rows, learning_rate=0.05, **{} if checkpoint else saving)
+        fb.attach(trainer, strategy="unpadded")
+        trainer.train(checkpoint)
+        trainer.accelerator.wait_for_everyone()
+        return weights_of(model)
+
+    return run(), run(str(folder / "resumed" / "checkpoint-4"))
+
+
+def predicted(folder, loss):
+    """predict() under "unpadded" and in the stock Trainer."""
+    task, function, _ = LOSSES[loss]
+    rows, results = datasets.Dataset.from_list(task_rows(task, 16)), []
+    for attached in (True, False):
+        model = TASKS[task]()
+        model.config.use_cache = False
+        # With this on, the stock Trainer multiplies a classifier's loss by the number of ranks.
+        arguments = {"per_device_eval_batch_size": 4, "average_tokens_across_devices": False}
+        trainer = trainer_of(folder, model, rows, extras={"compute_loss_func": function}, **arguments)
+        if attached:
+            fb.attach(trainer, strategy="unpadded")
+        results.append(trainer.predict(rows))
+    return results
+
+
+def whole_weights(model):
+    return torch.cat([getattr(w, "full_tensor", w.detach)().detach().flatten() for w in model.parameters()])
+
+
+def sharded(folder, task):
+    """FSDP2, which transformers 5 sets up as it loads a model."""
+    saved, kind = folder / task, type(model := TASKS[task]())
+    model.save_pretrained(saved)
+    torch.distributed.barrier()
+
+    def make_trainer():
+        model = kind.from_pretrained(saved, distributed_config=transformers.distributed.DistributedConfig(fsdp_size=2))
+        return trainer_of(folder, model, task_rows(task, ROWS), learning_rate=0.05, num_train_epochs=1)
+
+    return against_random(make_trainer, whole_weights)
+
+
+PREDICTIONS = ["classification", "contrastive"]
+SHARDED = ["causal", "classification"]
+RUNS = [
+    *((update, loss, accumulated) for loss in LOSSES for accumulated in (1, 2)),
+    (checkpointed,),
+    (resumed,),
+    *((predicted, loss) for loss in PREDICTIONS),
+    *((sharded, task) for task in SHARDED if VERSION_5),
+]
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    results = {(run.__name__, *case): run(folder, *case) for run, *case in RUNS}
+    torch.save(results, folder / f"rank{os.environ['RANK']}.pt")
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()

@@ -1,0 +1,64 @@
+"""strategy="unpadded" on one rank here, and on two real processes."""
+
+import numpy as np
+import pytest
+import torch
+import unpadded_runs as runs
+from processes import run_on_two_ranks
+from trainer_runs import VERSION_5, task_rows
+
+import fastbatch as fb
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    return run_on_two_ranks("unpadded_runs.py", tmp_path_factory.mktemp("ranks"))
+
+
+@pytest.mark.parametrize("accumulated", [1, 2])
+@pytest.mark.parametrize("loss", runs.LOSSES)
+def test_the_update_is_that_of_random_batches(results_of, loss, accumulated):
+    ranks = results_of(runs.update, loss, accumulated)
+    assert max(rank["error"] for rank in ranks) < 1e-5
+    if VERSION_5 and loss != "seq2seq":  # "groups" would not pay for such short rows.
+        assert sum(rank["tokens"] for rank in ranks) < 0.8 * sum(rank["padded"] for rank in ranks)
+
+
+@pytest.mark.parametrize("loss", runs.LOSSES)
+def test_rows_move_between_ranks_only_under_a_mean(two_ranks, loss):
+    first, second = (rank["update", loss, 1] for rank in two_ranks)
+    may_move = runs.LOSSES[loss][2]
+    (line,) = first["lines"]
+    assert ("ranks get like numbers of tokens" if may_move else "ranks keep their random batches") in line
+    assert second["lines"] == []
+    if VERSION_5 and loss != "seq2seq":
+        lengths = fb.lengths_of(task_rows("causal", runs.ROWS))
+        plan = fb.BatchSampler(lengths, 8, strategy="unpadded" if may_move else "random", seed=42, world_size=2).plan()
+        loads = [lengths[batch].sum() for batch in plan]
+        assert [first["tokens"], second["tokens"]] == [sum(loads[::2]), sum(loads[1::2])]
+
+
+def test_gradient_checkpointing(results_of):
+    assert max(rank["error"] for rank in results_of(runs.checkpointed)) < 1e-5
+
+
+def test_a_resumed_run_has_the_weights_of_an_unbroken_one(results_of):
+    for unbroken, resumed in results_of(runs.resumed):
+        assert torch.equal(resumed, unbroken)
+
+
+@pytest.mark.parametrize("loss", runs.PREDICTIONS)
+def test_predictions_and_their_loss_are_the_stock_trainers(results_of, loss):
+    for ours, stock in results_of(runs.predicted, loss):
+        np.testing.assert_allclose(ours.predictions, stock.predictions, atol=1e-5)
+        assert ours.label_ids.tolist() == stock.label_ids.tolist()
+        assert ours.metrics["test_loss"] == pytest.approx(stock.metrics["test_loss"], rel=1e-5)
+
+
+@pytest.mark.skipif(not VERSION_5, reason="transformers 4 cannot shard on a CPU")
+@pytest.mark.parametrize("task", runs.SHARDED)
+def test_fsdp2(two_ranks, task):
+    ranks = [rank["sharded", task] for rank in two_ranks]
+    assert max(rank["error"] for rank in ranks) < 1e-5
+    real = sum(len(row["input_ids"]) for row in task_rows(task, runs.ROWS))
+    assert real <= sum(rank["tokens"] for rank in ranks) < 1.05 * real
