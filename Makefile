@@ -3,7 +3,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet
 CORE_SOURCES := setup.py pyproject.toml $(wildcard csrc/* fastbatch/_core/*.pyx fastbatch/_core/*.px[di])
-# A second environment, which has transformers 4 and takes everything else from the first.
+# A second environment, which has transformers 4 and takes everything else from the first, but for `kernels`,
+# which needs a newer hub client than transformers 4 allows.
 TRANSFORMERS_4 := $(VENV)/transformers4
 PACKAGES := 'import sysconfig; print(sysconfig.get_path("purelib"))'
 SANITIZED := $(abspath build/sanitized)
@@ -65,6 +66,6 @@ $(VENV)/.tools: requirements-dev.txt $(VENV)/.package
 
 $(TRANSFORMERS_4)/.installed: $(VENV)/.tools
 	$(BIN)/python -m venv --clear --without-pip $(TRANSFORMERS_4)
-	echo "import site; site.addsitedir('$$($(BIN)/python -c $(PACKAGES))')" >"$$($(TRANSFORMERS_4)/bin/python -c $(PACKAGES))/main.pth"
+	echo "import site, sys; sys.modules['kernels'] = None; site.addsitedir('$$($(BIN)/python -c $(PACKAGES))')" >"$$($(TRANSFORMERS_4)/bin/python -c $(PACKAGES))/main.pth"
 	$(TRANSFORMERS_4)/bin/python -m pip install --quiet --no-warn-conflicts transformers==4.57.6 'datasets==4.4.*'
 	touch $@

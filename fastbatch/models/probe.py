@@ -57,10 +57,11 @@ def probe_like(backbone: Any, call: Call, both_sides: bool = True) -> Call:
         tokens["position_ids"] = torch.arange(width).to(given).view(-1, *[1] * (given.ndim - 2)).expand_as(given)
     if "input_ids" in tokens:
         ids, special = made_up_ids(backbone, mask.shape), _special_ids(backbone)[: width // 2]
-        # Some models count special tokens in a row: ESM its masks, RoBERTa its pads.
+        # Some models count special tokens in a row: ESM its masks, as a share of the row or of the batch's width,
+        # and RoBERTa its pads.
         ids[0, 1 : 1 + len(special)] = torch.tensor(special, dtype=ids.dtype)
         if (masked := getattr(backbone.config, "mask_token_id", None)) in special:
-            ids[0, width // 2 + 1 :] = masked
+            ids[0, width // 2 + 1 :] = ids[2, 1::2] = masked
         pad = getattr(backbone.config, "pad_token_id", None)
         tokens["input_ids"] = ids.where(mask, pad if pad in special else 0).to(call.inputs)
 

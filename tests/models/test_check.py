@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from families import (
+    LONG,
     VERSION_5,
     batch_of,
     error_of,
@@ -102,7 +103,7 @@ def test_a_model_is_checked_again_in_another_dtype_or_attention():
 @pytest.mark.parametrize("method", ["auto", "groups"])
 def test_a_first_call_without_gradients_does_not_spoil_training(mode, method):
     stock, ours = pair(small("bert", "ForSequenceClassification"), method=method)
-    batch = batch_of(stock) | {"labels": torch.arange(6) % 2}
+    batch = batch_of(stock, lengths=LONG) | {"labels": torch.arange(6) % 2}
     batch["token_type_ids"] = batch["input_ids"] % 2
     with mode():
         ours(**{name: value.clone() for name, value in batch.items()})
@@ -130,7 +131,7 @@ def test_a_module_that_pools_padded_places_keeps_them_from_its_first_step(pool):
 
 
 def test_a_head_on_the_first_column_keeps_only_padding_on_the_left():
-    stock, ours = pair(small("distilbert", "ForSequenceClassification"), method="groups")
+    stock, ours = pair(small("roberta", "ForSequenceClassification"), method="groups")
     right, left = (batch_of(stock, side) | {"labels": torch.arange(6) % 2} for side in ("right", "left"))
     assert error_of(stock, ours, right) < 1e-5
     assert error_of(stock, ours, left) == 0

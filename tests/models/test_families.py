@@ -1,8 +1,10 @@
 """Loss and gradient against the stock model's, family by family."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
-from families import VERSION_5, batch_of, error_of, loss_on_real_tokens, pair, passes_of, small, tokens_of
+from families import LONG, VERSION_5, batch_of, error_of, loss_on_real_tokens, pair, passes_of, small, tokens_of
 
 import fastbatch as fb
 
@@ -14,7 +16,6 @@ FLAT = (
     "qwen3_moe",
 )
 OTHERS = ("mpnet", "deberta-v2", "mobilebert", "bloom", "lfm2", "mamba", "t5", "falcon")
-LONG = (150, 9, 70, 12, 3, 31)
 
 
 def backbone(family, **options):
@@ -93,13 +94,21 @@ def test_other_inputs_follow_their_tokens(family, method):
     assert error_of(stock, ours, batch | {"position_ids": batch["position_ids"][:1]}, from_embeddings) < 1e-5
 
 
-def test_rows_that_hold_the_pad_id_or_a_mask_token():
-    """RoBERTa counts positions by the pad id, and ESM scales a row by its share of masks."""
-    for family, token in (("roberta", 1), ("esm", 3)):
-        stock, ours = pair(small(family, **{"token_dropout": True} if family == "esm" else {}))
-        batch = batch_of(stock, lengths=LONG)
-        batch["input_ids"][:3, 2:7] = token
-        assert error_of(stock, ours, batch, loss_on_real_tokens) < 1e-5
+def test_rows_that_hold_the_pad_id():
+    """RoBERTa counts positions by it."""
+    stock, ours = pair(small("roberta"))
+    batch = batch_of(stock, lengths=LONG)
+    batch["input_ids"][:3, 2:7] = stock.config.pad_token_id
+    assert error_of(stock, ours, batch, loss_on_real_tokens) < 1e-5
+
+
+def test_rows_that_hold_a_mask_token():
+    """ESM scales a row by its share of masks. In transformers 4 that is a share of the padded width."""
+    with nullcontext() if VERSION_5 else pytest.warns(UserWarning, match="EsmModel keeps its padding"):
+        stock, ours = pair(small("esm", token_dropout=True))
+    batch = batch_of(stock, lengths=LONG)
+    batch["input_ids"][:3, 2:7] = stock.config.mask_token_id
+    assert error_of(stock, ours, batch, loss_on_real_tokens) < 1e-5
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])

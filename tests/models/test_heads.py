@@ -1,9 +1,12 @@
 """Heads and losses, stock and the user's own, on an unpadded backbone."""
 
+from functools import partial
+
+import families
 import peft
 import pytest
 import torch
-from families import batch_of, error_of, own_loss, pair, passes_of, relative, small, tokens_of, with_labels
+from families import LONG, error_of, own_loss, pair, passes_of, relative, small, tokens_of, with_labels
 from torch.nn.functional import cross_entropy, normalize
 from torchcrf import CRF
 
@@ -11,6 +14,7 @@ import fastbatch as fb
 
 pytestmark = pytest.mark.filterwarnings("error:fastbatch")
 both_methods = pytest.mark.parametrize("method", ["auto", "groups"])
+batch_of = partial(families.batch_of, lengths=LONG)
 CLASSES = torch.tensor([0, 1, 2, 2, 1, 2])
 
 

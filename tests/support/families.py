@@ -9,6 +9,8 @@ import fastbatch as fb
 
 VERSION_5 = int(transformers.__version__.split(".")[0]) >= 5
 LENGTHS = (21, 4, 13, 2, 9, 13)
+# Uneven enough for "groups" to pay under "auto".
+LONG = (150, 9, 70, 12, 3, 31)
 _SIZES = {
     ("vocab_size",): 64,
     ("hidden_size", "embedding_size", "word_embed_proj_dim", "pooler_hidden_size"): 32,
