@@ -30,7 +30,7 @@ def attend_rows(
     """
     mask, compiling = attention_mask, torch.compiler.is_compiling()
     if not isinstance(mask, RowMask) or not query.shape[2] == key.shape[2] == mask.places.shape[0]:
-        raise Unsupported("it makes its own attention mask")
+        raise Unsupported("its attention is neither full nor a sliding window over its own tokens")
     line = mask.line
     for name, option in options.items():
         if isinstance(option, torch.Tensor) and name not in _KNOWN_TENSORS and name not in line.passed:
@@ -125,6 +125,10 @@ def _flash(
 
 class AttentionPatch(Patch):
     """Gradient checkpointing runs a layer again after the backbone has returned, and its config is as it was."""
+
+    def as_forward(self) -> object:
+        """torch.compile knows a method by its code but an object by its identity, and would compile each layer."""
+        return self.__call__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         config = self.module.config

@@ -69,7 +69,10 @@ class BackbonePatch(Patch):
     def _unpadded(self, arguments: dict[str, Any]) -> _Unpadded | None:
         state, told, config = self.state, directions.current(), self.module.config
         call, as_tuple = self._call_of(arguments, told)
-        if call is None or (call.options.get("use_cache") and not self.module.training):
+        if call is None:
+            self._note_unfit(arguments.get("attention_mask"), told)
+            return None
+        if call.options.get("use_cache") and not self.module.training and not told.frozen:
             return None
         # Before anything that depends on the batch: ranks that share weights must all make the check's passes.
         verdict = self._verdict(call, as_tuple)
@@ -87,6 +90,13 @@ class BackbonePatch(Patch):
             return None
         job = verdict.method.job(self.module, call.without_cache(verdict.cache), layout, next(iter(context_mask), None))
         return _Unpadded(job, layout, verdict, arguments, as_tuple)
+
+    def _note_unfit(self, mask: Any, told: directions.Directions) -> None:
+        """A user who passes a 4D mask knows it. One whose model turns a plain mask into others does not."""
+        if told.frozen:
+            self.state.latest = Verdict(None)
+        if told.fetched and mask is not None and getattr(mask, "ndim", None) != 2:
+            self.state.tell(f"{self.state.name} keeps its padding, because it is given ready-made attention masks.")
 
     def _call_of(self, arguments: dict[str, Any], told: directions.Directions) -> tuple[Call | None, bool]:
         config, changed = self.module.config, {}

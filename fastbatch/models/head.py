@@ -105,7 +105,7 @@ class TokenLabels(Head):
                 mask = labelling.implied_mask(labels, decoder_ids, getattr(module.config, "pad_token_id", None))
                 masks[1], implied = mask, (self.backbone, mask)
             if skips and decoder_ids is None:
-                arguments = arguments | {"decoder_input_ids": module.prepare_decoder_input_ids_from_labels(labels)}
+                arguments = arguments | {"decoder_input_ids": labelling.decoder_inputs(module, labels)}
         flat_masks = [mask for mask in masks if isinstance(mask, torch.Tensor) and mask.ndim == 2]
         labelled, *on_hosts = on_host(targets.ne(IGNORED_LABEL), *flat_masks)
         fetched = {id(mask): (mask, found) for mask, found in zip(flat_masks, on_hosts, strict=True)}

@@ -18,6 +18,14 @@ def targets_of(labels: torch.Tensor, shifts: bool) -> torch.Tensor:
     return pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL) if shifts else labels
 
 
+def decoder_inputs(model: Any, labels: torch.Tensor) -> torch.Tensor:
+    """M2M100 and Blenderbot have no method for it. The trial of the head shows whether the usual rule is theirs."""
+    if hasattr(model, "prepare_decoder_input_ids_from_labels"):
+        return torch.as_tensor(model.prepare_decoder_input_ids_from_labels(labels))
+    shifted = pad(labels[:, :-1], (1, 0), value=model.config.decoder_start_token_id)
+    return shifted.where(shifted != IGNORED_LABEL, model.config.pad_token_id)
+
+
 def implied_mask(labels: torch.Tensor, decoder_ids: torch.Tensor | None, pad_id: int | None) -> torch.Tensor:
     """A decoder's rows end at their last label, or at their last input if that is later."""
     used = labels.ne(IGNORED_LABEL)

@@ -86,8 +86,11 @@ class RowMask:
 
 
 @uncompiled
-def row_mask(mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> RowMask:
-    """transformers calls this to make each kind of mask. Its rule is what the stock attention would obey."""
+def row_mask(mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> RowMask | object:
+    """transformers calls this to make each kind of mask. Its rule is what the stock attention would obey.
+
+    A kind that is neither full nor a sliding window gives something that fails only if a layer uses it.
+    """
     line = LINE.get()
     window = local_size or 2
     # Past the line, where a rule that looks tokens up raises; and at a chunk's start, where chunks differ from windows.
@@ -97,13 +100,14 @@ def row_mask(mask_function: Callable[..., Any], local_size: int | None = None, *
     def sees(distance: int) -> bool:
         return bool(mask_function(zero, zero, query, torch.tensor(2 * far + distance)))
 
-    def reach(side: int) -> int:
+    def reach(side: int) -> int | None:
         if sees(side * far):
             return UNLIMITED
         if side > 0 and not sees(1):
             return 0
         if local_size and sees(side * (window - 1)) and not sees(side * (window + 1)):
             return window if sees(side * window) else window - 1
-        raise Unsupported("its attention is neither full nor a sliding window")
+        return None
 
-    return RowMask(line, Reach(reach(-1), reach(1)))
+    left, right = reach(-1), reach(1)
+    return object() if left is None or right is None else RowMask(line, Reach(left, right))

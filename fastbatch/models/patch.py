@@ -30,13 +30,17 @@ class Patch:
         self._install()
 
     def _install(self) -> None:
-        vars(self.module).update({"forward": self, _KEY: self, REPLICATE: partial(type(self).replica, self)})
+        self._forward = self.as_forward()
+        vars(self.module).update({"forward": self._forward, _KEY: self, REPLICATE: partial(type(self).replica, self)})
+
+    def as_forward(self) -> object:
+        return self
 
     def remove(self) -> None:
         """If another library has wrapped this patch since, it stays there and passes calls on."""
         self.active = False
         attributes = vars(self.module)
-        if attributes.get("forward") is self:
+        if attributes.get("forward") is self._forward:
             del attributes["forward"]
             if self._earlier is not None:
                 attributes["forward"] = self._earlier
@@ -49,7 +53,7 @@ class Patch:
         twin.module = module
         outermost = vars(self.module).get("forward")
         twin._install()
-        if outermost is not self:
+        if outermost is not self._forward:
             vars(twin.module)["forward"] = outermost
         return module
 

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from fastbatch.models.compiling import eagerly
+
 
 @contextmanager
 def traceless(model: nn.Module, device: torch.device, in_eval: Iterable[nn.Module] = ()) -> Iterator[None]:
@@ -21,7 +23,8 @@ def traceless(model: nn.Module, device: torch.device, in_eval: Iterable[nn.Modul
     for module in in_eval:
         module.training = False
     try:
-        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type), torch.no_grad():
+        devices = [] if device.type == "cpu" else [device]
+        with torch.random.fork_rng(devices, device_type=device.type), torch.no_grad(), eagerly():
             yield
     finally:
         torch.set_autocast_cache_enabled(caches_casts)

@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import nn
 
-from fastbatch.models.compiling import constant
-
 # nn.DataParallel calls this method of each module to copy it to a device.
 REPLICATE = "_replicate_for_data_parallel"
 # The property over it would also change a config's sub-configs.
 _IMPLEMENTATION = "_attn_implementation_internal"
 _LOCKS: dict[int, threading.RLock] = {}
+# torch.compile can look into a dict, and not through functools.cache.
+_EAGER: dict[type, Callable[..., Any]] = {}
 
 
 def attention_name(config: Any) -> str:
@@ -51,11 +51,11 @@ def looks_up_attention(module: nn.Module) -> bool:
     return hasattr(module, "config") and "ALL_ATTENTION_FUNCTIONS" in getattr(code, "co_names", ())
 
 
-@constant
 def eager_attention_of(kind: type[nn.Module]) -> Callable[..., Any]:
     """The plain attention function that stands beside each model, and knows its soft cap and sinks."""
-    found: Callable[..., Any] = inspect.unwrap(kind.forward).__globals__["eager_attention_forward"]
-    return found
+    if kind not in _EAGER:
+        _EAGER[kind] = inspect.unwrap(kind.forward).__globals__["eager_attention_forward"]
+    return _EAGER[kind]
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
+import transformers
 from families import (
     LONG,
     VERSION_5,
@@ -203,8 +204,6 @@ def test_bad_arguments():
 )
 def test_pretrained_models_pass_and_round_no_worse_than_stock(name, dtype, tokenizer_of):
     """Trained weights have outliers that fresh ones lack."""
-    import transformers
-
     exact = transformers.AutoModel.from_pretrained(name)
     exact = exact.get_encoder() if "t5" in name else exact
     stock, ours = pair(copy.deepcopy(exact).to(dtype))
@@ -216,3 +215,12 @@ def test_pretrained_models_pass_and_round_no_worse_than_stock(name, dtype, token
         assert tokens_of(ours, batch) < 0.5 * batch["input_ids"].numel()
     stock_error, error = (float((hidden - expected).norm() / expected.norm()) for hidden in found)
     assert error < max(1e-5, 1.5 * stock_error)
+
+
+def test_a_model_that_hands_its_backbone_ready_masks_is_named():
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(text_config=small("gemma3_text").config.to_dict(), vision_config=vision)
+    stock, ours = pair(transformers.Gemma3ForConditionalGeneration(config).train())
+    batch = with_labels(batch_of(stock.model.language_model, lengths=LONG))
+    with pytest.warns(UserWarning, match="Gemma3TextModel keeps its padding, because it is given ready-made"):
+        assert error_of(stock, ours, batch | {"token_type_ids": torch.zeros_like(batch["input_ids"])}) < 1e-5

@@ -13,9 +13,9 @@ pytestmark = pytest.mark.filterwarnings("error:fastbatch")
 FLAT = (
     *("bert", "distilbert", "roberta", "xlm-roberta", "electra", "albert", "modernbert", "esm", "gpt2", "gpt_neox"),
     *("opt", "llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "smollm3", "granite", "mixtral"),
-    "qwen3_moe",
+    *("qwen3_moe", "qwen2_moe"),
 )
-OTHERS = ("mpnet", "deberta-v2", "mobilebert", "bloom", "lfm2", "mamba", "t5", "falcon")
+OTHERS = ("mpnet", "deberta-v2", "mobilebert", "bloom", "lfm2", "mamba", "t5", "falcon", "llama4_text")
 
 
 def backbone(family, **options):

@@ -64,7 +64,7 @@ def test_multiple_choice(method):
 LANGUAGE_MODELS = [
     *((family, "ForMaskedLM") for family in ("bert", "distilbert", "roberta", "modernbert", "deberta-v2")),
     *((family, "ForCausalLM") for family in ("gpt2", "opt", "llama", "gemma2", "granite", "bloom", "mamba")),
-    *((family, "ForSeq2SeqLM") for family in ("t5", "bart")),
+    *((family, "ForSeq2SeqLM") for family in ("t5", "bart", "m2m_100")),
 ]
 
 

@@ -170,3 +170,15 @@ def test_on_cuda(family, dtype):
     ours = fb.unpad(copy.deepcopy(stock), method="flat")
     assert relative(gradient(ours, batch), gradient(stock, batch)) < 1e-4
     assert rounds_no_worse_than_stock(stock, ours, batch, dtype)
+
+
+@needs_version_5
+def test_varlen_under_compile_gets_the_real_tokens_alone(use_varlen):
+    calls = []
+    use_varlen(torch.compiler.disable(counting(plain_kernels.varlen_attn, calls)))
+    stock = small("mistral")
+    torch.compiler.reset()
+    ours = torch.compile(fb.unpad(copy.deepcopy(stock)), backend="eager")
+    for lengths in (LENGTHS, (50, 3, 8)):
+        assert rounds_no_worse_than_stock(stock, ours, batch_of(stock, lengths=lengths))
+        assert calls[-1] == sum(lengths)

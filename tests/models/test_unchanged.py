@@ -197,9 +197,11 @@ def test_autocast_rounds_no_worse_than_stock(family, head, method):
         assert is_unpadded(ours, batch)
 
 
-@pytest.mark.parametrize(("family", "head"), [("llama", "ForCausalLM"), ("bert", "ForMaskedLM")])
-def test_compile_does_not_compile_each_batch_anew(family, head, method):
-    stock, ours = pair(small(family, head), method=method, keep_logits=False)
+@pytest.mark.parametrize(
+    ("family", "head", "attention"), [("llama", "ForCausalLM", "eager"), ("bert", "ForMaskedLM", "sdpa")]
+)
+def test_compile_does_not_compile_each_batch_anew(family, head, attention, method):
+    stock, ours = pair(small(family, head, attention), method=method, keep_logits=False)
     graphs, counts = [], []
     torch.compiler.reset()
     compiled = torch.compile(ours, backend=lambda graph, _: graphs.append(graph) or graph.forward)
@@ -209,3 +211,21 @@ def test_compile_does_not_compile_each_batch_anew(family, head, method):
             assert error_of(stock, compiled, with_labels(batch_of(stock, lengths=lengths, seed=i))) < 1e-5
             counts.append(len(graphs))
     assert 0 < counts[6] == counts[-1]
+
+
+def test_layers_compiled_one_by_one_share_their_graphs_and_the_check_compiles_none():
+    stock, graphs = small("llama", "ForCausalLM", num_hidden_layers=12), []
+    ours = copy.deepcopy(stock)
+    torch.compiler.reset()
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    for layer in ours.model.layers:
+        layer.compile(backend=backend)
+    fb.unpad(ours)
+    assert not graphs
+    for i in range(5):
+        assert error_of(stock, ours, with_labels(batch_of(stock, lengths=(120 + i, 9, 4 + 3 * i)))) < 1e-5
+    assert 0 < len(graphs) <= 3

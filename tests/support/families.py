@@ -14,6 +14,7 @@ LONG = (150, 9, 70, 12, 3, 31)
 _SIZES = {
     ("vocab_size",): 64,
     ("hidden_size", "embedding_size", "word_embed_proj_dim", "pooler_hidden_size"): 32,
+    ("shared_expert_intermediate_size", "intermediate_size_mlp"): 24,
     ("intermediate_size", "d_ff", "ffn_dim", "hidden_dim", "encoder_ffn_dim", "decoder_ffn_dim"): 24,
     ("moe_intermediate_size", "intra_bottleneck_size", "ffn_hidden_size"): 16,
     ("head_dim", "d_kv"): 8,
@@ -21,7 +22,7 @@ _SIZES = {
     ("num_attention_heads", "decoder_attention_heads", "num_experts", "num_local_experts"): 4,
     ("num_experts_per_tok",): 2,
     ("max_position_embeddings",): 256,
-    ("sliding_window", "local_attention"): 6,
+    ("sliding_window", "local_attention", "attention_chunk_size"): 6,
     ("initializer_range", "init_std"): 0.1,
 }
 _SPECIAL = {

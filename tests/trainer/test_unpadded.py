@@ -206,6 +206,15 @@ def test_a_model_that_cannot_be_unpadded_trains_on_random_batches(tmp_path):
     assert lines == ["fastbatch: 30 rows in 8 batches; the model keeps its padding"]
 
 
+def test_the_line_claims_no_saving_for_batches_that_take_the_stock_path(tmp_path):
+    def collator(rows):
+        return {**fb.Collator(pad_token_id=0)(rows), "output_attentions": True}
+
+    with logged_lines() as lines:
+        fb.attach(classifier(tmp_path, collator=collator), strategy="unpadded")
+    assert lines == ["fastbatch: 24 rows in 3 batches; the model keeps its padding"]
+
+
 def test_a_loss_that_reads_padded_places_is_found_before_the_first_step(tmp_path):
     def careless(outputs, labels, num_items_in_batch):
         return outputs.logits.square().mean()
