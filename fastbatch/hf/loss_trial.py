@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from fastbatch.hf.loading import TrainerCollator
 from fastbatch.hf.models import LossItems, overridden
-from fastbatch.hf.trial_rows import trial_rows
+from fastbatch.hf.trial_rows import length_of, trial_rows
 from fastbatch.models import upstream
 from fastbatch.models.directions import Directions, directed
 from fastbatch.models.kinds import backbones_of, rounding_of
@@ -56,7 +56,8 @@ def try_loss(trainer: Any, compute_loss: Callable[..., Any]) -> Findings:
             rows, telling = trial_rows(trainer.train_dataset, trainer.args.train_batch_size)
             trial = _Trial(trainer, compute_loss, rows)
             found = Findings(skips_logits=trial.skips_logits())
-            return Findings(telling and trial.is_mean(), found.skips_logits)
+            with without_logits(language_heads(model) if found.skips_logits else []):
+                return Findings(trial.is_mean() and telling, found.skips_logits)
         except Exception:
             return found
 
@@ -67,10 +68,6 @@ class _Trial:
         self._collate = TrainerCollator(trainer, trainer.data_collator, rows_are_pruned=False)
         self._items = LossItems(trainer)
         self._gains = _Gains()
-        self._batch = self._collated(rows)
-        with _ClassWeights() as self._class_weights:
-            self._whole = self._slopes(self._batch)
-        self._gains.give_up_where_padding_is_read()
 
     def _collated(self, rows: list[Any]) -> Any:
         return self._trainer._prepare_inputs(self._collate([copy.copy(row) for row in rows]))
@@ -82,35 +79,45 @@ class _Trial:
             loss = self._compute_loss(self._trainer.model, copy.copy(batch), num_items_in_batch=count)
         return {"loss": loss.detach().float(), **self._gains.slopes(loss)}
 
-    def _agrees(self, slopes: dict[Any, torch.Tensor]) -> bool:
+    def _agree(self, found: dict[Any, torch.Tensor], expected: dict[Any, torch.Tensor]) -> bool:
         model, device = self._trainer.model, self._trainer.args.device
         with self._trainer.accelerator.autocast() if hasattr(model, "_original_forward") else nullcontext():
             tolerance = max(1e-4, 4 * rounding_of(backbones_of(model)[0], device))
-        return slopes.keys() == self._whole.keys() and all(
-            agree(slopes[k], v, tolerance) for k, v in self._whole.items()
-        )
+        return found.keys() == expected.keys() and all(agree(found[k], v, tolerance) for k, v in expected.items())
 
     def skips_logits(self) -> bool:
-        heads = language_heads(self._trainer.model)
+        """On the shortest rows: all logits of a whole batch may take more memory than training ever will."""
+        if not (heads := language_heads(self._trainer.model)):
+            return False
         try:
+            batch = self._collated(sorted(self._rows, key=length_of)[:2])
+            batch = batch if self._items.count(batch) else self._collated(self._rows)
+            expected, before = self._slopes(batch), [head.passes_without_logits for head in heads]
             with warnings.catch_warnings(), without_logits(heads):
                 warnings.simplefilter("ignore")
-                return bool(heads) and self._agrees(self._slopes(self._batch)) and any(h.has_skipped for h in heads)
+                found = self._slopes(batch)
+            return self._agree(found, expected) and before != [head.passes_without_logits for head in heads]
         except Exception:
             return False
 
     def is_mean(self) -> bool:
-        """Whether uneven parts, weighted as `attach` weights batches, add up to the whole."""
-        if self._class_weights.seen or len(self._rows) < 3:
+        """Whether uneven parts, weighted as `attach` weights batches, add up to the whole.
+
+        A backbone whose padded places the loss turns out to read keeps its padding from here on.
+        """
+        batch = self._collated(self._rows)
+        with _ClassWeights() as class_weights:
+            whole, total = self._slopes(batch), self._items.count(batch)
+        self._gains.give_up_where_padding_is_read()
+        if class_weights.seen or len(self._rows) < 3:
             return False
-        total = self._items.count(self._batch)
         summed: dict[Any, torch.Tensor] = {}
         for rows in (self._rows[:1], self._rows[1::3], [row for i, row in enumerate(self._rows) if i and i % 3 != 1]):
             batch = self._collated(rows)
             if count := self._items.count(batch):
                 for key, slope in self._slopes(batch).items():
                     summed[key] = summed.get(key, 0) + slope * (1 if self._items.sums else count / total)
-        return self._agrees(summed)
+        return self._agree(summed, whole)
 
 
 class _Gains:

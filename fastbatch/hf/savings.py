@@ -11,7 +11,6 @@ from fastbatch._core.arguments import Int32s, Int64s, round_up
 from fastbatch.collators.padding import Collator
 from fastbatch.data.table import Table, as_table
 from fastbatch.models.backbone import BackbonePatch
-from fastbatch.models.methods import Method
 
 _SAMPLED_ROWS, _BLOCK_ROWS = 64, 256
 
@@ -34,13 +33,12 @@ def real_lengths(data: Any, column: str, lengths: Int64s) -> Int64s:
 
 
 def saved_share(
-    backbone: BackbonePatch, method: Method, device: torch.device, batches: list[tuple[Int32s, int]], multiple: int
+    backbone: BackbonePatch, device: torch.device, batches: list[tuple[Int32s, int]], multiple: int
 ) -> float:
     """Of the padded batches' tokens. Each batch is its rows' real lengths and its width before rounding."""
     padded = computed = 0
     for lengths, width in batches:
         mask = np.arange(round_up(width, multiple)) < lengths[:, None]
-        layout = backbone.layout_for(method, mask, device) if mask.size else None
         padded += mask.size
-        computed += mask.size if layout is None else method.computed(layout)
+        computed += backbone.tokens_computed(mask, device)
     return 1 - computed / padded if padded else 0.0

@@ -27,7 +27,7 @@ def trial_rows(dataset: Any, batch_size: int) -> tuple[list[Any], bool]:
     pool = list(read(numbers)) if read else [dataset[number] for number in numbers]
     count = min(max(batch_size, _FEWEST), _MOST)
     if batch_size < count:  # More rows than a batch must not need more memory than one.
-        pool = sorted(pool, key=_length_of)[: max(len(pool) // 2, count)][::-1]
+        pool = sorted(pool, key=length_of)[: max(len(pool) // 2, count)][::-1]
 
     labels = [_labels_of(row) for row in pool]
     frequency = Counter(label for own in labels for label in own)
@@ -42,7 +42,7 @@ def trial_rows(dataset: Any, batch_size: int) -> tuple[list[Any], bool]:
     return [pool[row] for row in [*chosen, *others][:count]], len(frequency) != 1
 
 
-def _length_of(row: Any) -> int:
+def length_of(row: Any) -> int:
     return len(row.get("input_ids", ())) if isinstance(row, Mapping) else 0
 
 

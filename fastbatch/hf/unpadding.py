@@ -46,6 +46,7 @@ class Unpadding(TrainerCallback):
         self._planner: BatchPlanner | None = None
         self._found = Findings()
         self._undo_for: Any = None
+        self._settled_for: tuple[Any, ...] = ()
         self._line = ""
 
     @property
@@ -80,9 +81,19 @@ class Unpadding(TrainerCallback):
             unpad(self._undo_for, method="off")
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        """The model and the loss may have changed since `attach`."""
+        """The model and the loss may have changed since `attach`. Several ranks always try the loss again."""
         self._unpad()
-        self._settle()
+        if self._trainer.args.world_size > 1 or self._settled_for != self._subjects():
+            self._settle()
+
+    def _loss(self) -> Callable[..., Any]:
+        own: Callable[..., Any] = self._trainer.compute_loss
+        return self._stock_loss if own == self._compute_loss else own
+
+    def _subjects(self) -> tuple[Any, ...]:
+        trainer = self._trainer
+        patches = patches_in(trainer.model, BackbonePatch)
+        return self._loss(), trainer.compute_loss_func, trainer.data_collator, patches, self._planner
 
     def _unpad(self) -> None:
         model = self._trainer.model
@@ -96,12 +107,9 @@ class Unpadding(TrainerCallback):
         trainer, backbones = self._trainer, patches_in(self._trainer.model, BackbonePatch)
         found = Findings()
         if backbones and self._can_try():
-            own_loss = trainer.compute_loss
-            everyones = gather_object(
-                [try_loss(trainer, self._stock_loss if own_loss == self._compute_loss else own_loss)]
-            )
+            everyones = gather_object([try_loss(trainer, self._loss())])
             found = Findings(all(one.is_mean for one in everyones), all(one.skips_logits for one in everyones))
-        self._found = found
+        self._found, self._settled_for = found, self._subjects()
         if self._planner is not None:
             self._planner.balances = found.is_mean
         line = self._described(backbones)
@@ -136,7 +144,7 @@ class Unpadding(TrainerCallback):
             parts.append("the model is checked at its first step" if unchecked else "the model keeps its padding")
         else:
             names = " and ".join(dict.fromkeys(f'"{method.name}"' for _, method in served))
-            parts.append(f"unpadded by {names}{self._saving(*served[0])}")
+            parts.append(f"unpadded by {names}{self._saving(served[0][0])}")
         if self._found.skips_logits:
             parts.append("logits only where there is a label")
         if self._planner is not None and self._planner.world_size > 1:
@@ -147,13 +155,13 @@ class Unpadding(TrainerCallback):
             )
         return "; ".join(parts)
 
-    def _saving(self, backbone: BackbonePatch, method: Any) -> str:
+    def _saving(self, backbone: BackbonePatch) -> str:
         if self._planner is None:
             return ""
         trainer, planner, collator = self._trainer, self._planner, self._trainer.data_collator
         plan, least = planner.plan(0), planning.fixed_width(collator)
         stored = planner.sizes if planner.stored_lengths is None else planner.stored_lengths
         batches = [(planner.sizes[rows], max(int(stored[rows].max()), least)) for rows in plan[:_COUNTED_BATCHES]]
-        share = saved_share(backbone, method, trainer.args.device, batches, planner.options["pad_to_multiple_of"] or 1)
+        share = saved_share(backbone, trainer.args.device, batches, planner.options["pad_to_multiple_of"] or 1)
         scope = f" in the first {_COUNTED_BATCHES:,} batches" if len(plan) > _COUNTED_BATCHES else ""
         return f", which saves {share:.1%} of the input tokens{scope}"

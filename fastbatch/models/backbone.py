@@ -82,7 +82,7 @@ class BackbonePatch(Patch):
         wanted = [call.mask, *(value for name, value in call.context.items() if name.endswith("mask"))]
         fetched = [told.fetched[id(mask)][1] for mask in wanted if id(mask) in told.fetched]
         mask, *context_mask = fetched if len(fetched) == len(wanted) else on_host(*wanted)
-        layout = self.layout_for(verdict.method, mask, call.inputs.device)
+        layout = self._layout_for(verdict.method, mask, call.inputs.device)
         if layout is None or not all(permit(state, layout) for permit in told.permits):
             return None
         if layout.width > steady_width(config) and (verdict.method.name != "flat" or not mask[:, -1].any()):
@@ -108,7 +108,13 @@ class BackbonePatch(Patch):
         as_tuple = not (getattr(config, "return_dict", True) if as_dict is None else as_dict)
         return call_of(arguments | changed | ({"return_dict": True} if as_tuple else {})), as_tuple
 
-    def layout_for(self, method: Method, mask: HostMask, device: torch.device) -> Layout | None:
+    def tokens_computed(self, mask: HostMask, device: torch.device) -> int:
+        """For a batch with this mask, by the method that was chosen last."""
+        method = self.state.method
+        layout = self._layout_for(method, mask, device) if method is not None and mask.size else None
+        return mask.size if method is None or layout is None else method.computed(layout)
+
+    def _layout_for(self, method: Method, mask: HostMask, device: torch.device) -> Layout | None:
         """None for a batch that is left as it is."""
         by_name = self.state.wanted != "auto"
         layout = method.layout(mask, device, eager_to_cut=by_name)

@@ -25,7 +25,7 @@ def constant(function: Function) -> Function:
 
 def eagerly() -> AbstractContextManager[Any]:
     """Also for layers that were compiled one by one. A trial's shapes would use up their recompilations."""
-    return torch.compiler.set_stance("force_eager")
+    return cast(AbstractContextManager[Any], torch.compiler.set_stance("force_eager"))
 
 
 def is_recording() -> bool:

@@ -82,10 +82,7 @@ class TokenLabels(Head):
         self.keep_logits = True
         # For each kind of call, whether the head gives its stock loss from the labelled places alone.
         self._can_skip: dict[frozenset[str], bool] = {}
-
-    @property
-    def has_skipped(self) -> bool:
-        return any(self._can_skip.values())
+        self.passes_without_logits = 0
 
     def steer(self, module: Any, stock: Callable[..., Any], arguments: dict[str, Any]) -> Steering:
         shifted = arguments.get("shift_labels")
@@ -93,7 +90,9 @@ class TokenLabels(Head):
         if not isinstance(labels, torch.Tensor) or labels.ndim != 2 or labels.is_floating_point() or not labels.numel():
             return Steering(arguments, Directions())
         skips = self.has_vocabulary and not self.keep_logits and module.training and shifted is None
-        return self._steer(module, arguments, labels, skips and self._passes_trial(module, stock, arguments, labels))
+        skips = skips and self._passes_trial(module, stock, arguments, labels)
+        self.passes_without_logits += skips
+        return self._steer(module, arguments, labels, skips)
 
     def _steer(self, module: Any, arguments: dict[str, Any], labels: torch.Tensor, skips: bool) -> Steering:
         targets = labelling.targets_of(labels, self._shifts and arguments.get("shift_labels") is None)

@@ -94,7 +94,7 @@ class Flat(Method):
 
     def layout(self, mask: HostMask, device: torch.device, eager_to_cut: bool) -> Layout:
         # In pairs of tokens. Each group is one call of SDPA, where no variable-length kernel serves.
-        return Layout(mask, self.margin, Costs(4e3 if device.type == "cpu" else 1e6, 32, 1), device)
+        return Layout(mask, self.margin, Costs(8e3 if device.type == "cpu" else 1e6, 32, 1), device)
 
     def computed(self, layout: Layout) -> int:
         return layout.tokens
@@ -144,7 +144,7 @@ class Groups(Method):
 
     def layout(self, mask: HostMask, device: torch.device, eager_to_cut: bool) -> Layout:
         # In tokens: each pass reads all weights, and writes all their gradients.
-        cost = 100 if device.type == "cpu" else 2000
+        cost = 64 if device.type == "cpu" else 2000
         return Layout(mask, self.margin, Costs(min(cost, mask.size / 8) if eager_to_cut else cost, 1, 5e-4), device)
 
     def computed(self, layout: Layout) -> int:

@@ -87,6 +87,26 @@ def test_logits_are_back_for_predictions_and_after_training(tmp_path):
     assert trainer.model.train()(**fb.Collator(pad_token_id=0)(rows)).logits.shape == (24, 120, 60)
 
 
+def test_the_trial_is_made_once_and_never_computes_a_whole_batchs_logits(tmp_path):
+    trainer = trainer_of(tmp_path, TASKS["causal"](), skewed_rows("causal"), **ARGUMENTS | {"max_steps": 1})
+    places = []
+    trainer.model.lm_head.register_forward_pre_hook(lambda _, args: places.append(args[0].shape[:-1].numel()))
+    fb.attach(trainer, strategy="unpadded")
+    assert max(places) < 4 * 120
+    places.clear()
+    trainer.train()
+    assert len(places) == 1
+
+
+def test_a_loss_that_is_set_after_attach_is_tried_too(tmp_path):
+    trainer = trainer_of(tmp_path, TASKS["causal"](), skewed_rows("causal"), **ARGUMENTS)
+    with logged_lines() as lines:
+        fb.attach(trainer, strategy="unpadded")
+        trainer.compute_loss_func = smoothed
+        trainer.train()
+    assert ["logits only" in line for line in lines] == [True, False]
+
+
 class ReadsLogitsLater(transformers.Trainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         output = model(**inputs)
