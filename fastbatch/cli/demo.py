@@ -1,4 +1,4 @@
-"""fastbatch demo: the same fine-tuning with three ways to batch."""
+"""fastbatch demo: the same fine-tuning with four ways to treat the padding."""
 
 import argparse
 from pathlib import Path
@@ -39,6 +39,7 @@ def run(options: argparse.Namespace) -> None:
         (f"fixed padding to {max_length}", True, "random"),
         ("dynamic padding", False, "random"),
         ("dynamic, uniform lengths", False, "uniform"),
+        ("dynamic, unpadded", False, "unpadded"),
     ):
         print(f"\n{name}", flush=True)
         results[name] = comparison.run(fixed, strategy)

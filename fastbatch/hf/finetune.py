@@ -14,6 +14,8 @@ from fastbatch.collators.padding import Collator
 from fastbatch.data.table import Table
 from fastbatch.hf.attach import attach
 from fastbatch.hf.tokenizing import named_tokenizer, untruncated_lengths, word_tokenizer
+from fastbatch.models.backbone import BackbonePatch
+from fastbatch.models.patch import patches_in
 
 
 @dataclass(frozen=True)
@@ -74,18 +76,25 @@ class Comparison:
             )
             trainer.remove_callback(transformers.PrinterCallback)
             trainer.add_callback(_Progress())
-            attach(trainer, strategy=strategy)
-            masks = [batch["attention_mask"] for batch in trainer.get_train_dataloader()]
-            padding = 1 - sum(int(mask.sum()) for mask in masks) / sum(mask.numel() for mask in masks)
             start = time.perf_counter()
+            attach(trainer, strategy=strategy)
             trainer.train()
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
             seconds = time.perf_counter() - start
+            padding = _padding_computed(trainer)
             held_out: Any = self._held_out
             scored = trainer.predict(held_out)
         logits = scored.predictions[0] if isinstance(scored.predictions, tuple) else scored.predictions
         return Result(seconds, padding, float(np.mean(logits.argmax(-1) == scored.label_ids)))
+
+
+def _padding_computed(trainer: Any) -> float:
+    """Its share of the tokens that go through the model in an epoch."""
+    masks = [batch["attention_mask"].bool().numpy() for batch in trainer.get_train_dataloader()]
+    unpadded = next(iter(patches_in(trainer.model, BackbonePatch)), None)
+    computed = (unpadded.tokens_computed(mask, trainer.args.device) if unpadded else mask.size for mask in masks)
+    return float(1 - sum(mask.sum() for mask in masks) / sum(computed))
 
 
 def _classifier(name: str | None, tokenizer: Any, classes: int, max_length: int) -> Any:

@@ -109,7 +109,7 @@ def test_the_default_demo_has_text_to_learn_from():
     assert len(set(labels)) > 5
 
 
-def test_the_demo_trains_three_ways(tmp_path, capsys):
+def test_the_demo_trains_four_ways(tmp_path, capsys):
     lines = [f"{'good' if i % 2 else 'bad'},{'so ' * (i % 23)},{i % 2}" for i in range(300)]
     (tmp_path / "a.csv").write_text("\n".join(["a,b,Kind", *lines]))
     assert (
@@ -130,9 +130,10 @@ def test_the_demo_trains_three_ways(tmp_path, capsys):
         )
         == 0
     )
-    table = [line.replace("%", "").split()[-2:] for line in capsys.readouterr().out.splitlines()[-4:-1]]
+    table = [line.replace("%", "").split()[-2:] for line in capsys.readouterr().out.splitlines()[-5:-1]]
     padding, accuracy = np.array(table, float).T
     assert padding[0] > padding[1] > 2 * padding[2]
+    assert padding[3] == 0
     assert accuracy.min() > 90
     assert main(["demo", str(tmp_path / "a.csv"), "--text", "a"]) == 1
     assert "no column 'label'" in capsys.readouterr().err
