@@ -1,5 +1,8 @@
 """Ends a run with one table: each ratio or figure beside its target."""
 
+import time
+from itertools import product
+
 import pytest
 from sets import DATA
 from targets import FIGURES, RATIOS
@@ -24,6 +27,25 @@ def timed(benchmark):
         seconds = benchmark.stats.stats.min / per
         BEST_SECONDS[race, contender] = min(seconds, BEST_SECONDS.get((race, contender), seconds))
         return output
+
+    return run
+
+
+@pytest.fixture
+def raced():
+    """Times contenders in turn, on each of `parts` pieces of work. A time is the mean of the parts' best rounds.
+
+    A contender takes a part's number, and makes the work to be timed.
+    """
+
+    def run(race, contenders, rounds, parts=1):
+        best = {contender: [float("inf")] * parts for contender in contenders}
+        for _, part, (contender, prepare) in product(range(rounds), range(parts), contenders.items()):
+            work = prepare(part)
+            start = time.perf_counter()
+            work()
+            best[contender][part] = min(best[contender][part], time.perf_counter() - start)
+        BEST_SECONDS.update({(race, contender): sum(seconds) / parts for contender, seconds in best.items()})
 
     return run
 
@@ -58,7 +80,7 @@ def pytest_terminal_summary(terminalreporter):
     for (race, contender), theirs in BEST_SECONDS.items():
         ours = BEST_SECONDS.get((race, "fastbatch"))
         if contender != "fastbatch" and ours:
-            target = RATIOS.get((race.partition(":")[0], contender))
+            target = RATIOS.get((race, contender), RATIOS.get((race.partition(":")[0], contender)))
             is_limit = target is not None and target[0] == "≤"
             ratio = ours / theirs if is_limit else theirs / ours
             shown = (

@@ -12,6 +12,8 @@ from sets import read_rows
 transformers.logging.set_verbosity_error()
 disable_progress_bars()
 
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
 
 def renumbered(rows: list[list[int]]) -> tuple[list[list[int]], int]:
     """Ids from 1 up, without gaps: a small model would spend its steps updating embeddings that are never used."""
@@ -41,6 +43,17 @@ def bert(vocabulary: int, labels: int, layers: int, width: int, seed: int = 0) -
         attention_probs_dropout_prob=0.0,
     )
     return transformers.BertForSequenceClassification(config)
+
+
+def minilm(labels: int = 2, **changes: Any) -> Any:
+    transformers.set_seed(0)
+    return transformers.AutoModelForSequenceClassification.from_pretrained(MINILM, num_labels=labels, **changes)
+
+
+def small_llama(vocabulary: int = 8000) -> Any:
+    transformers.set_seed(0)
+    sizes = {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 4, "num_attention_heads": 4}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=vocabulary, pad_token_id=0, **sizes))
 
 
 def quiet_trainer(model: Any, data: Dataset, collator: Any, **arguments: Any) -> transformers.Trainer:

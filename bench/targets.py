@@ -21,11 +21,18 @@ RATIOS = {
     ("batch from a loaded table", "one in memory"): ("≤", 1.2),
     ("predict on QNLI", "stock Trainer"): ("≥", 1.5),
     ("train on QNLI, split", "random"): ("≥", 1.5),
+    ("flat", "no padding"): ("≤", 1.10),
+    ("flat: IMDb, 16", "no padding"): ("≤", 1.15),
+    ("groups", "no padding"): ("≤", 1.35),
+    ("train MiniLM on Banking77, 32", "stock Trainer"): ("≥", 2.5),
+    ("train MiniLM on Banking77, 32", '"uniform"'): ("≤", 1.15),
+    ("train MiniLM on Banking77, 8", "stock Trainer"): ("≥", 1),
 }
 
 FIGURES = {
     ("plan 16.3M rows", "bytes a row at the peak"): ("≤", 24),
     ("idle time at 8 ranks", "%, fastbatch"): ("≤", 3),
+    ("idle time at 8 ranks, unpadded", "%, fastbatch"): ("≤", 3),
     ("mixture of 60M and 100k rows", "MB added"): ("≤", 100),
     ("load 1 GB", "MB of private memory added"): ("≤", 50),
 }

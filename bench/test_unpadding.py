@@ -1,0 +1,85 @@
+"""Forward and backward of an unpadded model, on CUDA where there is one."""
+
+import copy
+import json
+from functools import partial
+
+import numpy as np
+import pytest
+import sets
+import torch
+from memory import peak_tensor_bytes
+from models import minilm, small_llama, wait_for_device
+
+import fastbatch as fb
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+# name: (model, lengths, batch size, batches)
+CASES = {
+    "QNLI, 32": (partial(minilm, num_hidden_layers=3, **NO_DROPOUT), "QNLI", 32, 4),
+    "Banking77, 64": (partial(minilm, num_hidden_layers=3, **NO_DROPOUT), "Banking77", 64, 4),
+    "IMDb, 16": (partial(minilm, num_hidden_layers=3, **NO_DROPOUT), "IMDb", 16, 3),
+    "Banking77, 8, six layers": (partial(minilm, **NO_DROPOUT), "Banking77", 8, 12),
+    "Llama on Dolly, 8": (small_llama, "Dolly", 8, 4),
+}
+
+
+def batch_of(lengths, causal):
+    generator = np.random.default_rng(0)
+    rows = [{"input_ids": generator.integers(1000, 8000, length)} for length in lengths]
+    if causal:
+        return fb.CausalLMCollator(pad_token_id=0)(rows).to(DEVICE)
+    return fb.Collator(pad_token_id=0)([row | {"labels": i % 2} for i, row in enumerate(rows)]).to(DEVICE)
+
+
+def step(model, batch):
+    model.zero_grad()
+    model(**batch).loss.backward()
+    wait_for_device()
+
+
+def stepping(model, batches, part):
+    model.zero_grad()
+    return partial(step, model, batches[part])
+
+
+def gradient_of(model, batch):
+    step(model, batch)
+    return torch.cat([weight.grad.flatten() for weight in model.parameters()])
+
+
+@pytest.mark.parametrize(
+    ("method", "case"), [("flat", case) for case in CASES] + [("groups", case) for case in CASES if "Llama" not in case]
+)
+def test_forward_and_backward(raced, note, method, case):
+    """The peer "no padding" is the stock model on as many rows, each of the batch's mean length."""
+    make, name, size, count = CASES[case]
+    stock, causal = make().to(DEVICE).train(), name == "Dolly"
+    ours = fb.unpad(copy.deepcopy(stock), method=method, keep_logits=not causal)
+    lengths = np.random.default_rng(0).choice(sets.token_lengths(name), (count, size), replace=False)
+    padded = [batch_of(row, causal) for row in lengths]
+    even = [batch_of([round(row.mean())] * size, causal) for row in lengths]
+    expected = gradient_of(stock, padded[0])
+    assert (gradient_of(ours, padded[0]) - expected).norm() <= 1e-5 * expected.norm()
+
+    race = f"{method}: {case}"
+    work = {"fastbatch": (ours, padded), "no padding": (stock, even), "padded": (stock, padded)}
+    raced(race, {name: partial(stepping, *own) for name, own in work.items()}, rounds=6, parts=count)
+    note(race, "% padding", 100 * (1 - lengths.sum() / (lengths.max(axis=1).sum() * size)))
+    for contender in ("fastbatch", "padded"):
+        peak = max(peak_tensor_bytes(stepping(*work[contender], part)) for part in range(count))
+        note(race, f"MB at the peak, {contender}", round(peak / 1e6))
+
+
+@pytest.mark.parametrize("name", ["QNLI", "OpenChat"])
+def test_idle_time(note, name):
+    """1 - mean / max of the ranks' real tokens, averaged over steps."""
+    chats = sets.DATA / "lengths" / "openchat_v1_lengths.json"
+    lengths = sets.token_lengths(name) if name == "QNLI" else np.array(json.loads(chats.read_text()))
+    for method, strategy in (("fastbatch", "unpadded"), ("random", "random")):
+        plan = fb.BatchSampler(lengths, 16, strategy=strategy, world_size=8).plan()
+        assert sorted(plan.indices) == list(range(len(lengths)))
+        loads = np.reshape([lengths[batch].sum() for batch in plan], (-1, 8))
+        idle = 100 * np.mean(1 - loads.mean(axis=1) / loads.max(axis=1))
+        note(f"idle time at 8 ranks, unpadded: {name}", f"%, {method}", idle)
