@@ -43,3 +43,14 @@ def run_on_two_ranks(script, folder):
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     run_python(*launch, SUPPORT / script, folder, env={"OMP_NUM_THREADS": "1"})
     return [torch.load(folder / f"rank{rank}.pt", weights_only=False) for rank in range(2)]
+
+
+def run_as_rank(runs):
+    """The other side of `run_on_two_ranks`. Each run is a function of the folder, and its further arguments."""
+    import torch
+
+    folder = Path(sys.argv[1])
+    results = {(run.__name__, *case): run(folder, *case) for run, *case in runs}
+    torch.save(results, folder / f"rank{os.environ['RANK']}.pt")
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()

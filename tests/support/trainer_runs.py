@@ -1,13 +1,12 @@
 """Runs through Trainer that tests make on one rank, and that torchrun makes on two by running this file."""
 
 import os
-import sys
-from pathlib import Path
 
 import datasets
 import numpy as np
 import torch
 import transformers
+from processes import run_as_rank
 from toys import Recorder, Stream, named_rows
 
 import fastbatch as fb
@@ -277,8 +276,4 @@ RUNS = [
 ]
 
 if __name__ == "__main__":
-    folder = Path(sys.argv[1])
-    results = {(run.__name__, *case): run(folder, *case) for run, *case in RUNS}
-    torch.save(results, folder / f"rank{os.environ['RANK']}.pt")
-    torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
+    run_as_rank(RUNS)

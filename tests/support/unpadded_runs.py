@@ -1,15 +1,15 @@
 """Runs under strategy="unpadded" that tests make on one rank, and that torchrun makes on two by running this file."""
 
 import logging
-import os
-import sys
 import warnings
 from contextlib import contextmanager
-from pathlib import Path
+from functools import partial
 
 import datasets
 import torch
 import transformers
+from processes import run_as_rank
+from torch.distributed.fsdp import fully_shard
 from torch.nn.functional import cross_entropy, normalize
 from trainer_runs import RANKS, TASKS, VERSION_5, summed_loss, task_rows, tiny, trainer_of, weights_of
 
@@ -155,19 +155,41 @@ def sharded(folder, task):
     return against_random(make_trainer, whole_weights)
 
 
+def sharded_by_hand(folder, family, order):
+    """A loop of the user's, in which only rank 0 has padding: the gradient's error, the tokens and the warnings."""
+    rank, gradients, make = torch.distributed.get_rank(), [], partial(tiny, "ForCausalLM", family, "eager")
+    rows = [{"input_ids": list(range(3, 3 + length))} for length in ([50, 3, 4, 5, 6, 7], [9, 9])[rank]]
+    batch = fb.CausalLMCollator(pad_token_id=0)(rows)
+
+    def shard(model):
+        for part in [*next(m for m in model.modules() if isinstance(m, torch.nn.ModuleList)), model]:
+            fully_shard(part, mesh=torch.distributed.init_device_mesh("cpu", (2,)))
+
+    unpad = partial(fb.unpad, keep_logits=False)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for changes in ([shard], [unpad, shard] if order == "unpadded first" else [shard, unpad]):
+            model = make()
+            for change in changes:
+                change(model)
+            tokens = tokens_trained(model)
+            model(**batch).loss.backward()
+            gradients.append(torch.cat([weight.grad.full_tensor().flatten() for weight in model.parameters()]))
+    error = float((gradients[1] - gradients[0]).norm() / gradients[0].norm())
+    return error, sum(tokens), [str(warning.message) for warning in caught if "fastbatch" in str(warning.message)]
+
+
+ORDERS = ["unpadded first", "sharded first"]
 PREDICTIONS = ["classification", "contrastive"]
 SHARDED = ["causal", "classification"]
 RUNS = [
     *((update, loss, accumulated) for loss in LOSSES for accumulated in (1, 2)),
     (checkpointed,),
     (resumed,),
+    *((sharded_by_hand, family, order) for family in ("llama", "bloom") for order in ORDERS),
     *((predicted, loss) for loss in PREDICTIONS),
     *((sharded, task) for task in SHARDED if VERSION_5),
 ]
 
 if __name__ == "__main__":
-    folder = Path(sys.argv[1])
-    results = {(run.__name__, *case): run(folder, *case) for run, *case in RUNS}
-    torch.save(results, folder / f"rank{os.environ['RANK']}.pt")
-    torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
+    run_as_rank(RUNS)

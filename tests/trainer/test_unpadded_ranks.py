@@ -62,3 +62,13 @@ def test_fsdp2(two_ranks, task):
     assert max(rank["error"] for rank in ranks) < 1e-5
     real = sum(len(row["input_ids"]) for row in task_rows(task, runs.ROWS))
     assert real <= sum(rank["tokens"] for rank in ranks) < 1.05 * real
+
+
+@pytest.mark.parametrize("order", runs.ORDERS)
+def test_fsdp2_in_a_loop_runs_flat_and_never_in_groups(two_ranks, order):
+    for rank, real, padded in zip(two_ranks, (75, 18), (300, 18), strict=True):
+        error, tokens, warnings = rank["sharded_by_hand", "llama", order]
+        assert (error < 1e-5, tokens, warnings) == (True, real, [])
+        error, tokens, (warning,) = rank["sharded_by_hand", "bloom", order]
+        assert (error < 1e-5, tokens) == (True, padded)
+        assert "ranks that share its weights" in warning
