@@ -1,6 +1,6 @@
 """A backbone that takes padded inputs and gives padded outputs, and computes no padding in between."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from fastbatch.models.compiling import is_recording, only_callees_compiled, unco
 from fastbatch.models.kinds import is_sharded, steady_width, token_embeddings
 from fastbatch.models.layout import HostMask, Layout, on_host
 from fastbatch.models.methods import Job, Method
+from fastbatch.models.noise import noise_as_if_padded
 from fastbatch.models.outputs import tensors_in, with_fields
 from fastbatch.models.patch import Patch
 from fastbatch.models.state import State
@@ -49,7 +50,8 @@ class BackbonePatch(Patch):
                     outputs = []
                     with unpadded.job.setting:
                         for arguments in unpadded.job.passes:
-                            outputs.append(self.stock(**arguments))
+                            with self._around(arguments, unpadded.layout):
+                                outputs.append(self.stock(**arguments))
                     output, layout = self._finish(unpadded, outputs), unpadded.layout
                 except (RuntimeError, IndexError, ValueError) as error:
                     output, layout = self._recover(error, unpadded), None
@@ -169,12 +171,19 @@ class BackbonePatch(Patch):
         self._verdict(call, as_tuple)
 
     @uncompiled
+    def _around(self, arguments: dict[str, Any], layout: Layout) -> AbstractContextManager[Any]:
+        with ExitStack() as setting:
+            setting.enter_context(noise_as_if_padded(self.module, arguments["attention_mask"].shape[1], layout.width))
+            return setting.pop_all()
+
+    @uncompiled
     def _finish(self, unpadded: _Unpadded, outputs: list[Any]) -> Any:
         output, form = unpadded.job.finish(outputs), unpadded.verdict.cache
         self._watch(output, unpadded.layout)
         if form is not None:
             arguments = unpadded.arguments | {"use_cache": True, "return_dict": True}
-            output = with_fields(output, **{form.field: DeferredCache(form, partial(self._locked_stock, arguments))})
+            cache = DeferredCache(form, self._locked_stock, arguments, unpadded.layout.device)
+            output = with_fields(output, **{form.field: cache})
         return output.to_tuple() if unpadded.as_tuple else output
 
     def _locked_stock(self, arguments: dict[str, Any]) -> Any:

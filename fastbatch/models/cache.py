@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import torch
+
 _FIELDS = ("cache", "past_key_values", "cache_params")
 
 
@@ -22,12 +24,21 @@ def cache_form(output: Any) -> CacheForm | None:
 class DeferredCache:
     """Without it, a decoding loop would pass None on, and silently lose its prompt."""
 
-    def __init__(self, form: CacheForm, stock_pass: Callable[[], Any]) -> None:
-        self._form, self._stock_pass = form, stock_pass
+    def __init__(
+        self, form: CacheForm, stock: Callable[[dict[str, Any]], Any], arguments: dict[str, Any], device: torch.device
+    ) -> None:
+        self._form, self._stock, self._has_gradients = form, stock, torch.is_grad_enabled()
+        # A decoding loop may write the next token into the same tensors.
+        self._arguments = {
+            name: value.clone() if isinstance(value, torch.Tensor) and value.ndim == 2 else value
+            for name, value in arguments.items()
+        }
+        self._autocast = device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
 
     @cached_property
     def made(self) -> Any:
-        return self._stock_pass()[self._form.field]
+        with torch.set_grad_enabled(self._has_gradients), torch.autocast(*self._autocast):
+            return self._stock(self._arguments)[self._form.field]
 
     def __getattr__(self, name: str) -> Any:
         # Libraries probe every output for attributes such as `dtype`, which must not cost a pass.

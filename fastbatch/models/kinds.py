@@ -60,9 +60,14 @@ def is_stock_head(module: nn.Module) -> bool:
     return _is_pretrained(module) and type(module).forward.__module__.startswith("transformers")
 
 
+def has_other_ranks() -> bool:
+    distributed = torch.distributed
+    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
+
+
 def is_sharded(module: nn.Module) -> bool:
     """Whether a pass through the module gathers weights from other ranks, which must then make as many passes."""
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+    if not has_other_ranks():
         return False
     from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 

@@ -15,6 +15,7 @@ from fastbatch.models.call import Call
 from fastbatch.models.kinds import has_pooler, token_embeddings
 from fastbatch.models.layout import Costs, HostMask, Layout, Margin, chosen
 from fastbatch.models.masks import LINE, Line, Unsupported
+from fastbatch.models.noise import noise_as_if_padded
 from fastbatch.models.outputs import merged, with_fields
 
 
@@ -154,7 +155,8 @@ class Groups(Method):
         tokens = self._tokens(backbone, call)
         tokens = {name: chosen(value.flatten(0, 1), layout.indices.sources) for name, value in tokens.items()}
         if self.embeds_once:
-            tokens["inputs_embeds"] = token_embeddings(backbone)(tokens.pop("input_ids")[None]).squeeze(0)
+            with noise_as_if_padded(backbone, layout.slots, layout.width):
+                tokens["inputs_embeds"] = token_embeddings(backbone)(tokens.pop("input_ids")[None]).squeeze(0)
         grouped = {name: layout.grouped(value) for name, value in tokens.items()}
         passes = [
             Call({name: parts[i] for name, parts in grouped.items()}, context, call.options).arguments()

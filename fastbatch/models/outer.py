@@ -8,6 +8,7 @@ from torch import nn
 from fastbatch.models.compiling import is_recording, only_callees_compiled, uncompiled
 from fastbatch.models.directions import Directions, directed
 from fastbatch.models.head import Head, Steering
+from fastbatch.models.kinds import has_other_ranks
 from fastbatch.models.patch import Patch
 from fastbatch.models.reading import ReadingTrial
 
@@ -35,7 +36,9 @@ class OuterPatch(Patch):
     def _tried(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Directions:
         if self._trials is None or is_recording():
             return Directions()
-        kind = self.module.training, len(args), frozenset(name for name, value in kwargs.items() if value is not None)
+        # One rank's batch may lack an argument that another's has.
+        names = None if has_other_ranks() else frozenset(name for name, value in kwargs.items() if value is not None)
+        kind = self.module.training, len(args), names
         trial = self._trials.setdefault(kind, ReadingTrial())
         return trial.directions(self.module, lambda own: self._steered(own[0], own[1], Directions()), (args, kwargs))
 

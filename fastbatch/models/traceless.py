@@ -1,14 +1,20 @@
 """Running a model for a trial, and leaving no trace of it."""
 
+import copy
 import random
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Container, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
 from fastbatch.models.compiling import eagerly
+from fastbatch.models.kinds import backbones_of, is_sharded
+
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 @contextmanager
@@ -35,6 +41,63 @@ def traceless(model: nn.Module, device: torch.device, in_eval: Iterable[nn.Modul
         for (module, name, buffer), value in zip(buffers, values, strict=True):
             if getattr(module, name) is buffer and not buffer.is_inference():
                 buffer.data.copy_(value)  # Through `data`, or a backward pass that is still due would object.
+
+
+@contextmanager
+def memory_preserved(model: nn.Module) -> Iterator[None]:
+    """Puts back what a user's `forward` remembers between steps: counters, queues, and moving averages of weights."""
+    inside = {part for backbone in backbones_of(model) for part in backbone.modules()}
+    frozen = [weight for weight in model.parameters() if not weight.requires_grad]
+    # A moving average is no larger than what it follows. The frozen base under an adapter is too large to copy.
+    if is_sharded(model) or sum(map(torch.numel, frozen)) * 2 > sum(map(torch.numel, model.parameters())):
+        frozen = []
+    with ExitStack() as restoring:
+        for weight in frozen:
+            if type(weight) is nn.Parameter and not weight.is_inference():
+                restoring.callback(_write, weight, weight.data.clone())
+        for module in model.modules():
+            if module not in inside and _may_be_the_users(module):
+                restoring.enter_context(preserved(module, _OF_EVERY_MODULE))
+                for name, buffer in module.named_buffers(recurse=False):
+                    restoring.callback(setattr, module, name, buffer)
+        yield
+
+
+def _may_be_the_users(module: nn.Module) -> bool:
+    """FSDP's wrappers and quantized layers set themselves up in their first pass, which must not be half undone."""
+    sources = {kind.__module__.partition(".")[0] for kind in type(module).__mro__}
+    return not isinstance(module, nn.Linear) and not sources <= {"torch", "transformers", "builtins"}
+
+
+def _write(weight: nn.Parameter, value: torch.Tensor) -> None:
+    weight.data.copy_(value)
+
+
+@contextmanager
+def preserved(owner: Any, left_alone: Container[str] = ()) -> Iterator[None]:
+    """Puts an object's attributes back afterwards, with what its lists, dicts and tensors held."""
+    attributes = getattr(owner, "__dict__", {})
+    before = dict(attributes)
+    attributes.update({name: _own_copy(value) for name, value in before.items() if name not in left_alone})
+    try:
+        yield
+    finally:
+        for name in attributes.keys() - before.keys():
+            del attributes[name]
+        attributes.update(before)
+
+
+def _own_copy(value: Any) -> Any:
+    if isinstance(value, torch.Generator):
+        return value.clone_state()
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    if isinstance(value, dict):
+        copied = copy.copy(value)
+        for key, item in value.items():
+            copied[key] = _own_copy(item)
+        return copied
+    return copy.copy(value) if isinstance(value, (list, set, deque)) or type(value) is np.ndarray else value
 
 
 @contextmanager

@@ -2,6 +2,9 @@
 
 import copy
 import random
+from collections import deque
+from contextlib import nullcontext
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -129,6 +132,72 @@ def test_a_module_that_pools_padded_places_keeps_them_from_its_first_step(pool):
     stock, ours = pair(Pooled(POOLS[pool]), method="groups")
     with pytest.warns(UserWarning, match="Pooled reads its outputs at padded places"):
         assert error_of(stock, ours, batch_of(stock.encoder), lambda model, batch: model(batch)) == 0
+
+
+@dataclass
+class Embedded:
+    vectors: torch.Tensor
+
+
+class Returning(torch.nn.Module):
+    def __init__(self, result):
+        super().__init__()
+        self.encoder, self.result = small("distilbert"), result
+        self.lstm = torch.nn.LSTM(32, 4, batch_first=True, bidirectional=True)
+
+    def forward(self, **batch):
+        return self.result(self, self.encoder(**batch)[0])
+
+
+READERS = {
+    "as many features as places": lambda _, x: x.mean(1),
+    "as many rows as places": lambda _, x: x.mean(1)[:, :5],
+    "a dataclass": lambda _, x: Embedded(x.mean(1)),
+    "an array": lambda _, x: x.mean(1).numpy(),
+    "lists": lambda _, x: x.mean(1).tolist(),
+    "an LSTM": lambda model, x: model.lstm(x)[0],
+    "no numbers": lambda _, x: str(x.mean()),
+}
+BY_PLACE = {
+    "whole": lambda _, x: x,
+    "shifted": lambda _, x: x[:, :-1] - x[:, 1:],
+    "flattened": lambda _, x: x[:, 1:].flatten(0, 1),
+    "features first": lambda _, x: x.mT,
+    "pairs": lambda _, x: x @ x.mT,
+}
+
+
+@pytest.mark.parametrize("width", [32, 33])
+@pytest.mark.parametrize("result", [*READERS, *BY_PLACE])
+def test_reading_is_found_in_outputs_of_any_form_without_a_gradient(result, width):
+    ours = fb.unpad(Returning((READERS | BY_PLACE)[result]), method="groups")
+    batch = batch_of(ours.encoder, lengths=[width, *[3, 9] * 15, 5])
+    with torch.no_grad(), pytest.warns(UserWarning, match="padded places") if result in READERS else nullcontext():
+        assert (tokens_of(ours, batch) == 32 * width) == (result in READERS)
+
+
+class Remembering(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.steps, self.recent = small("distilbert"), 0, deque(maxlen=9)
+        self.average = torch.nn.Parameter(torch.zeros(32), requires_grad=False)
+        self.register_buffer("queue", torch.zeros(0, 32))
+
+    def forward(self, **batch):
+        first = self.encoder(**batch)[0][:, 0].detach()
+        self.steps += 1
+        self.recent.append(first)
+        self.queue = torch.cat([self.queue, first])
+        self.average.data.lerp_(first.mean(0), 0.1)
+        return self.queue @ self.average
+
+
+def test_a_module_remembers_only_its_real_passes():
+    stock, ours = pair(Remembering(), method="groups")
+    batch = batch_of(stock.encoder, lengths=LONG)
+    torch.testing.assert_close(ours(**batch), stock(**batch))
+    assert (ours.steps, len(ours.recent)) == (1, 1)
+    assert tokens_of(ours, batch) < 0.6 * batch["input_ids"].numel()
 
 
 def test_a_head_on_the_first_column_keeps_only_padding_on_the_left():

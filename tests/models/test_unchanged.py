@@ -142,8 +142,11 @@ def test_a_cache_that_nobody_asked_for_still_works(models):
     found = []
     for model in models:
         batch = batch_of(model.eval(), "left", LENGTHS)
-        cache = model(**batch).past_key_values
+        with torch.no_grad():
+            cache = model(**batch).past_key_values
+        batch["input_ids"].fill_(7)
         assert cache.get_seq_length() == LENGTHS[0]
+        assert not cache.layers[0].keys.requires_grad
         mask = torch.nn.functional.pad(batch["attention_mask"], (0, 1), value=1)
         found.append(model(batch["input_ids"][:, -1:], mask, past_key_values=cache).logits)
     assert relative(*found) < 1e-5
