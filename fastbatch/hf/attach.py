@@ -1,6 +1,7 @@
 """The one line that puts fastbatch into a Trainer."""
 
 import copy
+from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -11,6 +12,7 @@ from fastbatch.hf import planning
 from fastbatch.hf.epochs import EpochKeeper
 from fastbatch.hf.evaluation import Evaluation
 from fastbatch.hf.loading import TrainerCollator, draw_loader, is_stream, stream_loader
+from fastbatch.hf.models import LossItems
 from fastbatch.hf.packing import PackingCollator
 from fastbatch.hf.steps import WeightedSteps
 from fastbatch.hf.telling import tell
@@ -74,8 +76,9 @@ def _detach(trainer: Trainer) -> None:
 def _planned_methods(
     trainer: Trainer, training: "_Training", column: str, unpadding: Unpadding | None
 ) -> dict[str, Any]:
-    steps = WeightedSteps(trainer)
-    evaluation = Evaluation(trainer, column, lambda: unpadding is None or unpadding.rows_may_move)
+    loss_items = partial(LossItems, trainer) if unpadding is None else unpadding.loss_items
+    steps = WeightedSteps(trainer, loss_items)
+    evaluation = Evaluation(trainer, column, lambda: unpadding is None or unpadding.rows_may_move, loss_items)
     trainer.add_callback(training.epochs)
     return {
         "get_train_dataloader": training.get_train_dataloader,

@@ -40,7 +40,10 @@ class EvaluationDraws:
 class Evaluation:
     """Stands in for the evaluation loaders, and steers the stock `evaluation_loop` over them."""
 
-    def __init__(self, trainer: Any, column: str, may_sort: Callable[[], bool]) -> None:
+    def __init__(
+        self, trainer: Any, column: str, may_sort: Callable[[], bool], loss_items: Callable[[], LossItems]
+    ) -> None:
+        self._loss_items = loss_items
         self._trainer, self._column, self._may_sort = trainer, column, may_sort
         self._stock_loop = trainer.evaluation_loop
         self._stock_eval_loader, self._stock_test_loader = trainer.get_eval_dataloader, trainer.get_test_dataloader
@@ -119,7 +122,7 @@ class Evaluation:
             return self._stock_loop(*arguments)
         if trainer.args.world_size > 1:  # Ranks measure other lengths where rows are cropped at random.
             (draws.plan,) = broadcast_object_list([draws.plan])
-        run = _Run(trainer, draws)
+        run = _Run(trainer, draws, self._loss_items())
         with (
             overridden(trainer.args, average_tokens_across_devices=False),
             overridden(
@@ -139,8 +142,8 @@ class Evaluation:
 class _Run:
     """One pass of the stock loop, with gathering and the loss done by the plan's row counts."""
 
-    def __init__(self, trainer: Any, draws: EvaluationDraws) -> None:
-        self._trainer, self._draws, self._items = trainer, draws, LossItems(trainer)
+    def __init__(self, trainer: Any, draws: EvaluationDraws, items: LossItems) -> None:
+        self._trainer, self._draws, self._items = trainer, draws, items
         self._stock_step, self._stock_metrics = trainer.prediction_step, trainer.compute_metrics
         self._step = -1
         self._places = draws.plan.indices.argsort()

@@ -1,11 +1,12 @@
 """Trying a trainer's loss on real rows, to see what may be done to its batches without changing its gradient."""
 
 import copy
+import inspect
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.nn.functional import cross_entropy, nll_loss
@@ -20,8 +21,10 @@ from fastbatch.models.kinds import backbones_of, rounding_of
 from fastbatch.models.layout import Layout
 from fastbatch.models.outputs import agree, mapped
 from fastbatch.models.state import State
-from fastbatch.models.traceless import traceless
+from fastbatch.models.traceless import memory_preserved, preserved, traceless
 from fastbatch.models.unpad import language_heads, without_logits
+
+_ASSUMED_STEPS = 1000
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,12 @@ class Findings:
 
     is_mean: bool = False
     skips_logits: bool = False
+    # Each row counts alike, however many labels it has.
+    by_rows: bool = False
+
+    def __and__(self, other: "Findings") -> "Findings":
+        is_mean = self.is_mean and other.is_mean and self.by_rows == other.by_rows
+        return Findings(is_mean, self.skips_logits and other.skips_logits, self.by_rows and other.by_rows)
 
 
 def try_loss(trainer: Any, compute_loss: Callable[..., Any]) -> Findings:
@@ -42,8 +51,9 @@ def try_loss(trainer: Any, compute_loss: Callable[..., Any]) -> Findings:
     needs_autocast = any("flash" in upstream.attention_name(backbone.config) for backbone in backbones)
     with (
         traceless(model, trainer.args.device),
-        _preserved(trainer),
-        _preserved(trainer.data_collator),
+        memory_preserved(model),
+        preserved(trainer, [name for name in vars(trainer) if "dataset" in name]),
+        preserved(trainer.data_collator),
         overridden(trainer, current_gradient_accumulation_steps=1, log=lambda *_, **__: None),
         overridden(trainer.args, average_tokens_across_devices=False),
         trainer.accelerator.autocast() if needs_autocast else nullcontext(),
@@ -55,11 +65,44 @@ def try_loss(trainer: Any, compute_loss: Callable[..., Any]) -> Findings:
         try:
             rows, telling = trial_rows(trainer.train_dataset, trainer.args.train_batch_size)
             trial = _Trial(trainer, compute_loss, rows)
-            found = Findings(skips_logits=trial.skips_logits())
+            found = Findings(skips_logits=not _names_logits(trainer, compute_loss) and trial.skips_logits())
             with without_logits(language_heads(model) if found.skips_logits else []):
-                return Findings(trial.is_mean() and telling, found.skips_logits)
+                forms = {trial.form()}
+                if trainer.args.world_size > 1 and _own_code(trainer, compute_loss):
+                    with overridden(trainer, state=_near_the_end(trainer)):  # A term may warm up.
+                        forms.add(trial.form())
+            is_mean = telling and forms in ({"mean over labels"}, {"mean over rows"})
+            return Findings(is_mean, found.skips_logits, forms in ({"mean over rows"}, {"sum"}))
         except Exception:
             return found
+
+
+def _own_code(trainer: Any, compute_loss: Callable[..., Any]) -> list[Any]:
+    """The parts of the loss that the user wrote."""
+    parts = [
+        compute_loss,
+        trainer.compute_loss_func,
+        *(vars(kind).get("compute_loss") for kind in type(trainer).__mro__),
+    ]
+    libraries = "transformers.", "trl."
+    return [part for part in parts if part and not str(getattr(part, "__module__", "")).startswith(libraries)]
+
+
+def _names_logits(trainer: Any, compute_loss: Callable[..., Any]) -> bool:
+    """A loss that reads them only in some steps, or only if there are any, would pass the trial."""
+
+    def names(code: Any) -> bool:
+        constants = getattr(code, "co_consts", ())
+        return "logits" in getattr(code, "co_names", ()) + constants or any(map(names, constants))
+
+    return any(names(getattr(inspect.unwrap(part), "__code__", None)) for part in _own_code(trainer, compute_loss))
+
+
+def _near_the_end(trainer: Any) -> Any:
+    state = copy.copy(trainer.state)
+    state.max_steps = state.max_steps or _ASSUMED_STEPS
+    state.global_step, state.epoch = state.max_steps - 1, float(trainer.args.num_train_epochs)
+    return state
 
 
 class _Trial:
@@ -100,24 +143,35 @@ class _Trial:
         except Exception:
             return False
 
-    def is_mean(self) -> bool:
-        """Whether uneven parts, weighted as `attach` weights batches, add up to the whole.
+    def form(self) -> Literal["mean over labels", "mean over rows", "sum", "other"]:
+        """By the weights with which uneven parts add up to the whole. `attach` weights batches by labels otherwise.
 
         A backbone whose padded places the loss turns out to read keeps its padding from here on.
         """
-        batch = self._collated(self._rows)
+        rows, batch = self._rows, self._collated(self._rows)
         with _ClassWeights() as class_weights:
             whole, total = self._slopes(batch), self._items.count(batch)
         self._gains.give_up_where_padding_is_read()
-        if class_weights.seen or len(self._rows) < 3:
-            return False
-        summed: dict[Any, torch.Tensor] = {}
-        for rows in (self._rows[:1], self._rows[1::3], [row for i, row in enumerate(self._rows) if i and i % 3 != 1]):
-            batch = self._collated(rows)
+        if class_weights.seen or len(rows) < 3:
+            return "other"
+        parts = []
+        for own in (rows[:1], rows[1::3], [row for i, row in enumerate(rows) if i and i % 3 != 1]):
+            batch = self._collated(own)
+            slopes = self._slopes(batch)  # Also without labels: another rank's random masks may have left it some.
             if count := self._items.count(batch):
-                for key, slope in self._slopes(batch).items():
-                    summed[key] = summed.get(key, 0) + slope * (1 if self._items.sums else count / total)
-        return self._agree(summed, whole)
+                parts.append((slopes, count / total, len(own) / len(rows)))
+
+        def add_up(weights: list[float]) -> bool:
+            summed = {
+                key: sum(part[0].get(key, 0) * w for part, w in zip(parts, weights, strict=True)) for key in whole
+            }
+            return self._agree({key: torch.as_tensor(value) for key, value in summed.items()}, whole)
+
+        if add_up([1 if self._items.sums else by_labels for _, by_labels, _ in parts]):
+            return "mean over labels"
+        if add_up([by_rows for _, _, by_rows in parts]):
+            return "mean over rows"
+        return "sum" if add_up([1] * len(parts)) else "other"
 
 
 class _Gains:
@@ -169,29 +223,3 @@ class _ClassWeights(TorchFunctionMode):
         if func in (cross_entropy, nll_loss) and kwargs.get("weight") is not None:
             self.seen |= kwargs.get("reduction") == "mean"
         return func(*args, **kwargs)
-
-
-@contextmanager
-def _preserved(owner: Any) -> Iterator[None]:
-    """Puts an object's attributes back afterwards, with the counters and lists of metrics that a loss keeps there."""
-    attributes = getattr(owner, "__dict__", {})
-    before = dict(attributes)
-    attributes.update({name: _own_copy(value) for name, value in before.items() if "dataset" not in name})
-    try:
-        yield
-    finally:
-        attributes.clear()
-        attributes.update(before)
-
-
-def _own_copy(value: Any) -> Any:
-    if isinstance(value, torch.Generator):
-        return value.clone_state()
-    if isinstance(value, torch.Tensor):
-        return value.clone()
-    if isinstance(value, dict):
-        copied = copy.copy(value)
-        for key, item in value.items():
-            copied[key] = _own_copy(item)
-        return copied
-    return copy.copy(value) if isinstance(value, (list, set)) else value

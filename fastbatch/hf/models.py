@@ -19,13 +19,13 @@ def rows_in(batch: Any) -> int:
 class LossItems:
     """Counts the label tokens, or else the rows, that a batch's loss averages over."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, by_rows: bool = False) -> None:
         model = unwrapped(trainer.model)
         model = next((part for part in model.modules() if hasattr(part, "can_generate")), model)  # Inside a wrapper.
         self._trainer = trainer
         self._shifts = shifts_labels(model)
-        self._by_row = has_head(model, "ForCTC")
-        self.sums = self._by_row and model.config.ctc_loss_reduction == "sum"
+        self._by_row = by_rows or has_head(model, "ForCTC")
+        self.sums = has_head(model, "ForCTC") and model.config.ctc_loss_reduction == "sum"
 
     def count(self, batch: Any) -> int:
         labels = batch.get("shift_labels", batch.get("labels")) if isinstance(batch, Mapping) else None

@@ -27,16 +27,16 @@ class WeightedSteps:
     holds for any model, `compute_loss` or `compute_loss_func`, whatever it does with `num_items_in_batch`.
     """
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Any, loss_items: Callable[[], LossItems]) -> None:
+        self._trainer, self._loss_items = trainer, loss_items
         self._stock_step: Callable[..., torch.Tensor] = trainer.training_step
         self._waiting: deque[list[_Share]] = deque()
         self._last_batch: Any = None
-        self._items = LossItems(trainer)
+        self._items = self._loss_items()
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], None]:
         trainer = self._trainer
-        items = self._items = LossItems(trainer)
+        items = self._items = self._loss_items()
         draws = [draw if isinstance(draw, MicroBatches) else [draw] for draw in islice(epoch_iterator, num_batches)]
         step = [[_Share(batch, items.count(batch)) for batch in draw] for draw in draws]
         shares = [share for draw in step for share in draw]

@@ -2,6 +2,9 @@
 
 import copy
 from collections.abc import Callable
+from dataclasses import replace
+from functools import reduce
+from operator import and_
 from typing import Any
 
 from accelerate.utils import gather_object
@@ -11,10 +14,11 @@ from fastbatch.collators.packing import Packer
 from fastbatch.hf import planning
 from fastbatch.hf.loading import is_stream
 from fastbatch.hf.loss_trial import Findings, try_loss
+from fastbatch.hf.models import LossItems
 from fastbatch.hf.savings import saved_share
 from fastbatch.hf.telling import tell
 from fastbatch.models.backbone import BackbonePatch
-from fastbatch.models.kinds import is_sharded
+from fastbatch.models.kinds import is_sharded, without_wrappers
 from fastbatch.models.patch import patches_in
 from fastbatch.models.unpad import language_heads, method_of, unpad, without_logits
 from fastbatch.planning.batches import BatchPlanner
@@ -53,6 +57,9 @@ class Unpadding(TrainerCallback):
     def rows_may_move(self) -> bool:
         """Whether evaluation may sort rows: the loss does not care, or there is no training to try it on."""
         return self._found.is_mean or self._trainer.train_dataset is None
+
+    def loss_items(self) -> LossItems:
+        return LossItems(self._trainer, by_rows=self._found.by_rows)
 
     def plan_by(self, planner: Planner) -> None:
         assert isinstance(planner, BatchPlanner)
@@ -107,8 +114,9 @@ class Unpadding(TrainerCallback):
         trainer, backbones = self._trainer, patches_in(self._trainer.model, BackbonePatch)
         found = Findings()
         if backbones and self._can_try():
-            everyones = gather_object([try_loss(trainer, self._loss())])
-            found = Findings(all(one.is_mean for one in everyones), all(one.skips_logits for one in everyones))
+            found = reduce(and_, gather_object([try_loss(trainer, self._loss())]))
+        if self._settled_for == self._subjects():  # The first trial was before mixed precision, and so the sharper.
+            found &= self._found
         self._found, self._settled_for = found, self._subjects()
         if self._planner is not None:
             self._planner.balances = found.is_mean
@@ -129,9 +137,16 @@ class Unpadding(TrainerCallback):
             try:
                 with without_logits(language_heads(self._trainer.model)):
                     return self._stock_loss(model, copy.copy(inputs), *args, **kwargs)
-            except (AttributeError, TypeError, KeyError, IndexError):
+            except (AttributeError, TypeError, KeyError, IndexError) as error:
+                if is_sharded(self._trainer.model):  # A second pass on one rank would wait for ever.
+                    raise RuntimeError(
+                        "The loss failed in a pass without logits. If it reads them in some steps only, use "
+                        'fb.unpad(model) and attach(trainer, strategy="random").'
+                    ) from error
                 # It reads them in some steps only. If something else is wrong, the call below says so.
-                self._found = Findings(self._found.is_mean, skips_logits=False)
+                self._found = replace(self._found, skips_logits=False)
+                # DDP's own pass waits for the other ranks, and has been made.
+                model = without_wrappers(model) if self._trainer.args.world_size > 1 else model
         return self._stock_loss(model, inputs, *args, **kwargs)
 
     def _described(self, backbones: list[BackbonePatch]) -> str:

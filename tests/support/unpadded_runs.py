@@ -99,6 +99,77 @@ def update(folder, loss, accumulated):
     return against_random(lambda: trainer_of(folder, TASKS[task](), task_rows(task, ROWS), **arguments))
 
 
+def z_loss(output):
+    return output.logits[:, 0].logsumexp(-1).square().mean()
+
+
+class LogsOnOneRank(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        output = model(**inputs)
+        if self.is_world_process_zero() and self.state.global_step == 1:
+            z_loss(output)
+        return output.loss
+
+
+class AddsIfItCan(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        output = model(**inputs)
+        return output.loss + (z_loss(output) if self.state.global_step > 0 and output.logits is not None else 0)
+
+
+class WarmsUp(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        output = model(**inputs)
+        return output.loss + min(self.state.global_step / 2, 1) * (output.logits @ output.logits.T).logsumexp(1).mean()
+
+
+# Each is an ordinary mean at the first step.
+CHANGING = {"logs": (LogsOnOneRank, "causal"), "adds": (AddsIfItCan, "causal"), "warms up": (WarmsUp, "classification")}
+
+
+def changing(folder, name):
+    kind, task = CHANGING[name]
+    arguments = {"kind": kind, "learning_rate": 0.05, "num_train_epochs": 1}
+    return against_random(lambda: trainer_of(folder, TASKS[task](), task_rows(task, ROWS), **arguments))
+
+
+def by_rows(folder, reduction):
+    """A loss that sums over each row's labels, as a CRF's does: the error of one step against the stock weights."""
+
+    def loss(outputs, labels, num_items_in_batch=None):
+        return getattr(cross_entropy(outputs.logits.mT, labels, reduction="none").sum(1), reduction)()
+
+    make, rows = TASKS["token classification"], task_rows("token classification", 16)
+    batch, reference = fb.Collator(pad_token_id=0)(rows), make()
+    (loss(reference(**batch), batch["labels"]) / (4 if reduction == "sum" else 1)).backward()
+    expected = -torch.cat([weight.grad.flatten() for weight in reference.parameters()])
+    arguments = {"gradient_accumulation_steps": 4 // RANKS, "num_train_epochs": 1}
+    trainer = trainer_of(folder, make(), rows, extras={"compute_loss_func": loss}, **arguments)
+    return float((update_of(trainer, strategy="unpadded")[0] - expected).norm() / expected.norm())
+
+
+class Gathering(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = tiny("", "llama")
+
+    def forward(self, **batch):
+        mine = self.encoder(**batch)[0][:, 0]
+        torch.distributed.all_reduce(everyones := mine.detach().clone())
+        return (mine * everyones).sum()
+
+
+def gathering(folder):
+    """The tokens of each step, where `forward` waits for the other rank and rank 0 starts without padding."""
+    model = fb.unpad(Gathering())
+    tokens, steps = tokens_trained(model), []
+    for step in range(9):
+        lengths = (9, 9) if step == torch.distributed.get_rank() == 0 else (9, 2)
+        model(**fb.Collator(pad_token_id=0)([{"input_ids": [5] * length} for length in lengths])).backward()
+        steps.append(tokens[-1])
+    return steps
+
+
 def checkpointed(folder):
     arguments = {"gradient_checkpointing": True, "learning_rate": 0.05, "num_train_epochs": 1}
     return against_random(lambda: trainer_of(folder, TASKS["causal"](), task_rows("causal", ROWS), **arguments))
@@ -186,6 +257,9 @@ RUNS = [
     *((update, loss, accumulated) for loss in LOSSES for accumulated in (1, 2)),
     (checkpointed,),
     (resumed,),
+    *((changing, name) for name in CHANGING),
+    *((by_rows, reduction) for reduction in ("mean", "sum")),
+    (gathering,),
     *((sharded_by_hand, family, order) for family in ("llama", "bloom") for order in ORDERS),
     *((predicted, loss) for loss in PREDICTIONS),
     *((sharded, task) for task in SHARDED if VERSION_5),

@@ -1,6 +1,7 @@
 """What attach(strategy="unpadded") decides, says and leaves alone."""
 
 import re
+from collections import deque
 
 import datasets
 import numpy as np
@@ -98,6 +99,22 @@ def test_the_trial_is_made_once_and_never_computes_a_whole_batchs_logits(tmp_pat
     assert len(places) == 1
 
 
+def test_the_trial_makes_as_many_passes_whichever_rows_have_labels(tmp_path):
+    """Ranks that share weights wait for each other in every pass, and mask their rows differently."""
+
+    def passes(fewest_labelled_rows):
+        def collator(rows):
+            batch = fb.Collator(pad_token_id=0)(rows)
+            return batch if len(rows) >= fewest_labelled_rows else {**batch, "labels": batch["labels"].fill_(-100)}
+
+        trainer, calls = trainer_of(tmp_path, TASKS["causal"](), skewed_rows("causal"), collator, **ARGUMENTS), []
+        trainer.model.lm_head.register_forward_pre_hook(lambda *_: calls.append(1))
+        fb.attach(trainer, strategy="unpadded")
+        return len(calls)
+
+    assert passes(1) == passes(2) > 0
+
+
 def test_a_loss_that_is_set_after_attach_is_tried_too(tmp_path):
     trainer = trainer_of(tmp_path, TASKS["causal"](), skewed_rows("causal"), **ARGUMENTS)
     with logged_lines() as lines:
@@ -105,25 +122,6 @@ def test_a_loss_that_is_set_after_attach_is_tried_too(tmp_path):
         trainer.compute_loss_func = smoothed
         trainer.train()
     assert ["logits only" in line for line in lines] == [True, False]
-
-
-class ReadsLogitsLater(transformers.Trainer):
-    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-        output = model(**inputs)
-        if self.state.global_step == 1:
-            self.shape = output.logits.shape
-        return output.loss
-
-
-def test_a_loss_that_reads_logits_in_some_steps_gets_them(tmp_path):
-    made = []
-
-    def make():
-        made.append(trainer_of(tmp_path, TASKS["causal"](), skewed_rows("causal"), kind=ReadsLogitsLater, **ARGUMENTS))
-        return made[-1]
-
-    assert against_random(make)["error"] < 1e-5
-    assert made[0].shape == made[1].shape
 
 
 class InOrder(transformers.Trainer):
@@ -178,6 +176,30 @@ def test_evaluation_computes_no_padding(tmp_path):
     layer.register_forward_pre_hook(lambda _, args: counts.append(args[0].shape[:-1].numel()))
     np.testing.assert_allclose(trainer.predict(trainer.train_dataset).predictions, expected.predictions, atol=1e-5)
     assert sum(counts) < 0.5 * 24 * 120
+
+
+@pytest.mark.parametrize("method", ["auto", "groups"])
+def test_neftune_adds_as_much_noise_as_on_a_padded_batch(tmp_path, method):
+    model = tiny("ForCausalLM", "llama", initializer_range=1e-9)
+    arguments = {"neftune_noise_alpha": 5.0, "per_device_train_batch_size": 24, "num_train_epochs": 1}
+    trainer, seen = trainer_of(tmp_path, fb.unpad(model, method=method), skewed_rows("causal"), **arguments), []
+    fb.attach(trainer, strategy="unpadded")
+    model.model.layers[0].register_forward_pre_hook(lambda _, args: seen.append(args[0].detach().abs().max()))
+    trainer.train()
+    assert [float(noise) for noise in seen] == pytest.approx([5 / (120 * 16) ** 0.5] * max(len(seen), 1), rel=0.03)
+
+
+class WithBank(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        self.bank.append(self.state.global_step)
+        return model(**inputs).loss
+
+
+def test_what_a_loss_stores_on_the_trainer_is_from_real_steps_only(tmp_path):
+    trainer = classifier(tmp_path, kind=WithBank)
+    trainer.bank = deque(maxlen=99)
+    update_of(trainer, strategy="unpadded")
+    assert list(trainer.bank) == [0, 1, 2]
 
 
 def test_the_trial_leaves_no_trace_in_training_with_dropout(tmp_path):

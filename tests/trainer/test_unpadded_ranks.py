@@ -38,6 +38,20 @@ def test_rows_move_between_ranks_only_under_a_mean(two_ranks, loss):
         assert [first["tokens"], second["tokens"]] == [sum(loads[::2]), sum(loads[1::2])]
 
 
+@pytest.mark.parametrize("name", runs.CHANGING)
+def test_a_loss_that_changes_after_the_first_step(results_of, name):
+    assert max(rank["error"] for rank in results_of(runs.changing, name)) < 1e-5
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_a_loss_that_counts_rows_alike_is_not_weighted_by_labels(results_of, reduction):
+    assert max(results_of(runs.by_rows, reduction)) < 1e-5
+
+
+def test_ranks_try_a_module_at_the_same_calls(two_ranks):
+    assert [rank["gathering",] for rank in two_ranks] == [[18] * 7 + [11] * 2, [11] * 9]
+
+
 def test_gradient_checkpointing(results_of):
     assert max(rank["error"] for rank in results_of(runs.checkpointed)) < 1e-5
 
