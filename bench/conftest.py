@@ -35,17 +35,20 @@ def timed(benchmark):
 def raced():
     """Times contenders in turn, on each of `parts` pieces of work. A time is the mean of the parts' best rounds.
 
-    A contender takes a part's number, and makes the work to be timed.
+    A contender takes a part's number, and makes the work to be timed. Each of `ours` is listed against the rest.
     """
 
-    def run(race, contenders, rounds, parts=1):
+    def run(race, contenders, rounds, parts=1, ours=()):
         best = {contender: [float("inf")] * parts for contender in contenders}
         for _, part, (contender, prepare) in product(range(rounds), range(parts), contenders.items()):
             work = prepare(part)
             start = time.perf_counter()
             work()
             best[contender][part] = min(best[contender][part], time.perf_counter() - start)
-        BEST_SECONDS.update({(race, contender): sum(seconds) / parts for contender, seconds in best.items()})
+        means = {contender: sum(seconds) / parts for contender, seconds in best.items()}
+        peers = {contender: seconds for contender, seconds in means.items() if contender not in ours}
+        races = {f"{own}: {race}": {"fastbatch": means[own], **peers} for own in ours} or {race: means}
+        BEST_SECONDS.update({(name, who): seconds for name, times in races.items() for who, seconds in times.items()})
 
     return run
 

@@ -49,27 +49,27 @@ def gradient_of(model, batch):
     return torch.cat([weight.grad.flatten() for weight in model.parameters()])
 
 
-@pytest.mark.parametrize(
-    ("method", "case"), [("flat", case) for case in CASES] + [("groups", case) for case in CASES if "Llama" not in case]
-)
-def test_forward_and_backward(raced, note, method, case):
+@pytest.mark.parametrize("case", CASES)
+def test_forward_and_backward(raced, note, case):
     """The peer "no padding" is the stock model on as many rows, each of the batch's mean length."""
     make, name, size, count = CASES[case]
     stock, causal = make().to(DEVICE).train(), name == "Dolly"
-    ours = fb.unpad(copy.deepcopy(stock), method=method, keep_logits=not causal)
     lengths = np.random.default_rng(0).choice(sets.token_lengths(name), (count, size), replace=False)
     padded = [batch_of(row, causal) for row in lengths]
-    even = [batch_of([round(row.mean())] * size, causal) for row in lengths]
-    expected = gradient_of(stock, padded[0])
-    assert (gradient_of(ours, padded[0]) - expected).norm() <= 1e-5 * expected.norm()
+    work = {
+        "padded": (stock, padded),
+        "no padding": (stock, [batch_of([round(r.mean())] * size, causal) for r in lengths]),
+    }
+    expected, methods = gradient_of(stock, padded[0]), ["flat"] if causal else ["flat", "groups"]
+    for method in methods:
+        work[method] = fb.unpad(copy.deepcopy(stock), method=method, keep_logits=not causal), padded
+        assert (gradient_of(work[method][0], padded[0]) - expected).norm() <= 1e-5 * expected.norm()
 
-    race = f"{method}: {case}"
-    work = {"fastbatch": (ours, padded), "no padding": (stock, even), "padded": (stock, padded)}
-    raced(race, {name: partial(stepping, *own) for name, own in work.items()}, rounds=6, parts=count)
-    note(race, "% padding", 100 * (1 - lengths.sum() / (lengths.max(axis=1).sum() * size)))
-    for contender in ("fastbatch", "padded"):
+    raced(case, {name: partial(stepping, *own) for name, own in work.items()}, rounds=8, parts=count, ours=methods)
+    note(case, "% padding", 100 * (1 - lengths.sum() / (lengths.max(axis=1).sum() * size)))
+    for contender in ("padded", *methods):
         peak = max(peak_tensor_bytes(stepping(*work[contender], part)) for part in range(count))
-        note(race, f"MB at the peak, {contender}", round(peak / 1e6))
+        note(case, f"MB at the peak, {contender}", round(peak / 1e6))
 
 
 @pytest.mark.parametrize("name", ["QNLI", "OpenChat"])

@@ -146,7 +146,7 @@ class Groups(Method):
     def layout(self, mask: HostMask, device: torch.device, eager_to_cut: bool) -> Layout:
         # In tokens: each pass reads all weights, and writes all their gradients.
         cost = 64 if device.type == "cpu" else 2000
-        return Layout(mask, self.margin, Costs(min(cost, mask.size / 8) if eager_to_cut else cost, 1, 5e-4), device)
+        return Layout(mask, self.margin, Costs(min(cost, mask.size / 4) if eager_to_cut else cost, 1, 5e-4), device)
 
     def computed(self, layout: Layout) -> int:
         return layout.slots
