@@ -78,11 +78,13 @@ class Comparison:
             trainer.add_callback(_Progress())
             start = time.perf_counter()
             attach(trainer, strategy=strategy)
+            seconds = time.perf_counter() - start
+            padding = _padding_computed(trainer)
+            start = time.perf_counter()
             trainer.train()
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
-            seconds = time.perf_counter() - start
-            padding = _padding_computed(trainer)
+            seconds += time.perf_counter() - start
             held_out: Any = self._held_out
             scored = trainer.predict(held_out)
         logits = scored.predictions[0] if isinstance(scored.predictions, tuple) else scored.predictions
@@ -90,7 +92,7 @@ class Comparison:
 
 
 def _padding_computed(trainer: Any) -> float:
-    """Its share of the tokens that go through the model in an epoch."""
+    """Its share of the tokens that go through the model in the first epoch, which `attach` describes too."""
     masks = [batch["attention_mask"].bool().numpy() for batch in trainer.get_train_dataloader()]
     unpadded = next(iter(patches_in(trainer.model, BackbonePatch)), None)
     computed = (unpadded.tokens_computed(mask, trainer.args.device) if unpadded else mask.size for mask in masks)

@@ -109,7 +109,7 @@ def test_the_default_demo_has_text_to_learn_from():
     assert len(set(labels)) > 5
 
 
-def test_the_demo_trains_four_ways(tmp_path, capsys):
+def test_the_demo_trains_four_ways(tmp_path, capsys, caplog):
     lines = [f"{'good' if i % 2 else 'bad'},{'so ' * (i % 23)},{i % 2}" for i in range(300)]
     (tmp_path / "a.csv").write_text("\n".join(["a,b,Kind", *lines]))
     assert (
@@ -134,6 +134,7 @@ def test_the_demo_trains_four_ways(tmp_path, capsys):
     padding, accuracy = np.array(table, float).T
     assert padding[0] > padding[1] > 2 * padding[2]
     assert padding[3] == 0
+    assert f"padding {padding[1]}% with random batches, {padding[2]}% now" in caplog.text
     assert accuracy.min() > 90
     assert main(["demo", str(tmp_path / "a.csv"), "--text", "a"]) == 1
     assert "no column 'label'" in capsys.readouterr().err
