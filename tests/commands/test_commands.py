@@ -134,7 +134,7 @@ def test_the_demo_trains_four_ways(tmp_path, capsys, caplog):
     padding, accuracy = np.array(table, float).T
     assert padding[0] > padding[1] > 2 * padding[2]
     assert padding[3] == 0
-    assert f"padding {padding[1]}% with random batches, {padding[2]}% now" in caplog.text
+    assert all(f"batches, {share}% now" in caplog.text for share in padding[1:3])
     assert accuracy.min() > 90
     assert main(["demo", str(tmp_path / "a.csv"), "--text", "a"]) == 1
     assert "no column 'label'" in capsys.readouterr().err
