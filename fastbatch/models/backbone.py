@@ -119,7 +119,7 @@ class BackbonePatch(Patch):
     def _layout_for(self, method: Method, mask: HostMask, device: torch.device) -> Layout | None:
         """None for a batch that is left as it is."""
         by_name = self.state.wanted != "auto"
-        layout = method.layout(mask, device, eager_to_cut=by_name)
+        layout = method.layout(mask, device, worthwhile_share=1 / 4 if by_name else 1)
         saving = 1 - method.computed(layout) / mask.size
         return layout if len(layout) and saving > (0 if by_name else _LEAST_SAVING) else None
 

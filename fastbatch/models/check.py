@@ -171,7 +171,8 @@ class _Trial:
 
     def _run(self, method: Method, call: Call) -> tuple[Any, list[torch.Tensor]]:
         masks = on_host(call.mask, *(value for name, value in call.context.items() if name.endswith("mask")))
-        layout = method.layout(masks[0], call.inputs.device, eager_to_cut=True)
+        # The short row that is padded on the right must be trimmed, also where the others keep their width.
+        layout = method.layout(masks[0], call.inputs.device, worthwhile_share=1 / 8)
         job = method.job(self._backbone, call.without_cache(self.cache), layout, masks[1] if masks[1:] else None)
         outputs, first_inputs = [], []
         with job.setting:

@@ -54,7 +54,8 @@ class Method(ABC):
     margin: Margin
 
     @abstractmethod
-    def layout(self, mask: HostMask, device: torch.device, eager_to_cut: bool) -> Layout: ...
+    def layout(self, mask: HostMask, device: torch.device, worthwhile_share: float) -> Layout:
+        """A cut into another pass is made where it pays, or saves `worthwhile_share` of the batch's tokens."""
 
     @abstractmethod
     def computed(self, layout: Layout) -> int:
@@ -93,7 +94,7 @@ class Flat(Method):
     use_kernel: bool
     configs: Sequence[Any] = field(repr=False)
 
-    def layout(self, mask: HostMask, device: torch.device, eager_to_cut: bool) -> Layout:
+    def layout(self, mask: HostMask, device: torch.device, worthwhile_share: float) -> Layout:
         # In pairs of tokens. Each group is one call of SDPA, where no variable-length kernel serves.
         return Layout(mask, self.margin, Costs(8e3 if device.type == "cpu" else 1e6, 32, 1), device)
 
@@ -143,10 +144,10 @@ class Groups(Method):
     # Looking tokens up once for all groups spares each a dense gradient for the whole vocabulary.
     embeds_once: bool
 
-    def layout(self, mask: HostMask, device: torch.device, eager_to_cut: bool) -> Layout:
+    def layout(self, mask: HostMask, device: torch.device, worthwhile_share: float) -> Layout:
         # In tokens: each pass reads all weights, and writes all their gradients.
         cost = 64 if device.type == "cpu" else 2000
-        return Layout(mask, self.margin, Costs(min(cost, mask.size / 4) if eager_to_cut else cost, 1, 5e-4), device)
+        return Layout(mask, self.margin, Costs(min(cost, mask.size * worthwhile_share), 1, 5e-4), device)
 
     def computed(self, layout: Layout) -> int:
         return layout.slots
