@@ -22,6 +22,7 @@ from fastbatch.models.kinds import is_sharded, without_wrappers
 from fastbatch.models.patch import patches_in
 from fastbatch.models.unpad import language_heads, method_of, unpad, without_logits
 from fastbatch.planning.batches import BatchPlanner
+from fastbatch.planning.plan import Plan
 from fastbatch.planning.planner import Planner
 
 _COUNTED_BATCHES = 1000
@@ -120,10 +121,9 @@ class Unpadding(TrainerCallback):
         self._found, self._settled_for = found, self._subjects()
         if self._planner is not None:
             self._planner.balances = found.is_mean
-        line = self._described(backbones)
-        if line != self._line and trainer.args.process_index == 0:
+        if trainer.args.process_index == 0 and (line := self._described(backbones)) != self._line:
             tell(line)
-        self._line = line
+            self._line = line
 
     def _can_try(self) -> bool:
         """ZeRO-3 and FSDP 1 take any backward pass for a step's."""
@@ -150,16 +150,15 @@ class Unpadding(TrainerCallback):
         return self._stock_loss(model, inputs, *args, **kwargs)
 
     def _described(self, backbones: list[BackbonePatch]) -> str:
-        parts = [
-            "fastbatch: the trainer's own batches" if self._planner is None else planning.counted(self._planner.plan(0))
-        ]
+        plan = None if self._planner is None else self._planner.plan(0)
+        parts = ["fastbatch: the trainer's own batches" if plan is None else planning.counted(plan)]
         served = [(patch, method) for patch in backbones if (method := patch.state.method) is not None]
         if not served:
             unchecked = any(patch.state.latest is None for patch in backbones)
             parts.append("the model is checked at its first step" if unchecked else "the model keeps its padding")
         else:
             names = " and ".join(dict.fromkeys(f'"{method.name}"' for _, method in served))
-            parts.append(f"unpadded by {names}{self._saving(served[0][0])}")
+            parts.append(f"unpadded by {names}{self._saving(served[0][0], plan)}")
         if self._found.skips_logits:
             parts.append("logits only where there is a label")
         if self._planner is not None and self._planner.world_size > 1:
@@ -170,11 +169,11 @@ class Unpadding(TrainerCallback):
             )
         return "; ".join(parts)
 
-    def _saving(self, backbone: BackbonePatch) -> str:
-        if self._planner is None:
+    def _saving(self, backbone: BackbonePatch, plan: Plan | None) -> str:
+        if self._planner is None or plan is None:
             return ""
         trainer, planner, collator = self._trainer, self._planner, self._trainer.data_collator
-        plan, least = planner.plan(0), planning.fixed_width(collator)
+        least = planning.fixed_width(collator)
         stored = planner.sizes if planner.stored_lengths is None else planner.stored_lengths
         batches = [(planner.sizes[rows], max(int(stored[rows].max()), least)) for rows in plan[:_COUNTED_BATCHES]]
         share = saved_share(backbone, trainer.args.device, batches, planner.options["pad_to_multiple_of"] or 1)

@@ -81,7 +81,7 @@ class BackbonePatch(Patch):
         if verdict.method is None or state.given_up:
             return None
 
-        wanted = [call.mask, *(value for name, value in call.context.items() if name.endswith("mask"))]
+        wanted = call.masks
         fetched = [told.fetched[id(mask)][1] for mask in wanted if id(mask) in told.fetched]
         mask, *context_mask = fetched if len(fetched) == len(wanted) else on_host(*wanted)
         layout = self._layout_for(verdict.method, mask, call.inputs.device)

@@ -21,6 +21,11 @@ class Call:
         return self.tokens["attention_mask"]
 
     @property
+    def masks(self) -> list[torch.Tensor]:
+        """Its own, then the encoder's if there is one."""
+        return [self.mask, *(value for name, value in self.context.items() if name.endswith("mask"))]
+
+    @property
     def inputs(self) -> torch.Tensor:
         return self.tokens["input_ids" if "input_ids" in self.tokens else "inputs_embeds"]
 

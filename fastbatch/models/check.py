@@ -170,7 +170,7 @@ class _Trial:
         return fault
 
     def _run(self, method: Method, call: Call) -> tuple[Any, list[torch.Tensor]]:
-        masks = on_host(call.mask, *(value for name, value in call.context.items() if name.endswith("mask")))
+        masks = on_host(*call.masks)
         # The short row that is padded on the right must be trimmed, also where the others keep their width.
         layout = method.layout(masks[0], call.inputs.device, worthwhile_share=1 / 8)
         job = method.job(self._backbone, call.without_cache(self.cache), layout, masks[1] if masks[1:] else None)

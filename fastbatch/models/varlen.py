@@ -9,6 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from fastbatch.models.compiling import constant
 from fastbatch.models.masks import UNLIMITED, Reach
+from fastbatch.models.outputs import agree
 from fastbatch.models.traceless import own_graph
 
 DEVICES = ("cuda",) if find_spec("torch.nn.attention.varlen") else ()
@@ -73,7 +74,7 @@ def passes_trial(device: torch.device, dtype: torch.dtype, heads: int, key_heads
         except (RuntimeError, TypeError, ValueError):
             return False  # It is not built for this device or head size, or is of an older torch.
         tolerance = 4 * torch.finfo(dtype).eps
-        if all((a.float() - b).norm() <= tolerance * b.norm() for a, b in zip(found, expected, strict=True)):
+        if all(agree(a, b, tolerance) for a, b in zip(found, expected, strict=True)):
             return True
     window = "" if reach.left == UNLIMITED else " with a window"
     warnings.warn(f"torch's varlen_attn gives wrong results here{window}, so fastbatch uses SDPA.", stacklevel=1)
