@@ -114,6 +114,8 @@ class Unpadding(TrainerCallback):
     def _settle(self) -> None:
         trainer, backbones = self._trainer, patches_in(self._trainer.model, BackbonePatch)
         found = Findings()
+        for patch in backbones:
+            patch.state.stock_in_trial = False
         if backbones and self._can_try():
             found = reduce(and_, gather_object([try_loss(trainer, self._loss())]))
         if self._settled_for == self._subjects():  # The first trial was before mixed precision, and so the sharper.
@@ -152,6 +154,7 @@ class Unpadding(TrainerCallback):
     def _described(self, backbones: list[BackbonePatch]) -> str:
         plan = None if self._planner is None else self._planner.plan(0)
         parts = ["fastbatch: the trainer's own batches" if plan is None else planning.counted(plan)]
+        backbones = [patch for patch in backbones if not patch.state.stock_in_trial]
         served = [(patch, method) for patch in backbones if (method := patch.state.method) is not None]
         if not served:
             unchecked = any(patch.state.latest is None for patch in backbones)

@@ -85,7 +85,10 @@ class BackbonePatch(Patch):
         fetched = [told.fetched[id(mask)][1] for mask in wanted if id(mask) in told.fetched]
         mask, *context_mask = fetched if len(fetched) == len(wanted) else on_host(*wanted)
         layout = self._layout_for(verdict.method, mask, call.inputs.device)
-        if layout is None or not all(permit(state, layout) for permit in told.permits):
+        if layout is None:
+            return None
+        if not all(permit(state, layout) for permit in told.permits):
+            state.stock_in_trial |= told.frozen
             return None
         if layout.width > steady_width(config) and (verdict.method.name != "flat" or not mask[:, -1].any()):
             state.tell(f"{state.name} keeps the padding of batches so wide that its rotary frequencies depend on it.")
@@ -95,8 +98,7 @@ class BackbonePatch(Patch):
 
     def _note_unfit(self, mask: Any, told: directions.Directions) -> None:
         """A user who passes a 4D mask knows it. One whose model turns a plain mask into others does not."""
-        if told.frozen:
-            self.state.latest = Verdict(None)
+        self.state.stock_in_trial |= told.frozen
         if told.fetched and mask is not None and getattr(mask, "ndim", None) != 2:
             self.state.tell(f"{self.state.name} keeps its padding, because it is given ready-made attention masks.")
 

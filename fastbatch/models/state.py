@@ -18,6 +18,8 @@ class State:
     latest: Verdict | None = None
     # Why it takes the stock path from now on.
     given_up: str = ""
+    # Whether a batch in the last trial of a loss had to take the stock path.
+    stock_in_trial: bool = False
     watched_passes: int = 0
     told: set[str] = field(default_factory=set)
 

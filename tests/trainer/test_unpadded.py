@@ -257,6 +257,13 @@ def test_the_line_claims_no_saving_for_batches_that_take_the_stock_path(tmp_path
     assert lines == ["fastbatch: 24 rows in 3 batches; the model keeps its padding"]
 
 
+def test_the_line_claims_no_saving_for_a_head_that_keeps_its_padding(tmp_path):
+    rows = [{"input_ids": row["input_ids"], "start_positions": 0, "end_positions": 1} for row in skewed_rows()]
+    with pytest.warns(UserWarning, match="softmax reads padded places"), logged_lines() as lines:
+        fb.attach(trainer_of(tmp_path, tiny("ForQuestionAnswering"), rows, **ARGUMENTS), strategy="unpadded")
+    assert lines == ["fastbatch: 24 rows in 3 batches; the model keeps its padding"]
+
+
 def test_a_loss_that_reads_padded_places_is_found_before_the_first_step(tmp_path):
     def careless(outputs, labels, num_items_in_batch):
         return outputs.logits.square().mean()
