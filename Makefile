@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet
-CORE_SOURCES := setup.py pyproject.toml $(wildcard csrc/* fastbatch/_core/*.pyx fastbatch/_core/*.px[di])
+CORE_SOURCES := setup.py pyproject.toml $(wildcard csrc/* fastbatch/_core/*.pyx fastbatch/_core/*.pxd)
 # A second environment, which has transformers 4 and takes everything else from the first, but for `kernels`,
 # which needs a newer hub client than transformers 4 allows.
 TRANSFORMERS_4 := $(VENV)/transformers4

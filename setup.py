@@ -12,13 +12,26 @@ if SANITIZERS:
     # Python's own flags include -fwrapv, which would hide signed overflow.
     FLAGS += [*SANITIZERS, "-O1", "-fno-wrapv", "-fstrict-overflow", "-Wall", "-Werror"]
 
-native = Extension(
-    "fastbatch._core.native",
-    sources=["fastbatch/_core/native.pyx", *sorted(glob("csrc/*.c"))],
-    depends=sorted(glob("csrc/*.h")),
-    include_dirs=["csrc"],
-    extra_compile_args=FLAGS,
-    extra_link_args=SANITIZERS,
-)
+# Each Cython module, and the files of csrc/ whose kernels it calls.
+MODULES = {
+    "buffers": ["locate"],
+    "cells": ["locate", "fill"],
+    "lists": [],
+    "fill": ["mask"],
+    "plans": ["rng", "sort", "cut", "split", "balance", "mix"],
+    "packs": ["pack_best_fit", "pack_least_slack", "pack_relaxed", "pack_deal"],
+    "layout": ["rows"],
+}
+extensions = [
+    Extension(
+        f"fastbatch._core.{module}",
+        sources=[f"fastbatch/_core/{module}.pyx", *(f"csrc/{name}.c" for name in kernels)],
+        depends=sorted(glob("csrc/*.h")),
+        include_dirs=["csrc"],
+        extra_compile_args=FLAGS,
+        extra_link_args=SANITIZERS,
+    )
+    for module, kernels in MODULES.items()
+]
 
-setup(ext_modules=cythonize([native], build_dir="build", compiler_directives={"language_level": 3}))
+setup(ext_modules=cythonize(extensions, build_dir="build", compiler_directives={"language_level": 3}))

@@ -1,13 +1,18 @@
 """Checks for the arguments that every layer takes."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+Array = NDArray[Any]
+DType = np.dtype[Any]
 Int32s = NDArray[np.int32]
 Int64s = NDArray[np.int64]
+# What errors call the rows of a batch: their numbers in the dataset, where those are known.
+Numbers = Sequence[int] | Int64s | None
 Size = TypeVar("Size", int, Int64s)
 
 _LARGEST = 2**63 - 1

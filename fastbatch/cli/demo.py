@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from fastbatch._core import native
 from fastbatch._core.arguments import whole_number
+from fastbatch._core.cells import simd
 from fastbatch.cli.docstrings import standard_library_docstrings
 from fastbatch.cli.files import add_file_options, read_file
 
@@ -49,7 +49,7 @@ def run(options: argparse.Namespace) -> None:
     for name, result in results.items():
         speed = slowest / result.seconds
         print(f"{name:<26}{result.seconds:>9.1f}{speed:>7.1f}x{result.padding:>9.1%}{result.accuracy:>10.1%}")
-    print(f"Accuracy is on {comparison.held_out_rows:,} held-out rows, from one seed. Compiled core: {native.simd()}.")
+    print(f"Accuracy is on {comparison.held_out_rows:,} held-out rows, from one seed. Compiled core: {simd()}.")
 
 
 def _labelled_texts(options: argparse.Namespace) -> tuple[list[list[str]], list[str]]:

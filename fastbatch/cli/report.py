@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from fastbatch._core import native
+from fastbatch._core.buffers import MAX_LENGTH, MAX_ROWS
+from fastbatch._core.lists import rank_of
 from fastbatch.cli.files import DataFile, add_file_options, read_file
 from fastbatch.data.columns import Column
 from fastbatch.data.lengths import lengths_of
@@ -76,7 +77,7 @@ def _measure(file: DataFile, options: argparse.Namespace) -> tuple[Any, str]:
 
 def _stored_lengths(file: DataFile, name: str, chosen: bool) -> Any:
     values = file.column(name, "--column")
-    if isinstance(values, Column) and len(values) and native.rank_of(values[:1]) > 0:
+    if isinstance(values, Column) and len(values) and rank_of(values[:1]) > 0:
         return lengths_of(values, name)
     lengths = _counts(file, name)
     if file.has("count") and name.casefold() == "length":
@@ -88,8 +89,8 @@ def _stored_lengths(file: DataFile, name: str, chosen: bool) -> Any:
                 "or pass --column length if each line is one row."
             )
         counts = _counts(file, "count")
-        if sum(counts) > native.MAX_ROWS:
-            raise ValueError(f"{file.path} counts {sum(counts):,} rows; a plan holds at most {native.MAX_ROWS:,}.")
+        if sum(counts) > MAX_ROWS:
+            raise ValueError(f"{file.path} counts {sum(counts):,} rows; a plan holds at most {MAX_ROWS:,}.")
         return np.repeat(lengths, counts)
     return lengths
 
@@ -100,10 +101,10 @@ def _counts(file: DataFile, name: str) -> list[int]:
         is_ids = isinstance(value, list) and name.casefold() != "length" and set(map(type, value)) <= {int}
         written = str(len(value) if is_ids else value)
         match = _WHOLE_NUMBER.fullmatch(written)
-        if not match or _GROUPED.fullmatch(written) or int(match[1]) > native.MAX_LENGTH:
+        if not match or _GROUPED.fullmatch(written) or int(match[1]) > MAX_LENGTH:
             raise ValueError(
                 f"{file.place(name, row)} holds {written[:40]!r}, not a length or token ids. Write whole numbers "
-                f"from 0 to {native.MAX_LENGTH} without separators, or measure text with --text."
+                f"from 0 to {MAX_LENGTH} without separators, or measure text with --text."
             )
         counts.append(int(match[1]))
     return counts

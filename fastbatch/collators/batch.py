@@ -6,11 +6,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fastbatch._core import native
 from fastbatch._core.arguments import Int64s
+from fastbatch._core.buffers import BFLOAT16
+from fastbatch._core.cells import Cells
+from fastbatch._core.fill import fill, fill_block
 
 # (name, cells, width, pad value, content, whether to pad on the left), for the int64 block.
-Field = tuple[str, native.Cells, int, Any, int, bool]
+Field = tuple[str, Cells, int, Any, int, bool]
 
 INT64, FLOAT32, BOOL = np.dtype(np.int64), np.dtype(np.float32), np.dtype(np.bool_)
 
@@ -32,7 +34,7 @@ def write_fields(
     batch: Batch, fields: list[Field], as_torch: bool, slots: Int64s | None = None, first_position: int = 0
 ) -> None:
     """Adds the fields as views of one allocation, which a worker sends as one piece of shared memory."""
-    block, places = native.fill_block(fields, slots, first_position)
+    block, places = fill_block(fields, slots, first_position)
     if block.ndim > 1:  # One call makes all the views, which halves their cost.
         for i, field in enumerate(torch.from_numpy(block).unbind() if as_torch else block):
             batch[places[i]] = field
@@ -46,7 +48,7 @@ def write_fields(
 
 
 def filled(
-    cells: native.Cells,
+    cells: Cells,
     shape: tuple[int, ...],
     width: int,
     pad: float,
@@ -59,11 +61,11 @@ def filled(
     dtype = FLOAT32 if dtype == np.float64 else dtype
     padded = slots is not None or cells.shortest < width
     bits = _bits(pad, dtype, cells.name) if padded and pad else 0
-    return wrapped(native.fill(cells, width, bits, dtype, left, slots).reshape(shape), as_torch, cells.name)
+    return wrapped(fill(cells, width, bits, dtype, left, slots).reshape(shape), as_torch, cells.name)
 
 
 def wrapped(array: NDArray[Any], as_torch: bool, name: str = "") -> Any:
-    if array.dtype != native.BFLOAT16:
+    if array.dtype != BFLOAT16:
         return torch.from_numpy(array) if as_torch else array
     if not as_torch:
         raise ValueError(f'column {name!r} is bfloat16, which numpy lacks. Pass return_tensors="pt".')
@@ -71,7 +73,7 @@ def wrapped(array: NDArray[Any], as_torch: bool, name: str = "") -> Any:
 
 
 def _bits(pad: float, dtype: np.dtype[Any], name: str) -> int:
-    if dtype == native.BFLOAT16:
+    if dtype == BFLOAT16:
         return int(torch.tensor(pad, dtype=torch.bfloat16).view(torch.int16))
     with np.errstate(all="ignore"):
         value = np.array(pad).astype(dtype)

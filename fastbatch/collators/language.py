@@ -9,8 +9,11 @@ import torch.distributed as distributed
 from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
-from fastbatch._core import native
 from fastbatch._core.arguments import Int64s, seed_number, whole_number
+from fastbatch._core.buffers import as_array
+from fastbatch._core.cells import Cells
+from fastbatch._core.fill import SPECIAL, mask_tokens
+from fastbatch._core.plans import stream_key
 from fastbatch.collators.batch import Batch
 from fastbatch.collators.padding import Collator
 from fastbatch.collators.reading import check_aligned, read_tokens, rename_labels
@@ -19,7 +22,7 @@ from fastbatch.data.rows import columns_of
 from fastbatch.data.streams import SharedEpoch
 
 
-def token_flags(columns: dict[str, Any], name: str, inputs: native.Cells, rows: Int64s | None) -> NDArray[np.bool_]:
+def token_flags(columns: dict[str, Any], name: str, inputs: Cells, rows: Int64s | None) -> NDArray[np.bool_]:
     """A mask column as one flag for each token, end to end."""
     cells = columns[name] = read_tokens(columns[name], name, rows)
     check_aligned(cells, inputs)
@@ -47,7 +50,7 @@ class CausalLMCollator(Collator):
         masked = "attention_mask" in columns
         batch = self._pad(columns, numbers)
         if masked:
-            np.putmask(native.as_array(batch["labels"]), native.as_array(batch["attention_mask"]) == 0, self._label_pad)
+            np.putmask(as_array(batch["labels"]), as_array(batch["attention_mask"]) == 0, self._label_pad)
         return batch
 
 
@@ -89,7 +92,7 @@ class MaskedLMCollator(Collator):
         size = whole_number("vocab_size", len(tokenizer) if vocab_size is None else vocab_size, most=2**26)
         self._mask_id = whole_number("mask_token_id", mask_token_id, 0, size - 1)
         self._traits = word_traits(tokenizer, size) if whole_word_mask else np.zeros(size, np.uint8)
-        self._traits[[i for i in getattr(tokenizer, "all_special_ids", ()) if i < size]] = native.SPECIAL
+        self._traits[[i for i in getattr(tokenizer, "all_special_ids", ()) if i < size]] = SPECIAL
         self._seed = seed_number(seed)
         self._passes = SharedEpoch()
         self._rank = 0
@@ -117,9 +120,9 @@ class MaskedLMCollator(Collator):
         if self._process != os.getpid():
             worker = get_worker_info()
             place = () if worker is None else (self._passes.begin_pass(), worker.id)
-            self._seek(native.stream_key(self._current_rank(), *place))
+            self._seek(stream_key(self._current_rank(), *place))
         self._calls += 1
-        return native.stream_key(self._seed, self._stream, self._calls)
+        return stream_key(self._seed, self._stream, self._calls)
 
     def _mask(self, columns: dict[str, Any], rows: Int64s | None) -> None:
         """Replaces `input_ids` and `labels` in the columns, before they are padded or packed."""
@@ -133,12 +136,12 @@ class MaskedLMCollator(Collator):
         # Hugging Face's whole-word masking asks for offset_mapping, and no model takes it.
         for unused in ("special_tokens_mask", "offset_mapping", "label", "label_ids"):
             columns.pop(unused, None)
-        columns["input_ids"], columns["labels"] = native.mask_tokens(
+        columns["input_ids"], columns["labels"] = mask_tokens(
             inputs, spared, self._traits, self._mask_id, self._label_pad, self._probabilities, self._next_key()
         )
 
 
-def required_inputs(columns: dict[str, Any], rows: Int64s | None) -> native.Cells:
+def required_inputs(columns: dict[str, Any], rows: Int64s | None) -> Cells:
     if "input_ids" not in columns:
         raise ValueError(f"column 'input_ids' is missing from the rows, which have {list(columns)}. Tokenize first.")
     return read_tokens(columns["input_ids"], "input_ids", rows)

@@ -5,8 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastbatch._core import native
 from fastbatch._core.arguments import Int64s, round_up
+from fastbatch._core.buffers import as_array, is_supported
+from fastbatch._core.cells import Cells, cells_of, lines_of, place
+from fastbatch._core.fill import ONES
 from fastbatch.collators.batch import Field, filled
 
 IMAGES = "pixel_values"
@@ -21,7 +23,7 @@ class Arrays:
 
     def __init__(self, values: Any, name: str, rows: Int64s | None) -> None:
         self.name, self.rows = name, rows
-        if isinstance(values, native.Cells):
+        if isinstance(values, Cells):
             values = np.split(values.flat(values.dtype), values.lengths().cumsum()[:-1])
         self._arrays = [self._as_array(value, i) for i, value in enumerate(values)]
         self.rank = self._arrays[0].ndim
@@ -33,16 +35,16 @@ class Arrays:
 
     def _as_array(self, value: Any, position: int) -> NDArray[Any]:
         try:
-            array = native.as_array(value) if isinstance(value, (list, tuple)) or hasattr(value, "ndim") else None
+            array = as_array(value) if isinstance(value, (list, tuple)) or hasattr(value, "ndim") else None
         except ValueError:
             array = None
-        if array is None or not array.ndim or not native.is_supported(array.dtype):
+        if array is None or not array.ndim or not is_supported(array.dtype):
             found = "null" if value is None else type(value).__name__
             raise ValueError(f"{self.place(position)}: found {found}, not an array of numbers. Convert it to one.")
         return array
 
     def place(self, position: int) -> str:
-        return native.place(self.name, self.rows, position)
+        return place(self.name, self.rows, position)
 
     def require_equal(self, axes: slice, remedy: str) -> None:
         odd = np.flatnonzero((self.shapes[:, axes] != self.shapes[0, axes]).any(axis=1))
@@ -55,7 +57,7 @@ class Arrays:
         short_axes = np.flatnonzero((self.shapes != shape).any(axis=0))
         outer = int(short_axes[-1]) if len(short_axes) else 0
         try:
-            cells = native.lines_of(self._arrays, tuple(shape[:outer]), self.name, self.rows)
+            cells = lines_of(self._arrays, tuple(shape[:outer]), self.name, self.rows)
         except MemoryError as error:
             raise MemoryError(f"{self.place(int(self.shapes.max(axis=1).argmax()))} is too large. {error}") from None
         width = int(np.prod(shape[outer:], dtype=object))
@@ -71,12 +73,12 @@ def pad_images(images: Arrays, multiple: int, pad: float, as_torch: bool) -> tup
     height, width = (round_up(size, multiple) for size in images.largest[-2:])
     pixels = images.padded([*images.largest[:-2], height, width], pad, as_torch)
     line_lengths = (np.arange(height) < images.shapes[:, -2:-1]) * images.shapes[:, -1:]
-    lines = native.cells_of(None, line_lengths.ravel(), images.name, images.rows)
+    lines = cells_of(None, line_lengths.ravel(), images.name, images.rows)
     lines.shape = line_lengths.shape
-    return pixels, ("pixel_mask", lines, width, 0, native.ONES, False)
+    return pixels, ("pixel_mask", lines, width, 0, ONES, False)
 
 
-def frames_of(audio: Arrays) -> native.Cells | None:
+def frames_of(audio: Arrays) -> Cells | None:
     """How many steps of time each row has, or None for features that their extractor has padded."""
     if audio.name == AUDIO[0] and audio.rank > 1:
         raise ValueError(
@@ -85,4 +87,4 @@ def frames_of(audio: Arrays) -> native.Cells | None:
     audio.require_equal(slice(1, None), "Put time first, as in (frames, features), with equally many features")
     if audio.rank == 2 and audio.largest[1] == _WHISPER_FRAMES:
         return None
-    return native.cells_of(None, audio.shapes[:, 0], audio.name, audio.rows)
+    return cells_of(None, audio.shapes[:, 0], audio.name, audio.rows)

@@ -6,9 +6,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fastbatch._core import native
 from fastbatch._core.arguments import Int64s, optional_number, round_up
-from fastbatch._core.native import POSITIONS, VALUES, Cells
+from fastbatch._core.buffers import MAX_LENGTH, as_array
+from fastbatch._core.cells import Cells, cells_of
+from fastbatch._core.fill import POSITIONS, VALUES
+from fastbatch._core.lists import rank_of, read_sequences
+from fastbatch._core.packs import MAX_CAPACITY
 from fastbatch.collators.batch import Batch, Field, filled, wrapped, write_fields
 from fastbatch.collators.language import MaskedLMCollator, required_inputs, token_flags
 from fastbatch.collators.padding import ALIGNED, Collator
@@ -66,7 +69,7 @@ class Packer:
         if masking is not None and not isinstance(masking, MaskedLMCollator):
             raise TypeError(f"masking must be a fastbatch.MaskedLMCollator, not {type(masking).__name__}.")
         self.tokenizer = tokenizer
-        self.capacity = optional_number("capacity", capacity, most=native.MAX_CAPACITY)
+        self.capacity = optional_number("capacity", capacity, most=MAX_CAPACITY)
         self._head, self._masking = head, masking
         self._padder = Collator(
             tokenizer,
@@ -92,8 +95,8 @@ class Packer:
     def _isolate(self, batch: Batch, layout: Layout) -> None:
         """Adds what keeps rows from attending to each other: here, the bounds that flash attention takes."""
         segments = layout.segments()
-        if layout.packs * layout.width > native.MAX_LENGTH:
-            raise ValueError(f"cu_seq_lens holds at most {native.MAX_LENGTH:,} tokens. Use smaller batches.")
+        if layout.packs * layout.width > MAX_LENGTH:
+            raise ValueError(f"cu_seq_lens holds at most {MAX_LENGTH:,} tokens. Use smaller batches.")
         bounds = np.zeros(len(segments) + 1, np.int32)
         bounds[1:] = segments.cumsum()
         batch["cu_seq_lens_q"] = batch["cu_seq_lens_k"] = wrapped(bounds, self._padder._as_torch)
@@ -127,7 +130,7 @@ class Packer:
         write_fields(batch, fields, padder._as_torch, layout.slots, self._head.first_position)
         if self._head.shifts_labels and self._masking is None and "labels" in tokens:
             starts = layout.starts if inputs.shortest else layout.starts[layout.lengths > 0]
-            native.as_array(batch["labels"]).put(starts, padder._label_pad)
+            as_array(batch["labels"]).put(starts, padder._label_pad)
         self._isolate(batch, layout)
         return batch, layout
 
@@ -155,16 +158,14 @@ class Packer:
         if kept is None or kept.all():
             return tokens
         lengths = np.diff(np.append(0, kept.cumsum())[np.append(0, inputs.lengths().cumsum())])
-        return {
-            name: native.cells_of(cells.flat(cells.dtype)[kept], lengths, name, rows) for name, cells in tokens.items()
-        }
+        return {name: cells_of(cells.flat(cells.dtype)[kept], lengths, name, rows) for name, cells in tokens.items()}
 
     def _aligned_columns(self, columns: dict[str, Any], inputs: Cells, rows: Int64s | None) -> dict[str, Cells]:
         """By name and type, never by one batch's shapes: integer sequences, and floats that have a pad value."""
         aligned = {}
         for name, values in list(columns.items()):
-            if not isinstance(values, Cells) and native.rank_of(values) == 1:
-                values = native.read_sequences(values, name, rows)
+            if not isinstance(values, Cells) and rank_of(values) == 1:
+                values = read_sequences(values, name, rows)
             if not isinstance(values, Cells) or values.scalar:
                 continue
             if not values.floating or name in ALIGNED or name in self._padder._pad_values:

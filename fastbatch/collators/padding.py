@@ -7,9 +7,11 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from fastbatch._core import native
 from fastbatch._core.arguments import Int64s, one_of, optional_number, round_up, whole_number
-from fastbatch._core.native import ONES, POSITIONS, VALUES, Cells
+from fastbatch._core.buffers import MAX_LENGTH, as_array
+from fastbatch._core.cells import Cells
+from fastbatch._core.fill import ONES, POSITIONS, VALUES
+from fastbatch._core.lists import rank_of
 from fastbatch.collators import media
 from fastbatch.collators.batch import BOOL, INT64, Batch, Field, filled, wrapped, write_fields
 from fastbatch.collators.reading import check_aligned, nested_columns, read_numbers, read_tokens, rename_labels
@@ -60,7 +62,7 @@ class Collator:
     ) -> None:
         # Trainer saves `data_collator.tokenizer` with each checkpoint.
         self.tokenizer = tokenizer
-        self.pad_to_multiple_of = optional_number("pad_to_multiple_of", pad_to_multiple_of, most=native.MAX_LENGTH)
+        self.pad_to_multiple_of = optional_number("pad_to_multiple_of", pad_to_multiple_of, most=MAX_LENGTH)
         self._pad_values = dict(pad_values or {})
         for name, value in self._pad_values.items():
             if not isinstance(value, Real) or (isinstance(value, int) and not _LOWEST <= value < -_LOWEST):
@@ -82,7 +84,7 @@ class Collator:
         padding = _PADDINGS[one_of("padding", getattr(padding, "value", padding), *_PADDINGS)]
         self._pads = padding != "do_not_pad"
         self._multiple = (self.pad_to_multiple_of or 1) if self._pads else 1
-        max_length = optional_number("max_length", max_length, most=native.MAX_LENGTH)
+        max_length = optional_number("max_length", max_length, most=MAX_LENGTH)
         self._fixed_width = self._fixed_label_width = 0
         if padding == "max_length":
             limit = max_length or getattr(tokenizer, "model_max_length", _NO_MODEL_LIMIT)
@@ -153,7 +155,7 @@ class Collator:
 
     def _read(self, batch: Batch, name: str, values: list[Any], rows: Int64s | None) -> Cells | None:
         """The column's cells, or None once it has been put in the batch in another way."""
-        rank = native.rank_of(values)
+        rank = rank_of(values)
         of_tokens = name in ALIGNED or str(name).endswith(("labels", "input_ids", "attention_mask"))
         if rank > 1 and not of_tokens and not isinstance(values[0], (list, tuple)):
             arrays = media.Arrays(values, name, rows)
@@ -193,7 +195,7 @@ class Collator:
 
     def _add_derived(self, batch: Batch) -> None:
         if self._adds_positions and "input_ids" in batch and "position_ids" not in batch:
-            mask = native.as_array(batch["attention_mask"]) != 0
+            mask = as_array(batch["attention_mask"]) != 0
             batch["position_ids"] = wrapped((mask.cumsum(-1, INT64) - 1) * mask, self._as_torch)
         if (
             self._model is not None

@@ -3,44 +3,40 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fastbatch._core import native
 from fastbatch._core.arguments import Int64s
+from fastbatch._core.cells import Cells, place
+from fastbatch._core.lists import rank_of, read_scalars, read_sequences, transpose
 from fastbatch.data.columns import is_sequence
 
 _MAX_LINES = 1 << 27
 
 
-def read_numbers(values: list[Any], name: str, rows: Int64s | None, rank: int) -> native.Cells:
+def read_numbers(values: list[Any], name: str, rows: Int64s | None, rank: int) -> Cells:
     """Cells of values that each have `rank` axes. Short axes other than the last are padded with empty lines."""
     if rank == 0:
-        return native.read_scalars(values, name, rows)
+        return read_scalars(values, name, rows)
     if rank == 1:
-        return native.read_sequences(values, name, rows)
+        return read_sequences(values, name, rows)
     shape: tuple[int, ...] = (len(values),)
     for _ in range(rank - 1):
         for i, value in enumerate(values):
             if not is_sequence(value):
                 raise ValueError(
-                    f"{native.place(name, rows, i * shape[0] // len(values))}: found {repr(value)[:40]} where a "
+                    f"{place(name, rows, i * shape[0] // len(values))}: found {repr(value)[:40]} where a "
                     f"list belongs. Nest every row {rank} deep."
                 )
         longest = max(values, key=len, default=())
         if len(values) * len(longest) > _MAX_LINES:
             row = next(i for i, value in enumerate(values) if value is longest) * shape[0] // len(values)
-            raise MemoryError(
-                f"{native.place(name, rows, row)} has {len(longest):,} lists, too many to pad to. Cut it."
-            )
+            raise MemoryError(f"{place(name, rows, row)} has {len(longest):,} lists, too many to pad to. Cut it.")
         shape = (*shape, len(longest))
         values = [inner for value in values for inner in (*value, *[()] * (len(longest) - len(value)))]
-    return native.read_sequences(values, name, rows, shape)
+    return read_sequences(values, name, rows, shape)
 
 
-def read_tokens(values: Any, name: str, rows: Int64s | None) -> native.Cells:
+def read_tokens(values: Any, name: str, rows: Int64s | None) -> Cells:
     """Cells of a column that must hold sequences of integers."""
-    if isinstance(values, native.Cells):
-        cells = values
-    else:
-        cells = read_numbers(values, name, rows, max(native.rank_of(values), 1))
+    cells = values if isinstance(values, Cells) else read_numbers(values, name, rows, max(rank_of(values), 1))
     if cells.scalar:
         raise ValueError(f"{cells.place(0)}: found one number where a list of tokens belongs. Give each row a list.")
     if cells.floating and cells.longest:
@@ -48,7 +44,7 @@ def read_tokens(values: Any, name: str, rows: Int64s | None) -> native.Cells:
     return cells
 
 
-def check_aligned(cells: native.Cells, inputs: native.Cells) -> None:
+def check_aligned(cells: Cells, inputs: Cells) -> None:
     line = 0 if cells.scalar or cells.shape != inputs.shape else cells.first_mismatch(inputs)
     if line >= 0:
         raise ValueError(
@@ -62,7 +58,7 @@ def nested_columns(values: list[Any], name: str, rows: Int64s | None) -> dict[st
     if not values or not all(isinstance(value, Mapping) for value in values):
         return None
     try:
-        return native.transpose(values, rows)
+        return transpose(values, rows)
     except ValueError as error:
         raise ValueError(f"inside column {name!r}: {error}") from None
 

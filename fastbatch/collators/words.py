@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastbatch._core import native
+from fastbatch._core.fill import CONTINUES_WORD, OPEN_ENDED
 
 _INSIDE_MARK = "##"  # WordPiece
 _BYTE_SPACE = "Ġ"  # byte-level BPE
@@ -49,5 +49,5 @@ def word_traits(tokenizer: Any, size: int) -> NDArray[np.uint8]:
             continues, open_ended = token.startswith(mark), True
         else:
             continues, open_ended = is_letter(token[0]), is_letter(token[-1]) or token == mark
-        traits[i] = continues * native.CONTINUES_WORD | open_ended * native.OPEN_ENDED
+        traits[i] = continues * CONTINUES_WORD | open_ended * OPEN_ENDED
     return traits

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fastbatch._core import native
 from fastbatch._core.arguments import Int64s
+from fastbatch._core.lists import read_scalars, read_sequences
 from fastbatch.data.columns import BufferColumn, Column, Fetched, Reordered
 
 
@@ -84,9 +84,9 @@ class ArrowColumn(Column):
         values, kind = self.values(indices, fetched), self.array.type
         # A batch of only nulls would not show that they stand among numbers.
         if is_number(kind):
-            return native.read_scalars(values, name, rows)
+            return read_scalars(values, name, rows)
         if is_list(kind) and is_number(kind.value_type):
-            return native.read_sequences(values, name, rows)
+            return read_sequences(values, name, rows)
         return values
 
     def lengths(self, name: str) -> Int64s | None:

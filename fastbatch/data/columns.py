@@ -7,8 +7,10 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import NDArray
 
-from fastbatch._core import native
 from fastbatch._core.arguments import Int64s
+from fastbatch._core.buffers import as_array, check_offsets
+from fastbatch._core.cells import Chunks, as_lists
+from fastbatch._core.lists import rank_of, read_scalars, read_sequences
 from fastbatch.data.ragged import Ragged, by_path, row_number
 
 # What one read of a table has fetched from datasets, so that a random transform runs once for all its columns.
@@ -43,7 +45,7 @@ class Column(Sequence[Any]):
     # How to open the column again. A column that has this pickles as that, not as its data.
     origin: tuple[Callable[..., "Column"], tuple[Any, ...]] | None = None
     # The buffers, for a column of numbers or of flat sequences of numbers.
-    chunks: native.Chunks | None = None
+    chunks: Chunks | None = None
 
     @abstractmethod
     def values(self, indices: Int64s, fetched: Fetched) -> list[Any]:
@@ -84,16 +86,16 @@ class Column(Sequence[Any]):
 class BufferColumn(Column):
     """Numbers, or lists of them, in (values, offsets) pairs. Without offsets a row is an entry or a line of values."""
 
-    chunks: native.Chunks
+    chunks: Chunks
 
     def __init__(self, parts: list[tuple[NDArray[Any], NDArray[Any] | None]]) -> None:
         self.parts = parts
-        self.chunks = native.Chunks(parts)
+        self.chunks = Chunks(parts)
         self.size = sum(len(values) if offsets is None else len(offsets) - 1 for values, offsets in parts)
         self.origin = BufferColumn, ([(by_path(values), by_path(offsets)) for values, offsets in parts],)
 
     def values(self, indices: Int64s, fetched: Fetched) -> list[Any]:
-        return native.as_lists(self.chunks.locate(indices, None, indices))
+        return as_lists(self.chunks.locate(indices, None, indices))
 
     def lengths(self, name: str) -> Int64s | None:
         lengths, start = np.empty(self.size, np.int64), 0
@@ -104,7 +106,7 @@ class BufferColumn(Column):
             if offsets is None:
                 lengths[start:end] = values.shape[1]
             else:
-                native.check_offsets(offsets, len(values), f"column {name!r}", start)
+                check_offsets(offsets, len(values), f"column {name!r}", start)
                 np.subtract(offsets[1:], offsets[:-1], out=lengths[start:end])
             start = end
         return lengths
@@ -116,8 +118,8 @@ class ObjectColumn(Column):
     def __init__(self, items: Any) -> None:
         self.items, self.size = items, len(items)
         self.origin = ObjectColumn, (by_path(items),)
-        if getattr(items, "ndim", None) == 2 and native.rank_of([items]) == 2:
-            self.chunks = native.Chunks([(native.as_array(items), None)])
+        if getattr(items, "ndim", None) == 2 and rank_of([items]) == 2:
+            self.chunks = Chunks([(as_array(items), None)])
 
     def values(self, indices: Int64s, fetched: Fetched) -> list[Any]:
         return [self.items[row] for row in indices.tolist()]
@@ -153,7 +155,7 @@ class Windows(Reordered):
     def values(self, indices: Int64s, fetched: Fetched) -> list[Any]:
         # Slicing the buffers spares turning a whole document into a list for each of its windows.
         if isinstance(self.column, BufferColumn):
-            return native.as_lists(self.cells(indices, "", indices, fetched))
+            return as_lists(self.cells(indices, "", indices, fetched))
         return self._sliced(super().values(indices, fetched), indices)
 
     def cells(self, indices: Int64s, name: str, rows: Int64s, fetched: Fetched) -> Any:
@@ -178,12 +180,12 @@ def ragged_column(ragged: Ragged) -> Column:
 
 def numbers_column(values: list[Any], name: str) -> Column | None:
     """Python numbers, or lists of them, copied into buffers, whose pages workers do not dirty by reading."""
-    rank = native.rank_of(values)
+    rank = rank_of(values)
     if rank not in (0, 1) or not all(isinstance(value, (list, tuple, int, float, type(None))) for value in values):
         return None
     if rank == 0 and None in values:  # Fine as a note beside the rows; a collator refuses it.
         return None
-    cells = (native.read_sequences if rank else native.read_scalars)(values, name, range(len(values)))
+    cells = (read_sequences if rank else read_scalars)(values, name, range(len(values)))
     if cells.floating:
         # Kept in 64 bits, so that rows come back as they went in.
         flat = np.array([number for value in values for number in value] if rank else values, np.float64)

@@ -7,8 +7,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fastbatch._core import native
 from fastbatch._core.arguments import Int64s
+from fastbatch._core.buffers import BFLOAT16, as_array, check_offsets, is_supported, is_tensor
+from fastbatch._core.cells import Cells, Chunks
+from fastbatch._core.lists import rank_of, read_integers, read_sequences
 from fastbatch.data import arrow
 from fastbatch.data.columns import BufferColumn, Column, Fetched, ObjectColumn, Reordered, Windows, compact
 
@@ -59,7 +61,7 @@ def _lists(flat: NDArray[Any], lengths: Int64s) -> pa.Array:
     return pa.LargeListArray.from_arrays(np.append(0, lengths.cumsum()), pa.array(flat))
 
 
-def _from_cells(cells: native.Cells, flat: NDArray[Any]) -> pa.Array:
+def _from_cells(cells: Cells, flat: NDArray[Any]) -> pa.Array:
     return pa.array(flat) if cells.scalar else _lists(flat, cells.lengths())
 
 
@@ -87,12 +89,12 @@ def encode(values: Any, name: str, first_row: int) -> Piece:
         raise ValueError(f"column {name!r} is a masked array, whose mask would be lost. Return its filled().")
     if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "Mm":
         return _plain(pa.array(values))
-    if _is_array(values) and native.rank_of([values]) > 0:
-        whole = native.as_array(values)
-        if whole.ndim > 1 or whole.dtype == native.BFLOAT16:
-            return _arrays(whole.ravel(), np.tile(whole.shape[1:], (len(whole), 1)), native.is_tensor(values))
+    if _is_array(values) and rank_of([values]) > 0:
+        whole = as_array(values)
+        if whole.ndim > 1 or whole.dtype == BFLOAT16:
+            return _arrays(whole.ravel(), np.tile(whole.shape[1:], (len(whole), 1)), is_tensor(values))
         return _plain(pa.array(whole.astype(whole.dtype.newbyteorder("="), copy=False)))
-    if (integers := native.read_integers(values)) is not None and len(values):
+    if (integers := read_integers(values)) is not None and len(values):
         return _plain(pa.array(integers))
     values = values.tolist() if isinstance(values, np.ndarray) else list(values)
     kinds = set(map(type, values))
@@ -117,13 +119,13 @@ def encode(values: Any, name: str, first_row: int) -> Piece:
 
 
 def _is_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray) or native.is_tensor(value)
+    return isinstance(value, np.ndarray) or is_tensor(value)
 
 
 def _token_lists(values: list[Any], name: str, rows: range) -> pa.Array | None:
     """Lists of integers, read far faster than by Arrow's inference, in 32 bits where they fit."""
     try:
-        cells = native.read_sequences(values, name, rows)
+        cells = read_sequences(values, name, rows)
     except ValueError:
         return None
     if cells.dtype != np.int64 or not cells.longest:
@@ -166,19 +168,19 @@ def _listed_arrays(values: list[Any], name: str, rows: range) -> Piece:
     first = next(value for value in values if _is_array(value))
     for row, value in zip(rows, values, strict=True):
         alike = _is_array(value) and (value.dtype, value.ndim) == (first.dtype, first.ndim)
-        if not alike or isinstance(value, np.ma.MaskedArray) or not native.is_supported(native.as_array(value).dtype):
+        if not alike or isinstance(value, np.ma.MaskedArray) or not is_supported(as_array(value).dtype):
             found = f"{value.dtype} with {value.ndim} axes" if _is_array(value) else type(value).__name__
             raise ValueError(
                 f"column {name!r}, row {row} holds {found}. "
                 "Give every row an array or tensor of real numbers, all with one dtype and as many axes."
             )
-    arrays = [native.as_array(value) for value in values]
+    arrays = [as_array(value) for value in values]
     flat = np.concatenate([array.ravel() for array in arrays])
-    return _arrays(flat, np.array([array.shape for array in arrays]), native.is_tensor(first))
+    return _arrays(flat, np.array([array.shape for array in arrays]), is_tensor(first))
 
 
 def _arrays(flat: NDArray[Any], shapes: NDArray[Any], tensors: bool) -> Piece:
-    dtype, shapes = "bfloat16" if flat.dtype == native.BFLOAT16 else flat.dtype.name, shapes.astype(np.int64)
+    dtype, shapes = "bfloat16" if flat.dtype == BFLOAT16 else flat.dtype.name, shapes.astype(np.int64)
     flat = flat.view(_STORED_AS[dtype]) if dtype in _STORED_AS else flat.astype(dtype, copy=False)
     parts = _lists(flat, shapes.prod(axis=1)), _lists(shapes.ravel(), np.full(len(shapes), shapes.shape[1]))
     array = pa.StructArray.from_arrays(parts, ["data", "shape"])
@@ -190,7 +192,7 @@ class ArrayColumn(Column):
 
     def __init__(self, array: pa.ChunkedArray, form: Form, name: str) -> None:
         self.size, self._form = len(array), form
-        dtype = native.BFLOAT16 if form.dtype == "bfloat16" else np.dtype(form.dtype)
+        dtype = BFLOAT16 if form.dtype == "bfloat16" else np.dtype(form.dtype)
         self._parts: list[tuple[NDArray[Any], NDArray[Any]]] = []
         self._shapes: list[Int64s] = []
         for chunk in array.chunks:
@@ -204,7 +206,7 @@ class ArrayColumn(Column):
             self._parts.append((data[0].view(dtype), data[1]))
             self._shapes.append(shapes)
         self._starts = np.cumsum([0, *map(len, self._shapes)])
-        self.chunks = native.Chunks(self._parts) if form.rank == 1 else None
+        self.chunks = Chunks(self._parts) if form.rank == 1 else None
 
     def _views(self, indices: Int64s) -> list[NDArray[Any]]:
         parts = np.searchsorted(self._starts, indices, side="right") - 1
@@ -246,10 +248,10 @@ def _check_offsets(array: pa.Array, what: str, first_row: int) -> None:
     if not len(array) or arrow.is_number(array.type):
         return
     if pa.types.is_large_list(array.type):
-        native.check_offsets(arrow.offsets_of(array), len(array.values), what, first_row)
+        check_offsets(arrow.offsets_of(array), len(array.values), what, first_row)
         _check_offsets(array.values, f"the values of {what}", 0)
     elif array.type in (pa.large_string(), pa.large_binary()):
-        native.check_offsets(arrow.offsets_of(array), getattr(array.buffers()[2], "size", 0), what, first_row)
+        check_offsets(arrow.offsets_of(array), getattr(array.buffers()[2], "size", 0), what, first_row)
     elif pa.types.is_struct(array.type):
         for field in range(array.type.num_fields):
             _check_offsets(array.field(field), what, first_row)

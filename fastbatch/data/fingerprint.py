@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from fastbatch._core import native
+from fastbatch._core.buffers import as_array, is_tensor
 
 _SIMPLE = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(Ellipsis)})
 _INSTALLED = (
@@ -72,7 +72,7 @@ class Fingerprint:
             return sorted(map(self, value))
         if any(value is ambient for ambient in _AMBIENT):
             return []
-        if isinstance(value, (np.ndarray, np.generic)) or native.is_tensor(value):
+        if isinstance(value, (np.ndarray, np.generic)) or is_tensor(value):
             return _array_parts(value)
         if isinstance(value, (types.CodeType, types.FunctionType, types.MethodType, types.ModuleType, type)):
             return _code_parts(value)
@@ -100,12 +100,12 @@ class Fingerprint:
 
 def _array_parts(value: Any) -> Any:
     dtype, mask = str(value.dtype), getattr(value, "mask", None)
-    if native.is_tensor(value):
+    if is_tensor(value):
         if value.is_meta:
             return dtype, tuple(value.shape)
         value = value.dequantize() if value.is_quantized else value.to_dense()
         value = value.float() if "float8" in dtype else value
-    array = native.as_array(value)
+    array = as_array(value)
     data = array.tolist() if array.dtype.hasobject else hashlib.sha256(array.ravel().view(np.uint8).data).digest()
     return dtype, array.shape, data, mask
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from fastbatch._core import native
 from fastbatch._core.arguments import Int64s
+from fastbatch._core.lists import rank_of
 from fastbatch.data import arrow
 from fastbatch.data.columns import Column, has_items, is_sequence, ragged_column
 from fastbatch.data.mixture import Mixture
@@ -72,7 +72,7 @@ def row_length(value: Any, name: str, row: int, is_row: bool = True) -> int:
         if name not in value:
             raise _no_column(name, list(value), row)
         value = value[name]
-    elif is_row and isinstance(value, (list, tuple)) and native.rank_of(value[:1]) != 0 and len(value):
+    elif is_row and isinstance(value, (list, tuple)) and rank_of(value[:1]) != 0 and len(value):
         raise NoLengths(f"row {row} is neither a dict of columns nor a list of tokens. Pass its lengths to a sampler.")
     if value is None:
         raise ValueError(f"column {name!r}, row {row} is null. Fill or filter such rows.")

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fastbatch._core import native
 from fastbatch._core.arguments import Int64s, optional_number, seed_number, whole_number
+from fastbatch._core.cells import Cells, as_lists, merge_cells
+from fastbatch._core.lists import as_indices
+from fastbatch._core.plans import MAX_MIXTURE, mix, sort_rows, stream_key
 from fastbatch.data import shares
 from fastbatch.data.columns import blocks
 from fastbatch.data.ragged import row_number
@@ -54,8 +56,8 @@ class Mixture:
                 raise ValueError(f"source {name!r} is a pandas object, indexed by label. Pass a list or a Table.")
         self._names = list(sources)
         self._sources = [Table(source) if isinstance(source, pa.Table) else source for source in sources.values()]
-        self._size = whole_number("size", size, 0, native.MAX_MIXTURE)
-        self._key = native.stream_key(seed_number(seed), "mixture")
+        self._size = whole_number("size", size, 0, MAX_MIXTURE)
+        self._key = stream_key(seed_number(seed), "mixture")
         sizes = [len(source) for source in self._sources]
 
         options = {"alpha": alpha, "temperature": temperature, "weights": weights, "max_epochs": max_epochs}
@@ -102,7 +104,7 @@ class Mixture:
         return self._rows(np.array([row_number(index, self._size)], np.int64))[0]
 
     def __getitems__(self, indices: Iterable[int]) -> Sequence[Any]:
-        chosen = native.as_indices(indices, self._size)
+        chosen = as_indices(indices, self._size)
         return Rows(self, chosen) if self._tables else self._rows(chosen)
 
     def __iter__(self) -> Iterator[Any]:
@@ -127,13 +129,13 @@ class Mixture:
 
     def _by_source(self, indices: Int64s) -> Iterator[tuple[int, Int64s, Int64s]]:
         """For each source: its places among the indices, and its rows there."""
-        sources, rows = native.mix(self._draws, self._sizes, self._key, indices)
-        order, runs = native.sort_rows(sources.astype(np.int32))
+        sources, rows = mix(self._draws, self._sizes, self._key, indices)
+        order, runs = sort_rows(sources.astype(np.int32))
         for places in np.split(order.astype(np.int64), runs[1:-1]) if len(order) else ():
             yield int(sources[places[0]]), places, rows[places]
 
     def _rows(self, indices: Int64s) -> list[Any]:
-        sources, rows = native.mix(self._draws, self._sizes, self._key, indices)
+        sources, rows = mix(self._draws, self._sizes, self._key, indices)
         return [self._sources[source][row] for source, row in zip(sources.tolist(), rows.tolist(), strict=True)]
 
     def _cells(self, indices: Int64s, rows: Int64s) -> dict[str, Any]:
@@ -145,10 +147,10 @@ class Mixture:
         columns: dict[str, Any] = {}
         for name in parts[0]:
             cells = [part[name] for part in parts]
-            if all(isinstance(part, native.Cells) and part.scalar == cells[0].scalar for part in cells):
-                columns[name] = native.merge_cells(cells, places, name, rows)
+            if all(isinstance(part, Cells) and part.scalar == cells[0].scalar for part in cells):
+                columns[name] = merge_cells(cells, places, name, rows)
             else:
-                values = [v for part in cells for v in (part if isinstance(part, list) else native.as_lists(part))]
+                values = [v for part in cells for v in (part if isinstance(part, list) else as_lists(part))]
                 columns[name] = [values[i] for i in places.argsort().tolist()]
         return columns
 

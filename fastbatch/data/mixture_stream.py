@@ -7,8 +7,8 @@ from typing import Any, Literal
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from fastbatch._core import native
 from fastbatch._core.arguments import one_of, seed_number
+from fastbatch._core.plans import MAX_MIXTURE, mix, stream_key
 from fastbatch.data import shares
 from fastbatch.data.source_reader import read_share
 from fastbatch.data.streams import SharedEpoch, at_epoch, check_first_use, is_single_use, worker_share
@@ -88,12 +88,12 @@ class MixtureStream(IterableDataset[Any]):
 
     def _turns(self, names: list[str], epoch: int) -> Iterator[int]:
         """Whose turn it is, from a seeded place in the interleaving of an endless mixture."""
-        period = native.MAX_MIXTURE - len(names)
+        period = MAX_MIXTURE - len(names)
         draws = np.cumsum([0, *(max(n, 1) for n in shares.apportion([self._weights[name] for name in names], period))])
-        key = native.stream_key(self._seed, epoch, "turns")
+        key = stream_key(self._seed, epoch, "turns")
         for start in count(key % period, _BLOCK_ROWS):
             positions = np.arange(start, start + _BLOCK_ROWS, dtype=np.int64) % draws[-1]
-            yield from native.mix(draws, np.ones(len(names), np.int64), key, positions)[0].tolist()
+            yield from mix(draws, np.ones(len(names), np.int64), key, positions)[0].tolist()
 
 
 class _Passes:
@@ -105,7 +105,7 @@ class _Passes:
 
     def restart(self) -> bool:
         # A source that shuffles by epoch gets another for each pass.
-        epoch = native.stream_key(self._epoch, self._passes) % 2**30 if self._passes else self._epoch
+        epoch = stream_key(self._epoch, self._passes) % 2**30 if self._passes else self._epoch
         self._passes += 1
         self._rows = iter(at_epoch(self._source, epoch))
         self.coming = next(self._rows, _END)

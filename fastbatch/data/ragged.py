@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastbatch._core import native
+from fastbatch._core.buffers import as_array, check_offsets, is_supported
 
 
 class Ragged:
@@ -18,10 +18,10 @@ class Ragged:
     """
 
     def __init__(self, values: Any, offsets: Any) -> None:
-        self.values, self.offsets = native.as_array(values), native.as_array(offsets)
+        self.values, self.offsets = as_array(values), as_array(offsets)
         if isinstance(values, list) and not values:
             self.values = self.values.astype(np.int64)
-        if self.values.ndim != 1 or not native.is_supported(self.values.dtype):
+        if self.values.ndim != 1 or not is_supported(self.values.dtype):
             raise ValueError(
                 f"Ragged: values must be a flat array of numbers that fit 64 bits, not {self.values.dtype} "
                 f"of shape {self.values.shape}."
@@ -30,7 +30,7 @@ class Ragged:
             raise ValueError("Ragged: offsets must be a flat array of integers, one more than there are rows.")
         if self.offsets.dtype not in (np.int32, np.int64):
             self.offsets = self.offsets.astype(np.int64)
-        native.check_offsets(self.offsets, len(self.values), "Ragged")
+        check_offsets(self.offsets, len(self.values), "Ragged")
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

@@ -4,8 +4,8 @@ from collections import UserList
 from functools import cached_property
 from typing import Any, Protocol, SupportsIndex
 
-from fastbatch._core import native
 from fastbatch._core.arguments import Int64s
+from fastbatch._core.lists import transpose
 
 
 class Source(Protocol):
@@ -46,4 +46,4 @@ def columns_of(rows: Any) -> tuple[dict[str, Any], Int64s | None]:
     # Once made, the row dicts may have been changed by a collator that wraps ours.
     if type(rows) is Rows and "data" not in rows.__dict__:
         return rows.source._cells(rows.indices, rows.indices), rows.indices
-    return native.transpose(rows), None
+    return transpose(rows), None

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastbatch._core import native
+from fastbatch._core.plans import stream_key
 from fastbatch.data.streams import as_only_reader
 
 
@@ -30,7 +30,7 @@ def read_share(
     The source runs under global random generators seeded by `seed` and `epoch`, so one that shuffles without a
     seed still has one order for all readers. They are swapped in for a block of rows at a time.
     """
-    seed = native.stream_key(seed, epoch, "source") % 2**32
+    seed = stream_key(seed, epoch, "source") % 2**32
     state = (
         random.Random(seed).getstate(),
         np.random.RandomState(seed).get_state(),

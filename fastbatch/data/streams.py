@@ -11,8 +11,8 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 from torch.utils.data._utils import worker
 
-from fastbatch._core import native
 from fastbatch._core.arguments import whole_number
+from fastbatch._core.plans import stream_key
 
 _EPOCH_BITS = 31
 # While a stream reads its source: its epoch, and how many workers it hides.
@@ -44,7 +44,7 @@ class SharedEpoch:
         info, token = get_worker_info(), 0
         if info is not None:
             self._passes_here += 1
-            token = native.stream_key(info.seed - info.id, self._passes_here) % (2**32 - 1) + 1
+            token = stream_key(info.seed - info.id, self._passes_here) % (2**32 - 1) + 1
         last_token, epoch = divmod(int(self._word), 1 << _EPOCH_BITS)
         if token and token == last_token:
             return epoch - 1

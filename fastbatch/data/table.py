@@ -6,8 +6,9 @@ from typing import Any, overload
 import numpy as np
 import pyarrow as pa
 
-from fastbatch._core import native
 from fastbatch._core.arguments import Int64s, whole_number
+from fastbatch._core.buffers import BFLOAT16, as_array, is_tensor
+from fastbatch._core.lists import as_indices, rank_of, transpose
 from fastbatch.data import arrow
 from fastbatch.data.columns import (
     BufferColumn,
@@ -66,7 +67,7 @@ class Table:
         return self._rows(np.array([row_number(key, self._size)], np.int64))[0]
 
     def __getitems__(self, indices: Iterable[int]) -> Sequence[dict[str, Any]]:
-        return Rows(self, native.as_indices(indices, self._size))
+        return Rows(self, as_indices(indices, self._size))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return (row for block in blocks(self._size, 64) for row in self._rows(block))
@@ -161,7 +162,7 @@ def _columns_of(data: Any) -> dict[str, Column]:
             raise ValueError(f"Two columns share a name, among {data.column_names}. Rename one.")
         return {name: arrow.arrow_column(data[name]) for name in data.column_names}
     if isinstance(data, (list, tuple)):
-        data = native.transpose(data, range(len(data)))
+        data = transpose(data, range(len(data)))
     if not isinstance(data, Mapping):
         raise TypeError(
             "Table takes a datasets.Dataset, a pyarrow.Table, a dict of columns or a list of row dicts, "
@@ -181,14 +182,14 @@ def _as_column(values: Any, name: str) -> Column:
         raise ValueError(f"{name!r} is a dataset, not a column. Choose one split, as in Table(data[{name!r}]).")
     if not has_items(values):
         raise ValueError(f"column {name!r} must be a list or array with a value for each row, not {repr(values)[:40]}.")
-    if isinstance(values, np.ndarray) or native.is_tensor(values):
+    if isinstance(values, np.ndarray) or is_tensor(values):
         if isinstance(values, np.ma.MaskedArray):
             raise ValueError(f"column {name!r} is a masked array, whose mask would be lost. Pass its filled().")
         if values.ndim == 1 and getattr(values.dtype, "kind", None) in ("M", "m"):
             return arrow.arrow_column(pa.array(values))
-        if values.ndim == 1 and native.rank_of([values]) == 1 and native.as_array(values).dtype != native.BFLOAT16:
-            return BufferColumn([(native.as_array(values), None)])
-        if values.ndim > 1 or native.is_tensor(values):
+        if values.ndim == 1 and rank_of([values]) == 1 and as_array(values).dtype != BFLOAT16:
+            return BufferColumn([(as_array(values), None)])
+        if values.ndim > 1 or is_tensor(values):
             return ObjectColumn(values)
         values = values.tolist()
     values = list(values)

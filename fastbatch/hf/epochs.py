@@ -6,7 +6,7 @@ from accelerate.utils import gather_object
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback
 
-from fastbatch._core import native
+from fastbatch._core.plans import stream_key
 from fastbatch.hf.planning import TrainingDraws, data_seed
 
 # Kept among the callbacks' states in trainer_state.json.
@@ -54,7 +54,7 @@ class EpochKeeper(TrainerCallback):
         source: Any = draws.sampler if isinstance(draws, TrainingDraws) else self.loader.dataset
         source.set_epoch(self._epoch)
         assert self.loader.generator is not None
-        self.loader.generator.manual_seed(native.stream_key(data_seed(args), self._epoch, args.process_index))
+        self.loader.generator.manual_seed(stream_key(data_seed(args), self._epoch, args.process_index))
         self._epoch += 1
 
 

@@ -9,8 +9,8 @@ import torch
 from accelerate.utils import broadcast_object_list
 from torch.utils.data import DataLoader
 
-from fastbatch._core import native
 from fastbatch._core.arguments import Int64s
+from fastbatch._core.plans import stream_key
 from fastbatch.collators.packing import Packer
 from fastbatch.collators.padding import Collator
 from fastbatch.data.lengths import NoLengths, lengths_of
@@ -34,7 +34,7 @@ class EvaluationDraws:
     def __iter__(self) -> Iterator[Draw]:
         for batch in range(self.rank, self.rows.size, self._world_size):
             rows = self.plan[batch] if batch < len(self.plan) else self.plan.indices[-1:]
-            yield Draw([rows.tolist()], native.stream_key("eval", batch))
+            yield Draw([rows.tolist()], stream_key("eval", batch))
 
 
 class Evaluation:

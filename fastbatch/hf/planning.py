@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from fastbatch._core import native
 from fastbatch._core.arguments import Int64s, whole_number
+from fastbatch._core.plans import stream_key
 from fastbatch.collators.packing import Packer
 from fastbatch.data.lengths import lengths_of
 from fastbatch.hf.loading import Draw
@@ -178,7 +178,7 @@ class TrainingDraws:
 
     def __iter__(self) -> Iterator[Draw]:
         sampler = self.sampler
-        key = native.stream_key(sampler._planner.seed, sampler._next.epoch, sampler._rank)
+        key = stream_key(sampler._planner.seed, sampler._next.epoch, sampler._rank)
         batches = iter(sampler)
         for number, count in enumerate(self._batches_per_draw):
-            yield Draw(islice(batches, count), native.stream_key(key, number))
+            yield Draw(islice(batches, count), stream_key(key, number))

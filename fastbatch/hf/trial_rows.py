@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastbatch._core import native
+from fastbatch._core.plans import sample, stream_key
 from fastbatch.data.table import as_table
 from fastbatch.models.kinds import IGNORED_LABEL
 
@@ -22,7 +22,7 @@ def trial_rows(dataset: Any, batch_size: int) -> tuple[list[Any], bool]:
     loss only within one.
     """
     size = min(len(dataset), _SLOW_POOL if as_table(dataset) is None else _POOL)
-    numbers = native.sample(len(dataset), size, native.stream_key("trial")).tolist()
+    numbers = sample(len(dataset), size, stream_key("trial")).tolist()
     read = getattr(dataset, "__getitems__", None)
     pool = list(read(numbers)) if read else [dataset[number] for number in numbers]
     count = min(max(batch_size, _FEWEST), _MOST)

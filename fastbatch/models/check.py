@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fastbatch._core import native
+from fastbatch._core.layout import KEEP_FIRST, KEEP_LEFT, KEEP_NONE
 from fastbatch.models import upstream, varlen
 from fastbatch.models.cache import CacheForm, cache_form
 from fastbatch.models.call import Call
@@ -91,7 +91,7 @@ class _Trial:
         self._parameters = parameters_of(backbone)
         self._rounding = rounding_of(backbone, call.inputs.device)
         # A pooler reads column 0, also where that is padding.
-        self._lead = native.KEEP_FIRST if has_pooler(backbone) else native.KEEP_NONE
+        self._lead = KEEP_FIRST if has_pooler(backbone) else KEEP_NONE
         try:
             self._mixed = self._case(both_sides=True)
             self.cache = cache_form(self._mixed.output)
@@ -133,7 +133,7 @@ class _Trial:
         embeds = [True, False] if "input_ids" in self._call.tokens and "inputs_embeds" in self._parameters else [False]
         for positions, once in [] if reads_left else product(self._position_rules(), embeds):
             yield Groups(positions, Margin(self._lead, reads_next), once)
-        yield from (Groups(None, Margin(native.KEEP_LEFT, reads_next), once) for once in embeds)
+        yield from (Groups(None, Margin(KEEP_LEFT, reads_next), once) for once in embeds)
 
     def _reads_padding(self) -> list[bool]:
         """On the left, right after a row (as MobileBERT's trigrams do), and further right.
@@ -160,7 +160,7 @@ class _Trial:
         """Why the method is wrong for this model, or nothing."""
         try:
             fault = self._difference(method, self._mixed) or self._leak(method, self._mixed.call)
-            if not fault and isinstance(method, Flat) and method.use_kernel and method.margin.lead != native.KEEP_NONE:
+            if not fault and isinstance(method, Flat) and method.use_kernel and method.margin.lead != KEEP_NONE:
                 case = self._case(both_sides=False)  # No kernel serves a line that keeps a padded place.
                 fault = self._difference(method, case) or self._leak(method, case.call)
         except Unsupported:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fastbatch._core import native
+from fastbatch._core.layout import KEEP_NONE, lay_out
 
 HostMask = NDArray[np.bool_]
 
@@ -65,7 +65,7 @@ class Layout:
         self.mask, self.device, self._margin = mask, device, margin
         self.rows, self.width = mask.shape
         # A row without a token has no outputs of its own, so that such a batch has no groups.
-        self._shapes, real, block, self._sizes = native.lay_out(mask, *margin, costs) or ([], 0, np.zeros(0), [0] * 7)
+        self._shapes, real, block, self._sizes = lay_out(mask, *margin, costs) or ([], 0, np.zeros(0), [0] * 7)
         self._block = torch.from_numpy(block)
         _, _, self.tokens, _, self.slots, _, _ = self._sizes
         self.solid = real == self.tokens
@@ -98,7 +98,7 @@ class Layout:
     def left_out(self) -> torch.Tensor:
         """The places whose outputs are not the stock model's."""
         left_out = ~self.mask
-        left_out[:, 0] &= self._margin.lead == native.KEEP_NONE
+        left_out[:, 0] &= self._margin.lead == KEEP_NONE
         return torch.from_numpy(left_out).to(self.device)
 
     def line(self, padded: torch.Tensor) -> torch.Tensor:

@@ -4,8 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from fastbatch._core import native
 from fastbatch._core.arguments import Int32s, Int64s, one_of, optional_number, whole_number
+from fastbatch._core.buffers import MAX_LENGTH, MAX_ROWS
+from fastbatch._core.plans import (
+    balance_steps,
+    blur_cuts,
+    cut_by_budget,
+    gather_batches,
+    sample,
+    shuffle_segments,
+    split_steps,
+)
 from fastbatch.planning.plan import Plan, padded_tokens
 from fastbatch.planning.planner import (
     Planner,
@@ -50,9 +59,9 @@ class BatchPlanner(Planner):
             "batch_size": optional_number("batch_size", batch_size, most=_NO_LIMIT),
             "max_tokens": optional_number("max_tokens", max_tokens, most=_NO_LIMIT),
             "strategy": one_of("strategy", strategy, "random", "sorted", "uniform", "split", "unpadded"),
-            "micro_batches": whole_number("micro_batches", micro_batches, most=native.MAX_ROWS),
-            "pieces": optional_number("micro_batches", pieces, micro_batches, native.MAX_ROWS),
-            "pad_to_multiple_of": optional_number("pad_to_multiple_of", pad_to_multiple_of, most=native.MAX_LENGTH),
+            "micro_batches": whole_number("micro_batches", micro_batches, most=MAX_ROWS),
+            "pieces": optional_number("micro_batches", pieces, micro_batches, MAX_ROWS),
+            "pad_to_multiple_of": optional_number("pad_to_multiple_of", pad_to_multiple_of, most=MAX_LENGTH),
             "too_long": one_of("too_long", too_long, "error", "drop", "alone"),
         }
         if batch_size is None and max_tokens is None:
@@ -86,7 +95,7 @@ class BatchPlanner(Planner):
             refuse_long_rows(self.sizes, self.widths, "max_tokens", max_tokens, 'or pass too_long="drop" or "alone"')
         order, _, too_long = self._sorted()
         self.too_long_rows = too_long.copy()
-        offsets = native.cut_by_budget(self.widths, order, self._max_rows, max_tokens)
+        offsets = cut_by_budget(self.widths, order, self._max_rows, max_tokens)
         return offsets if self.drop_last else self.evened_out(offsets)
 
     def _prepare_steps(self, micro_batches: int, pieces: int) -> None:
@@ -110,29 +119,29 @@ class BatchPlanner(Planner):
         kept = self._offsets[-1]
         indices, offsets = order[:kept].astype(np.int64), self._offsets
         if self.strategy == "split":
-            offsets = native.split_steps(
+            offsets = split_steps(
                 self.widths, indices, self._step_offsets, self.step_pieces, self.world_size, self._max_rows
             )
         elif self.strategy == "unpadded" and self.balances and self.world_size > 1:
-            native.balance_steps(self.sizes, indices, offsets, self.options["micro_batches"] * self.world_size)
+            balance_steps(self.sizes, indices, offsets, self.options["micro_batches"] * self.world_size)
         return Plan(indices, offsets, order[kept:])
 
     def _plan_by_length(self, epoch: int) -> Plan:
         (order, runs, too_long), offsets = self._sorted(), self._offsets
         dropped: list[Any] = [too_long]
         if self.strategy == "uniform":
-            native.shuffle_segments(order, runs, self.key(epoch, "ties"), in_place=True)
+            shuffle_segments(order, runs, self.key(epoch, "ties"), in_place=True)
         if len(order) > offsets[-1]:
-            spare = native.sample(len(order), int(len(order) - offsets[-1]), self.key(epoch, "rows"))
+            spare = sample(len(order), int(len(order) - offsets[-1]), self.key(epoch, "rows"))
             dropped.append(order[spare])
             order = np.delete(order, spare)
         batches = self.whole_steps(len(offsets) - 1, epoch)
         if self.strategy == "uniform":
-            native.blur_cuts(self.widths, order, offsets, self._max_tokens or _NO_LIMIT, self.key(epoch, "cuts"))
+            blur_cuts(self.widths, order, offsets, self._max_tokens or _NO_LIMIT, self.key(epoch, "cuts"))
             batches = self.shuffled_steps(batches, np.diff(offsets) * self.widths[order[offsets[:-1]]], epoch)
         if len(batches) < len(offsets) - 1:
             dropped.append(rows_outside(order, offsets, batches))
-        return Plan(*native.gather_batches(order, offsets, batches), np.concatenate(dropped))
+        return Plan(*gather_batches(order, offsets, batches), np.concatenate(dropped))
 
     def tokens(self, plan: Plan) -> tuple[int, int]:
         return self.real_tokens(plan), int(padded_tokens(plan, self.widths).sum())

@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from fastbatch._core import native
 from fastbatch._core.arguments import Int32s, Int64s, one_of, round_up, whole_number
+from fastbatch._core.buffers import MAX_ROWS
+from fastbatch._core.packs import MAX_CAPACITY, Packing, trade_rows
+from fastbatch._core.plans import shuffle_segments
 from fastbatch.planning.plan import Plan
 from fastbatch.planning.planner import Planner, as_lengths, every, refuse_long_rows, sorted_within, split_tail
 
@@ -18,12 +20,12 @@ _NEGLIGIBLE = 2_000
 _FEW_TIES = 8
 
 
-def fewest_packs(lengths: Int32s, counts: Int64s, capacity: int) -> native.Packing:
+def fewest_packs(lengths: Int32s, counts: Int64s, capacity: int) -> Packing:
     """The best of three methods, each tried only while a lower bound leaves room to gain."""
-    start = native.Packing(lengths, counts, capacity)
+    start = Packing(lengths, counts, capacity)
     bound = max(-(-int(lengths @ counts) // capacity), int(counts[lengths > capacity // 2].sum()))
 
-    def finished(packing: native.Packing) -> native.Packing:
+    def finished(packing: Packing) -> Packing:
         plain = packing.copy().best_fit()
         if len(plain) == bound:
             return plain
@@ -49,8 +51,8 @@ class PackPlanner(Planner):
         seed: int = 0,
         world_size: int = 1,
     ) -> None:
-        self.capacity = whole_number("capacity", capacity, most=native.MAX_CAPACITY)
-        self._batch_size = whole_number("batch_size", batch_size, most=native.MAX_ROWS)
+        self.capacity = whole_number("capacity", capacity, most=MAX_CAPACITY)
+        self._batch_size = whole_number("batch_size", batch_size, most=MAX_ROWS)
         options = {
             "capacity": self.capacity,
             "batch_size": self._batch_size,
@@ -74,11 +76,11 @@ class PackPlanner(Planner):
             self.evened_out(self._deal(0)[1])  # Raises here, not in the first epoch, if packs cannot be split.
 
     def _deal(self, epoch: int) -> tuple[Int64s, Int64s]:
-        order = native.shuffle_segments(self._order, self._runs, self.key(epoch, "ties"))
+        order = shuffle_segments(self._order, self._runs, self.key(epoch, "ties"))
         filled, empty = order[: self._filled_rows], order[self._filled_rows :]
         indices, offsets = self._packing.deal(filled, self.key(epoch, "packs"))
         if len(filled) < _FEW_TIES * len(self._runs):
-            native.trade_rows(self.sizes, filled, indices, offsets, self.capacity, self.key(epoch, "trades"))
+            trade_rows(self.sizes, filled, indices, offsets, self.capacity, self.key(epoch, "trades"))
         if len(empty):
             # Empty rows take no room, so the last pack has space for them all.
             indices = np.concatenate([indices, empty])

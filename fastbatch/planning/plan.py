@@ -5,8 +5,8 @@ from typing import Any, overload
 
 import numpy as np
 
-from fastbatch._core import native
 from fastbatch._core.arguments import Int32s, Int64s
+from fastbatch._core.buffers import check_offsets
 
 # Saved sampler state names this. Raise it if the batches for a seed ever change.
 PLAN_VERSION = 1
@@ -20,7 +20,7 @@ class Plan(Sequence[Int64s]):
 
     def __init__(self, indices: Any, offsets: Any, dropped: Any = ()) -> None:
         self.indices, self.offsets, self.dropped = _frozen(indices), _frozen(offsets), _frozen(np.sort(dropped))
-        native.check_offsets(self.offsets, len(self.indices), "Plan")
+        check_offsets(self.offsets, len(self.indices), "Plan")
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

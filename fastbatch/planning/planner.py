@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastbatch._core import native
 from fastbatch._core.arguments import Int32s, Int64s, one_of, rank_among, round_up, seed_number
+from fastbatch._core.buffers import MAX_LENGTH, MAX_ROWS, as_array
+from fastbatch._core.lists import read_integers
+from fastbatch._core.plans import gather_batches, narrow, sample, shuffle_segments, sort_rows, stream_key
 from fastbatch.planning.plan import Plan
 
 
@@ -49,7 +51,7 @@ class Planner(ABC):
         return planner
 
     def key(self, epoch: int, purpose: str) -> int:
-        return native.stream_key(self.seed, epoch, purpose)
+        return stream_key(self.seed, epoch, purpose)
 
     def evened_out(self, offsets: Int64s) -> Int64s:
         """Splits the last batches until every rank has as many."""
@@ -65,7 +67,7 @@ class Planner(ABC):
 
     def whole_steps(self, batches: int, epoch: int) -> Int64s:
         """Which of the batches to keep, in order, so that they fill their steps."""
-        spare = native.sample(batches, batches % self.world_size, self.key(epoch, "spare"))
+        spare = sample(batches, batches % self.world_size, self.key(epoch, "spare"))
         kept = np.arange(batches, dtype=np.int64)
         return np.delete(kept, spare) if len(spare) else kept
 
@@ -81,24 +83,24 @@ class Planner(ABC):
 
 def as_lengths(lengths: Any, what: str = "length") -> Int32s:
     """A checked copy, so that later changes to the caller's array cannot spoil a plan."""
-    array: NDArray[Any] | None = native.read_integers(lengths)
+    array: NDArray[Any] | None = read_integers(lengths)
     if array is None:
         if not hasattr(lengths, "__len__"):
             raise ValueError(f"Expected a {what} for each row, not {type(lengths).__name__}: see fb.lengths_of.")
-        if len(lengths) > native.MAX_ROWS:
-            raise ValueError(f"There are {len(lengths):,} rows; a plan holds at most {native.MAX_ROWS:,}. Shard them.")
+        if len(lengths) > MAX_ROWS:
+            raise ValueError(f"There are {len(lengths):,} rows; a plan holds at most {MAX_ROWS:,}. Shard them.")
         array = _as_numbers(lengths, what)
-    if array.dtype == np.int64 and (narrowed := native.narrow(array)) is not None:
+    if array.dtype == np.int64 and (narrowed := narrow(array)) is not None:
         return narrowed
-    if array.size and not 0 <= array.min() <= array.max() <= native.MAX_LENGTH:
-        row = np.argmax((array < 0) | (array > native.MAX_LENGTH))
-        raise ValueError(f"row {row} has the {what} {array[row]:,}. Each must lie between 0 and {native.MAX_LENGTH:,}.")
+    if array.size and not 0 <= array.min() <= array.max() <= MAX_LENGTH:
+        row = np.argmax((array < 0) | (array > MAX_LENGTH))
+        raise ValueError(f"row {row} has the {what} {array[row]:,}. Each must lie between 0 and {MAX_LENGTH:,}.")
     return array.astype(np.int32)
 
 
 def _as_numbers(lengths: Any, what: str) -> NDArray[Any]:
     if hasattr(lengths, "__array__"):
-        array = native.as_array(lengths)
+        array = as_array(lengths)
         if array.ndim == 1 and array.dtype.kind in "iu":
             return array
         lengths = array.tolist()
@@ -117,8 +119,8 @@ def rounded_up(lengths: Int32s, multiple: int | None) -> Int32s:
     if multiple in (None, 1) or not lengths.size:
         return lengths
     assert multiple is not None
-    if round_up(int(lengths.max()), multiple) > native.MAX_LENGTH:
-        raise ValueError(f"pad_to_multiple_of={multiple:,} makes a row longer than {native.MAX_LENGTH:,}. Lower it.")
+    if round_up(int(lengths.max()), multiple) > MAX_LENGTH:
+        raise ValueError(f"pad_to_multiple_of={multiple:,} makes a row longer than {MAX_LENGTH:,}. Lower it.")
     return (-(-lengths // multiple) * multiple).astype(np.int32, copy=False)
 
 
@@ -136,13 +138,13 @@ def refuse_long_rows(lengths: Int32s, widths: Int32s, name: str, limit: int, rem
 
 def sorted_within(lengths: Int32s, widths: Int32s, limit: int | None) -> tuple[Int32s, Int64s, Int32s]:
     """The sorted rows no wider than the limit, the offsets of their runs of equal length, and the other rows."""
-    order, runs = native.sort_rows(lengths)
+    order, runs = sort_rows(lengths)
     skipped = 0 if limit is None else np.count_nonzero(widths[order[runs[:-1]]] > limit)
     return order[runs[skipped] :], runs[skipped:] - runs[skipped], order[: runs[skipped]]
 
 
 def permutation(size: int, key: int) -> Int32s:
-    return native.shuffle_segments(None, np.array([0, size], np.int64), key)
+    return shuffle_segments(None, np.array([0, size], np.int64), key)
 
 
 def every(size: int, total: int) -> Int64s:
@@ -172,4 +174,4 @@ def rows_outside(order: Int32s, offsets: Int64s, kept: Int64s) -> Int64s:
     """The rows of the batches that are not kept."""
     left_out = np.ones(len(offsets) - 1, bool)
     left_out[kept] = False
-    return native.gather_batches(order, offsets, np.flatnonzero(left_out))[0]
+    return gather_batches(order, offsets, np.flatnonzero(left_out))[0]

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from fastbatch._core import native
 from fastbatch._core.arguments import optional_number, whole_number
+from fastbatch._core.buffers import MAX_LENGTH, MAX_ROWS
+from fastbatch._core.packs import MAX_CAPACITY
 from fastbatch.planning.batches import BatchPlanner
 from fastbatch.planning.packs import PackPlanner
 from fastbatch.planning.plan import Plan
@@ -78,7 +79,7 @@ class Report:
             "token budget": (BatchPlanner(lengths, max_tokens=budget), f"fb.attach(trainer, max_tokens={budget})"),
         }
         capacity = max(width, min(budget, 1 << (width - 1).bit_length()))
-        if capacity <= native.MAX_CAPACITY:
+        if capacity <= MAX_CAPACITY:
             packs = max(budget // capacity, 1)
             code = f"fb.attach(trainer, fb.PackingSampler(lengths, {capacity}, {packs})), with fb.PackingCollator"
             planners["packing"] = PackPlanner(lengths, capacity, packs), code
@@ -122,7 +123,7 @@ def report(
     """Each strategy's batches, padding and tokens computed, against padding all rows to `max_length` or the longest."""
     return Report(
         lengths,
-        whole_number("batch_size", batch_size, most=native.MAX_ROWS),
-        optional_number("max_length", max_length, most=native.MAX_LENGTH),
+        whole_number("batch_size", batch_size, most=MAX_ROWS),
+        optional_number("max_length", max_length, most=MAX_LENGTH),
         optional_number("max_tokens", max_tokens),
     )

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from fastbatch._core import native
 from fastbatch._core.arguments import Int32s, one_of, optional_number, whole_number
+from fastbatch._core.buffers import MAX_LENGTH, MAX_ROWS, as_array
+from fastbatch._core.plans import gather_batches, shuffle_segments, sort_rows
 from fastbatch.planning.plan import Plan
 from fastbatch.planning.planner import Planner, as_lengths, rounded_up, rows_outside
 
@@ -24,8 +25,8 @@ class ShapePlanner(Planner):
         seed: int = 0,
         world_size: int = 1,
     ) -> None:
-        batch_size = whole_number("batch_size", batch_size, most=native.MAX_ROWS)
-        multiple = optional_number("pad_to_multiple_of", pad_to_multiple_of, most=native.MAX_LENGTH)
+        batch_size = whole_number("batch_size", batch_size, most=MAX_ROWS)
+        multiple = optional_number("pad_to_multiple_of", pad_to_multiple_of, most=MAX_LENGTH)
         self._shuffle = bool(one_of("shuffle", shuffle, True, False))
         options = {"batch_size": batch_size, "pad_to_multiple_of": multiple, "shuffle": self._shuffle}
         super().__init__(_as_shapes(shapes), options, drop_last, seed, world_size)
@@ -36,7 +37,7 @@ class ShapePlanner(Planner):
         # Stable sorts, from the last axis to the first, bring equal shapes together.
         order = np.arange(len(padded), dtype=np.int32)
         for axis in reversed(range(padded.shape[1])):
-            order = order[native.sort_rows(padded[order, axis])[0]]
+            order = order[sort_rows(padded[order, axis])[0]]
         starts = np.flatnonzero(np.diff(padded[order], axis=0, prepend=-1).any(axis=1))
         self._order, self._buckets = order, np.append(starts, len(order))
         place_in_bucket = np.arange(len(order)) - np.repeat(starts, np.diff(self._buckets))
@@ -54,9 +55,9 @@ class ShapePlanner(Planner):
         epoch = epoch if self._shuffle else 0
         order, batches = self._order, self._kept[self.whole_steps(len(self._kept), epoch)]
         if self._shuffle:
-            order = native.shuffle_segments(order, self._buckets, self.key(epoch, "ties"))
+            order = shuffle_segments(order, self._buckets, self.key(epoch, "ties"))
             batches = self.shuffled_steps(batches, self._costs, epoch)
-        return Plan(*native.gather_batches(order, self._offsets, batches), rows_outside(order, self._offsets, batches))
+        return Plan(*gather_batches(order, self._offsets, batches), rows_outside(order, self._offsets, batches))
 
     def tokens(self, plan: Plan) -> tuple[int, int]:
         return int(self.sizes[plan.indices].prod(axis=1, dtype=np.float64).sum()), int(self._areas[plan.indices].sum())
@@ -64,7 +65,7 @@ class ShapePlanner(Planner):
 
 def _as_shapes(shapes: Any) -> Int32s:
     if hasattr(shapes, "ndim") and shapes.ndim == 2:
-        axes = list(native.as_array(shapes).T)
+        axes = list(as_array(shapes).T)
     else:
         shapes = list(shapes)
         for row, shape in enumerate(shapes):

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from fastbatch._core import native
 from fastbatch._core.arguments import rank_among, round_up, whole_number
+from fastbatch._core.plans import stream_key
 from fastbatch.data.lengths import row_length
 from fastbatch.data.mixture_stream import MixtureStream
 from fastbatch.data.source_reader import read_share
@@ -80,7 +80,7 @@ class BatchStream(IterableDataset[Any]):
         worker, workers = worker_share()
         # Ranks take turns first, so that their shares differ by one row at most.
         reader, readers = worker * self._world_size + self._rank, workers * self._world_size
-        return self._batches(self._share(epoch, reader, readers), native.stream_key(self._seed, epoch, reader))
+        return self._batches(self._share(epoch, reader, readers), stream_key(self._seed, epoch, reader))
 
     def _share(self, epoch: int, reader: int, readers: int) -> Iterator[tuple[int, Any]]:
         source: Any = self._source

@@ -33,6 +33,6 @@ print(sorted({"torch", "transformers", "datasets"} & set(sys.modules)))
 
 
 def test_a_clone_without_the_compiled_core_says_what_to_do(tmp_path):
-    shutil.copytree(PACKAGE, tmp_path / "fastbatch", ignore=shutil.ignore_patterns("native.*"))
+    shutil.copytree(PACKAGE, tmp_path / "fastbatch", ignore=shutil.ignore_patterns("buffers.*"))
     process = start_python("-S", "-c", "import fastbatch._core", cwd=tmp_path)
     assert "run Python from another folder" in process.communicate(timeout=60)[1]

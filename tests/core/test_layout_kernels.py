@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from references import quick
 
-from fastbatch._core import native
+from fastbatch._core.layout import KEEP_FIRST, KEEP_LEFT, KEEP_NONE, lay_out
 
-LEADS = {"none": native.KEEP_NONE, "first": native.KEEP_FIRST, "left": native.KEEP_LEFT}
+LEADS = {"none": KEEP_NONE, "first": KEEP_FIRST, "left": KEEP_LEFT}
 masks = st.integers(1, 9).flatmap(
     lambda width: st.lists(st.lists(st.booleans(), min_size=width, max_size=width).filter(any), min_size=1, max_size=7)
 )
@@ -20,7 +20,7 @@ costs = st.tuples(st.sampled_from([0, 3, 40, 10**6]), st.integers(0, 4), st.inte
 @given(masks, st.sampled_from(list(LEADS)), st.booleans(), costs)
 def test_lay_out(mask, lead, keeps_next, costs):
     flags, width = np.ravel(mask), len(mask[0])
-    shapes, count, block, sizes = native.lay_out(np.array(mask), LEADS[lead], keeps_next, costs)
+    shapes, count, block, sizes = lay_out(np.array(mask), LEADS[lead], keeps_next, costs)
     order, bounds, places, slots, sources, tokens, real = np.split(block, np.cumsum(sizes)[:-1])
     kept = [[i * width + c for c in references.kept_columns(row, lead, keeps_next)] for i, row in enumerate(mask)]
     lengths = list(map(len, kept))
@@ -45,16 +45,16 @@ def test_lay_out(mask, lead, keeps_next, costs):
 @pytest.mark.parametrize("lead", LEADS.values())
 @pytest.mark.parametrize("mask", [np.zeros((0, 3), bool), np.zeros((2, 0), bool), np.array([[1, 0], [0, 0]], bool)])
 def test_there_is_no_layout_without_a_token_in_each_row(mask, lead):
-    assert native.lay_out(mask, lead, True, (1, 1, 1)) is None
+    assert lay_out(mask, lead, True, (1, 1, 1)) is None
 
 
 def test_any_strides_give_one_layout():
     mask = np.tril(np.ones((5, 5), bool))
-    blocks = [native.lay_out(m, native.KEEP_NONE, False, (1, 1, 1))[2] for m in (mask, np.asfortranarray(mask))]
+    blocks = [lay_out(m, KEEP_NONE, False, (1, 1, 1))[2] for m in (mask, np.asfortranarray(mask))]
     assert np.array_equal(*blocks)
 
 
 @pytest.mark.parametrize(("mask", "lead"), [(np.ones(3, bool), 0), (np.ones((2, 2)), 0), (np.ones((2, 2), bool), 7)])
 def test_what_is_no_mask_is_refused(mask, lead):
     with pytest.raises(ValueError, match="matrix of bools"):
-        native.lay_out(mask, lead, False, (1, 1, 1))
+        lay_out(mask, lead, False, (1, 1, 1))

@@ -10,7 +10,20 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from references import quick
 
-from fastbatch._core import native
+from fastbatch import _core
+from fastbatch._core.cells import Chunks, as_lists, cells_of, lines_of, merge_cells, simd
+from fastbatch._core.fill import ONES, POSITIONS, VALUES, fill, fill_block, mask_tokens
+from fastbatch._core.lists import read_sequences
+from fastbatch._core.packs import Packing, trade_rows
+from fastbatch._core.plans import (
+    blur_cuts,
+    cut_by_budget,
+    gather_batches,
+    mix,
+    shuffle_segments,
+    sort_rows,
+    split_steps,
+)
 
 INT64, FLOAT32 = np.dtype("i8"), np.dtype("f4")
 token_rows = st.lists(st.lists(st.integers(-(2**63), 2**63 - 1) | st.integers(-5, 50_000), max_size=40), max_size=8)
@@ -32,24 +45,26 @@ forms = st.sampled_from(["strided", "reversed", "swapped", "misaligned", "read-o
 
 @pytest.mark.skipif("libasan" not in os.environ.get("LD_PRELOAD", ""), reason="only under make sanitize")
 def test_the_sanitized_build_is_the_one_under_test():
-    assert b"__asan_report" in Path(native.__file__).read_bytes()
+    modules = list(Path(_core.__file__).parent.glob("*.so"))
+    assert modules
+    assert all(b"__asan_report" in module.read_bytes() for module in modules)
 
 
 def test_the_baseline_path_can_be_forced():
-    assert native.simd() in (["baseline"] if os.environ.get("FASTBATCH_SIMD") == "baseline" else ["baseline", "avx2"])
+    assert simd() in (["baseline"] if os.environ.get("FASTBATCH_SIMD") == "baseline" else ["baseline", "avx2"])
 
 
 @quick
 @given(token_rows, st.integers(0, 9), st.integers(-100, 100), st.booleans())
 def test_fill_from_lists(rows, spare, pad, left):
-    cells = native.read_sequences(rows, "x")
+    cells = read_sequences(rows, "x")
     width = cells.longest + spare
     contents = {
-        native.VALUES: rows,
-        native.ONES: [[1] * len(r) for r in rows],
-        native.POSITIONS: [range(3, 3 + len(r)) for r in rows],
+        VALUES: rows,
+        ONES: [[1] * len(r) for r in rows],
+        POSITIONS: [range(3, 3 + len(r)) for r in rows],
     }
-    block, _ = native.fill_block([("x", cells, width, pad, content, left) for content in contents], None, 3)
+    block, _ = fill_block([("x", cells, width, pad, content, left) for content in contents], None, 3)
     assert block.reshape(3, len(rows), width).tolist() == [
         references.padded(r, width, pad, left) for r in contents.values()
     ]
@@ -58,16 +73,16 @@ def test_fill_from_lists(rows, spare, pad, left):
 @quick
 @given(st.lists(st.tuples(st.lists(st.integers(0, 1), max_size=70), integer_types, forms), max_size=6))
 def test_fill_widens_awkward_buffers(given_rows):
-    cells = native.read_sequences([awkward(np.array(row, dtype), form) for row, dtype, form in given_rows], "x")
+    cells = read_sequences([awkward(np.array(row, dtype), form) for row, dtype, form in given_rows], "x")
     expected = references.padded([row for row, _, _ in given_rows], 70, 0)
     for dtype in (INT64, FLOAT32):
-        assert native.fill(cells, 70, 0, dtype, False).reshape(-1, 70).tolist() == expected
+        assert fill(cells, 70, 0, dtype, False).reshape(-1, 70).tolist() == expected
 
 
 @quick
 @given(arrays.arrays(integer_types, st.integers(0, 40)))
 def test_fill_keeps_extreme_values_or_says_that_they_overflow(row):
-    cells = native.read_sequences([row], "x")
+    cells = read_sequences([row], "x")
     if any(value >= 2**63 for value in row.tolist()):
         with pytest.raises(ValueError, match="column 'x', row 0 of the batch: a value overflows"):
             cells.flat()
@@ -87,7 +102,7 @@ def test_locate(chunks, form, data):
     ]
     rows = [row for chunk in chunks for row in chunk]
     indices = np.array(data.draw(st.permutations(range(len(rows)))), np.int64)
-    assert native.as_lists(native.Chunks(parts).locate(indices, "x", indices)) == [rows[i] for i in indices]
+    assert as_lists(Chunks(parts).locate(indices, "x", indices)) == [rows[i] for i in indices]
 
 
 @quick
@@ -97,7 +112,7 @@ def test_locate(chunks, form, data):
     )
 )
 def test_lines(images):
-    found = native.fill(native.lines_of(images, (4, 5), "x", None), 4, -1, np.dtype("i2"), False).reshape(-1, 4, 5, 4)
+    found = fill(lines_of(images, (4, 5), "x", None), 4, -1, np.dtype("i2"), False).reshape(-1, 4, 5, 4)
     expected = [
         np.pad(a, [(0, n - own) for n, own in zip((4, 5, 4), a.shape, strict=True)], constant_values=-1) for a in images
     ]
@@ -108,7 +123,7 @@ def test_lines(images):
 @given(st.lists(st.lists(st.integers(0, 7), max_size=30), max_size=4), st.integers(0, 2**64 - 1))
 def test_mask(rows, key):
     traits = np.arange(8, dtype=np.uint8)
-    found = native.mask_tokens(native.read_sequences(rows, "x"), None, traits, 99, -100, (0.5, 0.5, 0.25), key)
+    found = mask_tokens(read_sequences(rows, "x"), None, traits, 99, -100, (0.5, 0.5, 0.25), key)
     assert tuple(cells.flat().tolist() for cells in found) == references.masked(rows, traits, 99, 0.5, 0.5, 0.25, key)
 
 
@@ -123,7 +138,7 @@ def test_hostile_offsets_and_indices_give_the_right_rows_or_an_error(offsets, in
     valid = len(offsets) and all(0 <= i < len(offsets) - 1 and 0 <= offsets[i] <= offsets[i + 1] <= 5 for i in indices)
 
     def read():
-        return native.as_lists(native.Chunks([(np.arange(5), offsets)]).locate(indices, "x", None))
+        return as_lists(Chunks([(np.arange(5), offsets)]).locate(indices, "x", None))
 
     if valid:
         assert read() == [list(range(offsets[i], offsets[i + 1])) for i in indices]
@@ -137,22 +152,22 @@ def test_hostile_offsets_and_indices_give_the_right_rows_or_an_error(offsets, in
 def test_hostile_arguments_never_reach_past_a_buffer(a, b, c, number, form):
     """The sanitizers watch this. Whatever is not refused must leave its read-only inputs as they were."""
     widths, order, cuts = awkward(a.astype(np.int32), form), awkward(b.astype(np.int32), form), awkward(c, form)
-    cells = native.read_sequences([[1, 2], [], [3]], "x")
+    cells = read_sequences([[1, 2], [], [3]], "x")
     for call in (
-        lambda: native.sort_rows(widths),
-        lambda: native.shuffle_segments(order, cuts, 1),
-        lambda: native.cut_by_budget(widths, order, number, number),
-        lambda: native.blur_cuts(widths, order.astype(np.int32), cuts, number, 1),
-        lambda: native.gather_batches(order, cuts, a),
-        lambda: native.split_steps(widths, b.copy(), cuts, np.ones(max(len(c) - 1, 0), np.int64), 1, number),
-        lambda: native.Packing(widths, b % 7, number).relaxed(10**5).least_slack(10**4).best_fit().deal(order, 1),
-        lambda: native.trade_rows(widths, order, a.copy(), cuts, number, 1),
-        lambda: native.mix(cuts, a, 1, b),
-        lambda: native.cells_of(a, b, "x", None).flat(),
-        lambda: native.merge_cells([cells], a, "x", None).flat(),
+        lambda: sort_rows(widths),
+        lambda: shuffle_segments(order, cuts, 1),
+        lambda: cut_by_budget(widths, order, number, number),
+        lambda: blur_cuts(widths, order.astype(np.int32), cuts, number, 1),
+        lambda: gather_batches(order, cuts, a),
+        lambda: split_steps(widths, b.copy(), cuts, np.ones(max(len(c) - 1, 0), np.int64), 1, number),
+        lambda: Packing(widths, b % 7, number).relaxed(10**5).least_slack(10**4).best_fit().deal(order, 1),
+        lambda: trade_rows(widths, order, a.copy(), cuts, number, 1),
+        lambda: mix(cuts, a, 1, b),
+        lambda: cells_of(a, b, "x", None).flat(),
+        lambda: merge_cells([cells], a, "x", None).flat(),
         lambda: cells.window(a, number).flat(),
-        lambda: native.fill(cells, 1, 0, INT64, True, np.where(a == 2**31 - 1, -1, a)),
-        lambda: native.mask_tokens(native.read_sequences([a], "x"), b > 0, np.zeros(3, np.uint8), 0, 0, (1, 0, 1), 1),
+        lambda: fill(cells, 1, 0, INT64, True, np.where(a == 2**31 - 1, -1, a)),
+        lambda: mask_tokens(read_sequences([a], "x"), b > 0, np.zeros(3, np.uint8), 0, 0, (1, 0, 1), 1),
     ):
         with suppress(*REFUSALS):
             call()
@@ -175,15 +190,15 @@ def test_a_list_that_changes_while_it_is_read_is_refused(victim, position, new_l
 
     rows[1][position] = np.array(7).view(Meddler)
     if victim == 0:
-        assert native.as_lists(native.read_sequences(rows, "x"))[0] == [1, 2, 3, 4, 5]
+        assert as_lists(read_sequences(rows, "x"))[0] == [1, 2, 3, 4, 5]
     else:
         with pytest.raises(ValueError, match=f"row {victim} of the batch: the list changed"):
-            native.read_sequences(rows, "x")
+            read_sequences(rows, "x")
 
 
 def test_borrowed_memory_is_held_and_then_released():
     memory = bytearray(16)
-    cells = native.read_sequences([np.frombuffer(memory, np.int64)], "x")
+    cells = read_sequences([np.frombuffer(memory, np.int64)], "x")
     with pytest.raises(BufferError):
         memory.clear()
     del cells
@@ -192,6 +207,6 @@ def test_borrowed_memory_is_held_and_then_released():
 
 
 def test_a_batch_too_large_to_allocate_names_the_long_row():
-    cells = native.read_sequences([np.zeros(10**8 if i == 7 else 1, np.uint8) for i in range(200_000)], "input_ids")
+    cells = read_sequences([np.zeros(10**8 if i == 7 else 1, np.uint8) for i in range(200_000)], "input_ids")
     with pytest.raises(MemoryError, match="column 'input_ids', row 7 of the batch has 100,000,000 values"):
-        native.fill_block([("input_ids", cells, cells.longest, 0, native.VALUES, False)])
+        fill_block([("input_ids", cells, cells.longest, 0, VALUES, False)])

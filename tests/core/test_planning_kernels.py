@@ -8,7 +8,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from references import quick
 
-from fastbatch._core import native
+from fastbatch._core.packs import Packing, trade_rows
+from fastbatch._core.plans import (
+    balance_steps,
+    blur_cuts,
+    cut_by_budget,
+    gather_batches,
+    mix,
+    sample,
+    shuffle_segments,
+    sort_rows,
+    split_steps,
+    stream_key,
+)
 
 keys = st.integers(0, 2**64 - 1)
 any_lengths = st.sampled_from([3, 600, 10**6, 2**31 - 1]).flatmap(
@@ -34,22 +46,22 @@ def test_shuffle(sizes, key):
     offsets = np.cumsum([0, *sizes])
     segments = cut(range(offsets[-1]), offsets)
     expected = [row for i, rows in enumerate(segments) for row in references.shuffled(rows, references.subkey(key, i))]
-    assert native.shuffle_segments(None, offsets, key).tolist() == expected
-    assert native.shuffle_segments(int32(range(5, 200)), offsets, key).tolist() == [row + 5 for row in expected]
+    assert shuffle_segments(None, offsets, key).tolist() == expected
+    assert shuffle_segments(int32(range(5, 200)), offsets, key).tolist() == [row + 5 for row in expected]
 
 
 def test_shuffle_is_the_same_past_the_cache_and_on_two_threads():
     size = 2**18 + 1000
-    found = native.shuffle_segments(None, int64([0, size, 2**21, 2**22]), 7)
+    found = shuffle_segments(None, int64([0, size, 2**21, 2**22]), 7)
     assert found[:size].tolist() == references.shuffled(range(size), references.subkey(7, 0))
     assert np.array_equal(np.sort(found), np.arange(2**22))
 
 
 @pytest.mark.parametrize(
-    "order", [lambda key: native.shuffle_segments(None, int64([0, 4]), key), lambda key: native.sample(4, 4, key)]
+    "order", [lambda key: shuffle_segments(None, int64([0, 4]), key), lambda key: sample(4, 4, key)]
 )
 def test_every_order_is_equally_likely(order):
-    counts = Counter(tuple(order(native.stream_key(i))) for i in range(12_000))
+    counts = Counter(tuple(order(stream_key(i))) for i in range(12_000))
     assert len(counts) == 24
     assert all(400 < count < 600 for count in counts.values())
 
@@ -57,7 +69,7 @@ def test_every_order_is_equally_likely(order):
 @quick
 @given(st.integers(1, 2**40), keys)
 def test_sample(size, key):
-    found = native.sample(size, min(size, 30), key).tolist()
+    found = sample(size, min(size, 30), key).tolist()
     assert found == [references.permuted(i, size, key) for i in range(min(size, 30))]
     assert len(set(found)) == len(found)
 
@@ -65,7 +77,7 @@ def test_sample(size, key):
 @quick
 @given(any_lengths)
 def test_sort(lengths):
-    order, runs = native.sort_rows(int32(lengths))
+    order, runs = sort_rows(int32(lengths))
     assert order.tolist() == references.sorted_rows(lengths)
     assert np.diff(runs).tolist() == [count for _, count in sorted(Counter(lengths).items(), reverse=True)]
 
@@ -73,13 +85,13 @@ def test_sort(lengths):
 @pytest.mark.parametrize("longest", [512, 10**6])
 def test_sort_of_many_rows(longest):
     lengths = np.random.default_rng(0).integers(0, longest, 2**21 + 3, np.int32)
-    assert np.array_equal(native.sort_rows(lengths)[0], np.argsort(-lengths, kind="stable"))
+    assert np.array_equal(sort_rows(lengths)[0], np.argsort(-lengths, kind="stable"))
 
 
 def test_cut_on_every_tiny_input():
     for lengths in itertools.combinations_with_replacement([5, 3, 2, 1, 0], 5):
         for max_rows, max_tokens in itertools.product([1, 2, 9], range(1, 12)):
-            offsets = native.cut_by_budget(int32(lengths), int32(range(5)), max_rows, max_tokens)
+            offsets = cut_by_budget(int32(lengths), int32(range(5)), max_rows, max_tokens)
             assert np.diff(offsets).tolist() == references.budget_sizes(lengths, max_rows, max_tokens)
 
 
@@ -87,11 +99,11 @@ def test_cut_on_every_tiny_input():
 @given(st.lists(st.integers(90, 120), max_size=60), st.integers(120, 900), keys)
 def test_blur_and_gather(lengths, max_tokens, key):
     widths = int32(lengths)
-    order = native.sort_rows(widths)[0]
-    offsets = native.cut_by_budget(widths, order, 99, max_tokens)
+    order = sort_rows(widths)[0]
+    offsets = cut_by_budget(widths, order, 99, max_tokens)
     expected = references.blurred(lengths, cut(order, offsets), max_tokens, key)
-    native.blur_cuts(widths, order, offsets, max_tokens, key)
-    assert cut(*native.gather_batches(order, offsets, np.arange(len(expected))[::-1])) == expected[::-1]
+    blur_cuts(widths, order, offsets, max_tokens, key)
+    assert cut(*gather_batches(order, offsets, np.arange(len(expected))[::-1])) == expected[::-1]
     assert all(widths[rows[0]] == widths[rows].max() <= max_tokens // len(rows) for rows in expected)
 
 
@@ -99,7 +111,7 @@ def split_costs(lengths, parts, ranks, batch_size):
     indices = np.arange(len(lengths))
     batches = cut(
         indices,
-        native.split_steps(int32(lengths), indices, int64([0, len(lengths)]), int64([parts]), ranks, batch_size),
+        split_steps(int32(lengths), indices, int64([0, len(lengths)]), int64([parts]), ranks, batch_size),
     )
     assert sorted(indices) == list(range(len(lengths)))
     costs = [len(rows) * max(lengths[row] for row in rows) for rows in batches]
@@ -139,28 +151,28 @@ def test_balance(sizes, step_batches, data):
     indices = int64(data.draw(st.permutations(range(sum(sizes)))))
     batches = cut(indices.tolist(), offsets)
     steps = (batches[first : first + step_batches] for first in range(0, len(batches), step_batches))
-    native.balance_steps(int32(lengths), indices, offsets, step_batches)
+    balance_steps(int32(lengths), indices, offsets, step_batches)
     assert cut(indices, offsets) == [batch for step in steps for batch in references.balanced(lengths, step)]
 
 
 def test_balance_refuses_a_row_that_has_no_length():
     with pytest.raises(IndexError):
-        native.balance_steps(int32([3, 4]), int64([0, 2]), int64([0, 1, 2]), 2)
+        balance_steps(int32([3, 4]), int64([0, 2]), int64([0, 1, 2]), 2)
 
 
 def packing_of(lengths, capacity):
     kinds, counts = np.unique(lengths, return_counts=True)
-    return native.Packing(int32(kinds[::-1]), int64(counts[::-1]), capacity)
+    return Packing(int32(kinds[::-1]), int64(counts[::-1]), capacity)
 
 
 def dealt(packing, lengths, capacity):
     widths = int32(lengths)
-    order = native.sort_rows(widths)[0]
+    order = sort_rows(widths)[0]
     indices, offsets = packing.deal(order, 1)
     for _ in range(2):
         assert sorted(indices) == list(range(len(lengths)))
         assert all(0 < widths[rows].sum() <= capacity for rows in cut(indices, offsets))
-        native.trade_rows(widths, order, indices, offsets, capacity, 2)
+        trade_rows(widths, order, indices, offsets, capacity, 2)
     return len(offsets) - 1
 
 
@@ -201,5 +213,5 @@ def test_mix(counts, key, data):
     position = data.draw(st.integers(0, sum(counts) - 1))
     source, drawn = references.mixed(counts, position)
     row = references.permuted(drawn % 11, 11, references.subkey(references.subkey(key, source), drawn // 11))
-    found = native.mix(np.cumsum([0, *counts]), int64([11] * len(counts)), key, int64([position]))
+    found = mix(np.cumsum([0, *counts]), int64([11] * len(counts)), key, int64([position]))
     assert (found[0][0], found[1][0]) == (source, row)

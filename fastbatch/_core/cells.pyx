@@ -1,4 +1,16 @@
-# One column of one batch, wherever it came from.
+"""One column of one batch, wherever it came from: spans of (address, length, type)."""
+
+import os
+
+cimport cython
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
+
+cdef bint avx2 = fb_has_avx2() and os.environ.get("FASTBATCH_SIMD") != "baseline"
+
+
+def simd():
+    """The instructions in use. FASTBATCH_SIMD=baseline, set before import, turns AVX2 off."""
+    return "avx2" if avx2 else "baseline"
 
 
 cpdef str place(name, rows, Py_ssize_t position):
@@ -10,16 +22,6 @@ cpdef str place(name, rows, Py_ssize_t position):
 @cython.final
 cdef class Cells:
     """Lines of numbers. `shape` counts them: (rows,) for scalars and sequences, more for nested values."""
-
-    cdef fb_span *spans
-    cdef Py_ssize_t count
-    cdef void *copied
-    cdef object owner
-    cdef readonly int64_t longest, shortest
-    cdef readonly object dtype
-    cdef readonly bint scalar, floating
-    cdef public object name, rows
-    cdef public tuple shape
 
     def __init__(self):
         raise TypeError("Cells are made by the functions that read columns")
@@ -74,7 +76,11 @@ cdef class Cells:
 
     def flat(self, dtype=INT64):
         """All values end to end, in a new array."""
-        return fill(self, 0, 0, dtype, False, self.lengths())
+        cdef Borrowed slots = borrow(self.lengths())
+        cdef Borrowed out = batch_output(size_of(self, 0, slots), dtype, self)
+        cdef fb_layout layout = fb_layout(0, int64s(slots), 0, 0, FB_VALUES, out.span.type, False)
+        write(self, &layout, <void *>out.span.data)
+        return out.array
 
     def window(self, starts, int64_t width):
         """Up to `width` values of each line, from its entry of `starts` on."""
@@ -105,6 +111,55 @@ cdef Cells new_cells(Py_ssize_t count, name, rows, owner):
         raise MemoryError()
     cells.count, cells.shape, cells.name, cells.rows, cells.owner = count, (count,), name, rows, owner
     return cells
+
+
+cdef int check_cells(fb_status status, Cells cells) except -1:
+    if status.code != FB_OK:
+        error = IndexError if status.code == FB_BAD_INDEX else ValueError
+        raise error(f"{cells.place(status.row)}: {problem(status.code)}.")
+    return 0
+
+
+cdef too_large(Cells cells, double size):
+    line = int(cells.lengths().argmax()) if cells.count else 0
+    return MemoryError(
+        f"{cells.place(line)} has {cells.longest:,} values, and the padded batch would need {size / 2**30:,.1f} GiB. "
+        "Cut or drop that row, or batch by max_tokens."
+    )
+
+
+cdef Borrowed batch_output(double size, dtype, Cells largest, tuple shape=None):
+    # The system may grant more than it has, and kill the process once that is written to.
+    cdef double nbytes = size * fb_type_size(<fb_type><int>TYPE_CODES[dtype])
+    if nbytes <= MEMORY_BYTES:
+        try:
+            return output(<int64_t>size, dtype) if shape is None else borrow(empty(shape, dtype))
+        except MemoryError:
+            pass
+    raise too_large(largest, nbytes)
+
+
+cdef int write(Cells cells, fb_layout *layout, void *out) except -1:
+    cdef fb_status status
+    if layout.content == FB_VALUES and cells.owner is None and cells.copied == NULL:
+        raise ValueError("these cells have lengths but no values")
+    with nogil:
+        status = fb_fill(cells.spans, cells.count, layout, avx2, out)
+    return check_cells(status, cells)
+
+
+cdef double size_of(Cells cells, int64_t width, Borrowed slots) except -1:
+    cdef double size = 0
+    cdef Py_ssize_t i
+    if width < 0 or (slots is not None and slots.span.length != cells.count):
+        raise ValueError("each line needs a slot, whose width is not negative")
+    if slots is None:
+        return <double>cells.count * width
+    for i in range(cells.count):
+        if int64s(slots)[i] < 0:
+            raise ValueError(f"{cells.place(i)}: {problem(FB_BAD_LENGTH)}.")
+        size += int64s(slots)[i]
+    return size
 
 
 def cells_of(values, lengths, name, rows):
@@ -173,3 +228,69 @@ def lines_of(list arrays, tuple padded_shape, name, rows):
             raise ValueError(f"{place(name, rows, i)} has too few axes.")
         fb_locate_lines(one.span, shape, padded, rank, line_length, cells.spans + i * lines)
     return cells.measured((<Borrowed>held[0]).span.type if held else FB_I64)
+
+
+@cython.final
+cdef class Chunks:
+    """A column as a run of (values, offsets) pairs. Without offsets, `values` has an entry or a line per row."""
+
+    cdef fb_chunk *chunks
+    cdef Py_ssize_t count
+    cdef list held
+    cdef bint scalar
+
+    def __cinit__(self, parts):
+        cdef Borrowed values, offsets
+        cdef fb_chunk *chunk
+        cdef int64_t rows = 0
+        parts = tuple(parts)
+        self.held = []
+        self.chunks = <fb_chunk *>PyMem_Calloc(len(parts) + 1, sizeof(fb_chunk))
+        if self.chunks == NULL:
+            raise MemoryError()
+        for given_values, given_offsets in parts:
+            values = borrow(given_values)
+            self.held.append(values)
+            chunk = self.chunks + self.count
+            chunk.values, chunk.first_row = values.span, rows
+            if given_offsets is None:
+                if not 1 <= values.view.ndim <= 2:
+                    raise ValueError("values without offsets must have one or two axes")
+                self.scalar = values.view.ndim == 1
+                chunk.stride = 1 if self.scalar else values.view.shape[1]
+                rows += values.view.shape[0]
+            else:
+                offsets = borrow(given_offsets)
+                if offsets.span.type not in (FB_I32, FB_I64) or offsets.span.length == 0:
+                    raise ValueError("offsets must be 32- or 64-bit integers, one more than there are rows")
+                self.held.append(offsets)
+                chunk.offsets, chunk.wide_offsets = offsets.span.data, offsets.span.type == FB_I64
+                rows += offsets.span.length - 1
+            chunk.end_row = rows
+            self.count += 1
+
+    def locate(self, indices, name, rows):
+        """The cells of the rows at `indices`. Errors call those rows by the numbers in `rows`."""
+        cdef Borrowed chosen = vector(indices, FB_I64)
+        cdef Cells cells = new_cells(chosen.span.length, name, rows, self)
+        cdef fb_status status
+        with nogil:
+            status = fb_locate(self.chunks, self.count, int64s(chosen), cells.count, cells.spans)
+        check_cells(status, cells)
+        cells.scalar = self.scalar
+        return cells.measured(self.chunks[0].values.type if self.count else FB_I64)
+
+    def __dealloc__(self):
+        PyMem_Free(self.chunks)
+
+
+def as_lists(Cells cells not None):
+    """Each line as a list of Python numbers, or as one number if the cells are scalars."""
+    cdef list lines = [], values = cells.flat(cells.dtype).tolist()
+    cdef Py_ssize_t i, start = 0
+    if cells.scalar:
+        return values
+    for i in range(cells.count):
+        lines.append(values[start : start + cells.spans[i].length])
+        start += cells.spans[i].length
+    return lines

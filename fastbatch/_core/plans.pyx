@@ -1,6 +1,12 @@
-# Shuffling, sorting, cutting and mixing rows.
+"""Shuffling, sorting, cutting and mixing rows."""
 
-MAX_ROWS = MAX_LENGTH = INT32_MAX
+import threading
+
+import numpy as np
+
+from fastbatch._core.buffers cimport *
+from fastbatch._core.lists import as_indices
+
 MAX_MIXTURE = FB_MAX_MIXTURE
 # From here on, a second thread saves more than it costs to start.
 cdef int64_t THREADED_ROWS = 1 << 21
@@ -37,13 +43,6 @@ cdef Borrowed plan_output(int64_t size, dtype):
     memory = empty(nbytes + 2 * HUGE_PAGE, np.uint8)  # numpy asks for huge pages from 4 MiB on.
     start = -memory.ctypes.data % HUGE_PAGE
     return borrow(memory[start : start + nbytes].view(dtype))
-
-
-cdef Borrowed row_vector(array):
-    cdef Borrowed held = vector(array, FB_I32)
-    if held.span.length > INT32_MAX:
-        raise ValueError(f"a plan has at most {MAX_ROWS:,} rows")
-    return held
 
 
 def shuffle_segments(source, offsets, uint64_t key, bint in_place=False):

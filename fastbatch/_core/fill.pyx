@@ -1,68 +1,17 @@
-# Writing cells out as padded arrays.
+"""Writing cells out as padded arrays, and masking their tokens."""
+
+import numpy as np
+
+from fastbatch._core.buffers cimport *
+from fastbatch._core.cells cimport *
+from fastbatch._core.cells import cells_of
 
 VALUES, ONES, POSITIONS = <int>FB_VALUES, <int>FB_ONES, <int>FB_POSITIONS
 SPECIAL, CONTINUES_WORD, OPEN_ENDED = <int>FB_SPECIAL, <int>FB_CONTINUES_WORD, <int>FB_OPEN_ENDED
-cdef bint avx2 = fb_has_avx2() and os.environ.get("FASTBATCH_SIMD") != "baseline"
 
 
-def simd():
-    """The instructions in use. FASTBATCH_SIMD=baseline, set before import, turns AVX2 off."""
-    return "avx2" if avx2 else "baseline"
-
-
-cdef int check_cells(fb_status status, Cells cells) except -1:
-    if status.code != FB_OK:
-        error = IndexError if status.code == FB_BAD_INDEX else ValueError
-        raise error(f"{cells.place(status.row)}: {problem(status.code)}.")
-    return 0
-
-
-cdef too_large(Cells cells, double size):
-    line = int(cells.lengths().argmax()) if cells.count else 0
-    return MemoryError(
-        f"{cells.place(line)} has {cells.longest:,} values, and the padded batch would need {size / 2**30:,.1f} GiB. "
-        "Cut or drop that row, or batch by max_tokens."
-    )
-
-
-cdef Borrowed batch_output(double size, dtype, Cells largest, tuple shape=None):
-    # The system may grant more than it has, and kill the process once that is written to.
-    cdef double nbytes = size * fb_type_size(<fb_type><int>TYPE_CODES[dtype])
-    if nbytes <= MEMORY_BYTES:
-        try:
-            return output(<int64_t>size, dtype) if shape is None else borrow(empty(shape, dtype))
-        except MemoryError:
-            pass
-    raise too_large(largest, nbytes)
-
-
-cdef double size_of(Cells cells, int64_t width, Borrowed slots) except -1:
-    cdef double size = 0
-    cdef Py_ssize_t i
-    if width < 0 or (slots is not None and slots.span.length != cells.count):
-        raise ValueError("each line needs a slot, whose width is not negative")
-    if slots is None:
-        return <double>cells.count * width
-    for i in range(cells.count):
-        if int64s(slots)[i] < 0:
-            raise ValueError(f"{cells.place(i)}: {problem(FB_BAD_LENGTH)}.")
-        size += int64s(slots)[i]
-    return size
-
-
-cdef int write(Cells cells, fb_layout *layout, void *out) except -1:
-    cdef fb_status status
-    if layout.content == FB_VALUES and cells.owner is None and cells.copied == NULL:
-        raise ValueError("these cells have lengths but no values")
-    with nogil:
-        status = fb_fill(cells.spans, cells.count, layout, avx2, out)
-    return check_cells(status, cells)
-
-
-cpdef fill(Cells cells, int64_t width, int64_t pad_bits, dtype, bint left, slots=None):
+def fill(Cells cells not None, int64_t width, int64_t pad_bits, dtype, bint left, slots=None):
     """A flat array of `dtype` with each line padded to `width`, or to its entry of `slots`."""
-    if cells is None:
-        raise TypeError("cells must not be None")
     cdef Borrowed widths = None if slots is None else vector(np.array(slots), FB_I64)
     cdef Borrowed out = batch_output(size_of(cells, width, widths), dtype, cells)
     cdef fb_layout layout = fb_layout(width, NULL, pad_bits, 0, FB_VALUES, out.span.type, left)

@@ -1,4 +1,13 @@
-# Reading rows that are Python objects.
+"""Reading rows that are Python objects."""
+
+from collections.abc import Mapping
+
+from cpython.mem cimport PyMem_Malloc
+from cpython.object cimport PyObject
+from cpython.sequence cimport PySequence_Fast_GET_SIZE, PySequence_Fast_ITEMS
+
+from fastbatch._core.buffers cimport *
+from fastbatch._core.cells cimport *
 
 cdef extern from *:
     """

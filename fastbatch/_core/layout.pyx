@@ -1,4 +1,8 @@
-# Where the real tokens of a padded batch are.
+"""Where the real tokens of a padded batch are."""
+
+import numpy as np
+
+from fastbatch._core.buffers cimport *
 
 KEEP_NONE, KEEP_FIRST, KEEP_LEFT = FB_KEEP_NONE, FB_KEEP_FIRST, FB_KEEP_LEFT
 

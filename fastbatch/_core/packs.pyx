@@ -1,4 +1,12 @@
-# Packing a histogram of lengths.
+"""Packing a histogram of lengths."""
+
+import numpy as np
+
+cimport cython
+
+from fastbatch._core.buffers cimport *
+from fastbatch._core.buffers import MAX_ROWS
+from fastbatch._core.plans import shuffle_segments
 
 MAX_CAPACITY = 1 << 26
 

@@ -1,15 +1,22 @@
-# Borrowing memory from Python objects, and turning the kernels' statuses into exceptions.
+"""Borrowing memory from Python objects, and turning the kernels' statuses into exceptions."""
 
+import os
+import sys
+
+import numpy as np
+
+cimport cython
+from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_GetBuffer
+
+MAX_ROWS = MAX_LENGTH = INT32_MAX
 # numpy has no bfloat16, so its bits travel under a dtype that nothing else uses.
 BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 # In the order of fb_type.
-cdef tuple DTYPES = (*map(np.dtype, "? i1 u1 i2 u2 i4 u4 i8 u8 f2".split()), BFLOAT16, np.dtype("f4"), np.dtype("f8"))
-cdef dict TYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
-cdef object ndarray = np.ndarray, generic = np.generic, empty = np.empty
-cdef object INT32 = DTYPES[<int>FB_I32], INT64 = DTYPES[<int>FB_I64]
-cdef double MEMORY_BYTES = (
-    os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2.0**46
-)
+DTYPES = (*map(np.dtype, "? i1 u1 i2 u2 i4 u4 i8 u8 f2".split()), BFLOAT16, np.dtype("f4"), np.dtype("f8"))
+TYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
+ndarray, generic, empty = np.ndarray, np.generic, np.empty
+INT32, INT64 = DTYPES[<int>FB_I32], DTYPES[<int>FB_I64]
+MEMORY_BYTES = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2.0**46
 
 
 cpdef bint is_tensor(value):
@@ -27,7 +34,7 @@ cpdef as_array(value):
     return value.numpy(force=True)
 
 
-def is_supported(dtype):
+cpdef bint is_supported(dtype):
     """Whether the kernels can read values of this dtype, in some byte order."""
     return dtype.newbyteorder("=") in TYPE_CODES
 
@@ -36,10 +43,6 @@ def is_supported(dtype):
 @cython.freelist(64)
 cdef class Borrowed:
     """An array's memory, pinned for as long as this lives. It is copied if C could not read it as it is."""
-
-    cdef Py_buffer view
-    cdef fb_span span
-    cdef object array
 
     def __dealloc__(self):
         if self.view.obj is not None:
@@ -70,6 +73,13 @@ cdef Borrowed vector(array, fb_type wanted):
     return held
 
 
+cdef Borrowed row_vector(array):
+    cdef Borrowed held = vector(array, FB_I32)
+    if held.span.length > INT32_MAX:
+        raise ValueError(f"a plan has at most {MAX_ROWS:,} rows")
+    return held
+
+
 cdef Borrowed output(int64_t size, dtype):
     return borrow(empty(size, dtype))
 
@@ -86,14 +96,6 @@ cdef Borrowed segments(offsets, int64_t limit):
     cdef Borrowed held = vector(offsets, FB_I64)
     check_offsets(held.array, limit, "offsets")
     return held
-
-
-cdef inline int32_t *int32s(Borrowed held) noexcept nogil:
-    return <int32_t *>held.span.data
-
-
-cdef inline int64_t *int64s(Borrowed held) noexcept nogil:
-    return <int64_t *>held.span.data
 
 
 cdef str problem(fb_code code):

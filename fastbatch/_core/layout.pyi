@@ -1,0 +1,9 @@
+from fastbatch._core.arguments import Array, Int64s
+
+KEEP_NONE: int
+KEEP_FIRST: int
+KEEP_LEFT: int
+
+def lay_out(
+    mask: Array, lead: int, keeps_next: bool, costs: tuple[float, float, float]
+) -> tuple[list[tuple[int, int]], int, Int64s, list[int]] | None: ...

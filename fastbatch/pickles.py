@@ -1,0 +1,25 @@
+"""A pickle names its classes by their modules. This finds the modules of earlier releases where they are now."""
+
+import sys
+from importlib import import_module
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+_MOVED = {
+    "_core.native": "_core.packs",
+}
+
+
+class _Moved(Loader):
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        package, _, module = name.partition(".")
+        return ModuleSpec(name, self, is_package=True) if package == "fastbatch" and module in _MOVED else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        now = import_module(f"fastbatch.{_MOVED[module.__name__.partition('.')[2]]}")
+        vars(module).update({name: value for name, value in vars(now).items() if not name.startswith("__")})
+
+
+def find_moved_modules() -> None:
+    sys.meta_path.append(_Moved())
