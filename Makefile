@@ -16,7 +16,7 @@ demo: $(VENV)/.package
 
 test: $(VENV)/.tools $(TRANSFORMERS_4)/.installed
 	$(BIN)/pytest -q
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(TRANSFORMERS_4)/bin/python -m pytest -q -p timeout tests/models tests/trainer
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(TRANSFORMERS_4)/bin/python -m pytest -q -p timeout tests/models tests/adapters
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -31,7 +31,7 @@ sanitize: $(VENV)/.tools
 	cd $(SANITIZED) && for simd in baseline best; do \
 	  FASTBATCH_SIMD=$$simd PYTHONPATH=$(SANITIZED) PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	  LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
-	  $(abspath $(BIN))/pytest -q --capture=sys $(CURDIR)/tests/core || exit 1; \
+	  $(abspath $(BIN))/pytest -q --capture=sys $(CURDIR)/tests --core-only || exit 1; \
 	done
 
 # A wheel built from the sdist, and the core's tests on it, outside the checkout and without torch.

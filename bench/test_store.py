@@ -9,7 +9,7 @@ import sets
 from memory import status_bytes
 
 import fastbatch as fb
-from fastbatch.data import column_files
+from fastbatch.store import column_files
 
 datasets.disable_progress_bars()
 

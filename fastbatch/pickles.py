@@ -8,6 +8,23 @@ from types import ModuleType
 
 _MOVED = {
     "_core.native": "_core.packs",
+    "data": "table",
+    "data.arrow": "table.arrow",
+    "data.column_files": "store.column_files",
+    "data.columns": "table.columns",
+    "data.lengths": "mixing.lengths",
+    "data.mixture": "mixing.mixture",
+    "data.mixture_stream": "streams.mixture_stream",
+    "data.precompute": "store.precompute",
+    "data.ragged": "table.ragged",
+    "data.store": "store.folders",
+    "data.streams": "_core.passes",
+    "data.table": "table.table",
+    "hf": "models",
+    "hf.attach": "adapters.trainer.attach",
+    "hf.packing": "models.packing",
+    "hf.verify": "models.verify",
+    "samplers.stream": "streams.batch_stream",
 }
 
 

@@ -3,6 +3,17 @@ import os
 
 import pytest
 
+CORE = ("core", "table", "planning", "store", "mixing")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--core-only", action="store_true", help="only the tests of the lower layers that need no torch")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("--core-only") and collection_path.is_file():
+        return collection_path.parent.name not in CORE or collection_path.name == "test_datasets.py" or None
+
 
 @pytest.fixture(scope="session")
 def data():

@@ -30,7 +30,7 @@ def run(options: argparse.Namespace) -> None:
     batch_size = whole_number("--batch-size", options.batch_size)
     max_length = whole_number("--max-length", options.max_length, 4, 1 << 16)
     texts, labels = _labelled_texts(options)
-    from fastbatch.hf.finetune import Comparison
+    from fastbatch.cli.finetune import Comparison
 
     comparison = Comparison(texts, labels, options.model, max_length, batch_size, epochs)
     print(f"{len(labels):,} rows, {len(set(labels))} classes, {comparison.cut_rows:,} rows cut to {max_length} tokens")

@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from fastbatch.cli.delimited import read_delimited
-from fastbatch.data.store import load
-from fastbatch.data.table import Table
+from fastbatch.store.folders import load
+from fastbatch.table.table import Table
 
 _MISSING = object()
 _NUMBER = re.compile(r"\s*[-+]?\d+(\.\d*)?\s*")

@@ -12,9 +12,9 @@ import numpy as np
 from fastbatch._core.buffers import MAX_LENGTH, MAX_ROWS
 from fastbatch._core.lists import rank_of
 from fastbatch.cli.files import DataFile, add_file_options, read_file
-from fastbatch.data.columns import Column
-from fastbatch.data.lengths import lengths_of
+from fastbatch.mixing.lengths import lengths_of
 from fastbatch.planning.report import report
+from fastbatch.table.columns import Column
 
 _WHOLE_NUMBER = re.compile(r"\s*\+?(\d+)(\.0+)?\s*")
 # 1.000 is one in some countries and a thousand in others.
@@ -70,7 +70,7 @@ def _measure(file: DataFile, options: argparse.Namespace) -> tuple[Any, str]:
     texts = [file.texts(name) for name in names]
     if not options.tokenizer:
         return [sum(len(text.split()) for text in row) for row in zip(*texts, strict=True)], "words"
-    from fastbatch.hf.tokenizing import token_counts
+    from fastbatch.cli.tokenizing import token_counts
 
     return token_counts(options.tokenizer, texts), "tokens"
 

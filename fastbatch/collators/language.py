@@ -13,13 +13,13 @@ from fastbatch._core.arguments import Int64s, seed_number, whole_number
 from fastbatch._core.buffers import as_array
 from fastbatch._core.cells import Cells
 from fastbatch._core.fill import SPECIAL, mask_tokens
+from fastbatch._core.passes import SharedEpoch
 from fastbatch._core.plans import stream_key
 from fastbatch.collators.batch import Batch
 from fastbatch.collators.padding import Collator
 from fastbatch.collators.reading import check_aligned, read_tokens, rename_labels
 from fastbatch.collators.words import word_traits
-from fastbatch.data.rows import columns_of
-from fastbatch.data.streams import SharedEpoch
+from fastbatch.table.rows import columns_of
 
 
 def token_flags(columns: dict[str, Any], name: str, inputs: Cells, rows: Int64s | None) -> NDArray[np.bool_]:

@@ -1,4 +1,4 @@
-"""Laying rows end to end. What keeps them apart in a given model is in `fastbatch.hf`."""
+"""Laying rows end to end. What keeps them apart in a given model is in `fastbatch.models.packing`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from fastbatch.collators.batch import Batch, Field, filled, wrapped, write_field
 from fastbatch.collators.language import MaskedLMCollator, required_inputs, token_flags
 from fastbatch.collators.padding import ALIGNED, Collator
 from fastbatch.collators.reading import check_aligned, rename_labels
-from fastbatch.data.rows import columns_of
+from fastbatch.table.rows import columns_of
 
 
 @dataclass(frozen=True)

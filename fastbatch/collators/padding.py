@@ -15,7 +15,7 @@ from fastbatch._core.lists import rank_of
 from fastbatch.collators import media
 from fastbatch.collators.batch import BOOL, INT64, Batch, Field, filled, wrapped, write_fields
 from fastbatch.collators.reading import check_aligned, nested_columns, read_numbers, read_tokens, rename_labels
-from fastbatch.data.rows import columns_of
+from fastbatch.table.rows import columns_of
 
 # Columns with a value for each token of `input_ids`.
 ALIGNED = frozenset({"attention_mask", "token_type_ids", "special_tokens_mask", "position_ids"})

@@ -6,7 +6,7 @@ from typing import Any
 from fastbatch._core.arguments import Int64s
 from fastbatch._core.cells import Cells, place
 from fastbatch._core.lists import rank_of, read_scalars, read_sequences, transpose
-from fastbatch.data.columns import is_sequence
+from fastbatch.table.columns import is_sequence
 
 _MAX_LINES = 1 << 27
 

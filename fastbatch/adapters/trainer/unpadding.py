@@ -1,0 +1,184 @@
+"""strategy="unpadded": an unpadded model, and whatever else the trainer's loss is shown to allow."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from functools import reduce
+from operator import and_
+from typing import Any
+
+from accelerate.utils import gather_object
+from transformers import Trainer, TrainerCallback
+
+from fastbatch.adapters.trainer import planning
+from fastbatch.adapters.trainer.loading import is_stream
+from fastbatch.adapters.trainer.loss_trial import Findings, try_loss
+from fastbatch.adapters.trainer.models import LossItems
+from fastbatch.adapters.trainer.savings import saved_share
+from fastbatch.adapters.trainer.telling import tell
+from fastbatch.collators.packing import Packer
+from fastbatch.models.backbone import BackbonePatch
+from fastbatch.models.kinds import is_sharded, without_wrappers
+from fastbatch.models.patch import patches_in
+from fastbatch.models.unpad import language_heads, method_of, unpad, without_logits
+from fastbatch.planning.batches import BatchPlanner
+from fastbatch.planning.plan import Plan
+from fastbatch.planning.planner import Planner
+
+_COUNTED_BATCHES = 1000
+
+
+def has_own_batches(trainer: Any) -> bool:
+    """Whether the trainer's batches are anything but shuffled rows, so that ours would change its training."""
+    replaced = vars(trainer) | vars(trainer).get("_before_fastbatch", {})
+    args, dataset = trainer.args, trainer.train_dataset
+    return (
+        any(
+            replaced.get(name) is not None or getattr(type(trainer), name) is not getattr(Trainer, name)
+            for name in ("get_train_dataloader", "_get_train_sampler")
+        )
+        or getattr(args, "train_sampling_strategy", "random") != "random"
+        or getattr(args, "group_by_length", False)
+        or (dataset is not None and is_stream(dataset))
+    )
+
+
+class Unpadding(TrainerCallback):
+    def __init__(self, trainer: Any) -> None:
+        if isinstance(trainer.data_collator, Packer):
+            raise ValueError('Packed batches have no padding to take out. Leave out strategy="unpadded", or packing.')
+        self._trainer = trainer
+        self._planner: BatchPlanner | None = None
+        self._found = Findings()
+        self._undo_for: Any = None
+        self._settled_for: tuple[Any, ...] = ()
+        self._line = ""
+
+    @property
+    def rows_may_move(self) -> bool:
+        """Whether evaluation may sort rows: the loss does not care, or there is no training to try it on."""
+        return self._found.is_mean or self._trainer.train_dataset is None
+
+    def loss_items(self) -> LossItems:
+        return LossItems(self._trainer, by_rows=self._found.by_rows)
+
+    def plan_by(self, planner: Planner) -> None:
+        assert isinstance(planner, BatchPlanner)
+        step = self._trainer.args.gradient_accumulation_steps
+        if step % planner.options["micro_batches"]:
+            raise ValueError(
+                f"The sampler's micro_batches={planner.options['micro_batches']} does not divide "
+                f'gradient_accumulation_steps={step}, so steps would trade rows. Use attach(strategy="unpadded").'
+            )
+        self._planner = planner
+        planner.balances = self._found.is_mean
+
+    def start(self) -> Callable[..., Any]:
+        """Unpads the model, and returns what stands in for `compute_loss`."""
+        trainer = self._trainer
+        self._stock_loss = trainer.compute_loss
+        # A model that is yet to be sharded cannot run.
+        prepared_later = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or is_sharded(trainer.model)
+        self._unpad()
+        if not prepared_later:
+            self._settle()
+        return self._compute_loss
+
+    def stop(self) -> None:
+        if self._undo_for is not None:
+            unpad(self._undo_for, method="off")
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        """The model and the loss may have changed since `attach`. Several ranks always try the loss again."""
+        self._unpad()
+        if self._trainer.args.world_size > 1 or self._settled_for != self._subjects():
+            self._settle()
+
+    def _loss(self) -> Callable[..., Any]:
+        own: Callable[..., Any] = self._trainer.compute_loss
+        return self._stock_loss if own == self._compute_loss else own
+
+    def _subjects(self) -> tuple[Any, ...]:
+        trainer = self._trainer
+        patches = patches_in(trainer.model, BackbonePatch)
+        return self._loss(), trainer.compute_loss_func, trainer.data_collator, patches, self._planner
+
+    def _unpad(self) -> None:
+        model = self._trainer.model
+        method = method_of(model)
+        if method == "off":
+            self._undo_for = model
+        keep_logits = all(head.keep_logits for head in language_heads(model))
+        unpad(model, method="auto" if method == "off" else method, keep_logits=keep_logits)
+
+    def _settle(self) -> None:
+        trainer, backbones = self._trainer, patches_in(self._trainer.model, BackbonePatch)
+        found = Findings()
+        for patch in backbones:
+            patch.state.stock_in_trial = False
+        if backbones and self._can_try():
+            found = reduce(and_, gather_object([try_loss(trainer, self._loss())]))
+        if self._settled_for == self._subjects():  # The first trial was before mixed precision, and so the sharper.
+            found &= self._found
+        self._found, self._settled_for = found, self._subjects()
+        if self._planner is not None:
+            self._planner.balances = found.is_mean
+        if trainer.args.process_index == 0 and (line := self._described(backbones)) != self._line:
+            tell(line)
+            self._line = line
+
+    def _can_try(self) -> bool:
+        """ZeRO-3 and FSDP 1 take any backward pass for a step's."""
+        dataset, model = self._trainer.train_dataset, self._trainer.model
+        if dataset is None or is_stream(dataset):
+            return False
+        return not is_sharded(model) or hasattr(model, "reshard")
+
+    def _compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._found.skips_logits and self._trainer.model.training:
+            try:
+                with without_logits(language_heads(self._trainer.model)):
+                    return self._stock_loss(model, copy.copy(inputs), *args, **kwargs)
+            except (AttributeError, TypeError, KeyError, IndexError) as error:
+                if is_sharded(self._trainer.model):  # A second pass on one rank would wait for ever.
+                    raise RuntimeError(
+                        "The loss failed in a pass without logits. If it reads them in some steps only, use "
+                        'fb.unpad(model) and attach(trainer, strategy="random").'
+                    ) from error
+                # It reads them in some steps only. If something else is wrong, the call below says so.
+                self._found = replace(self._found, skips_logits=False)
+                # DDP's own pass waits for the other ranks, and has been made.
+                model = without_wrappers(model) if self._trainer.args.world_size > 1 else model
+        return self._stock_loss(model, inputs, *args, **kwargs)
+
+    def _described(self, backbones: list[BackbonePatch]) -> str:
+        plan = None if self._planner is None else self._planner.plan(0)
+        parts = ["fastbatch: the trainer's own batches" if plan is None else planning.counted(plan)]
+        backbones = [patch for patch in backbones if not patch.state.stock_in_trial]
+        served = [(patch, method) for patch in backbones if (method := patch.state.method) is not None]
+        if not served:
+            unchecked = any(patch.state.latest is None for patch in backbones)
+            parts.append("the model is checked at its first step" if unchecked else "the model keeps its padding")
+        else:
+            names = " and ".join(dict.fromkeys(f'"{method.name}"' for _, method in served))
+            parts.append(f"unpadded by {names}{self._saving(served[0][0], plan)}")
+        if self._found.skips_logits:
+            parts.append("logits only where there is a label")
+        if self._planner is not None and self._planner.world_size > 1:
+            parts.append(
+                "ranks get like numbers of tokens"
+                if self._found.is_mean
+                else "ranks keep their random batches, as the loss was not shown to be a mean over rows or labels"
+            )
+        return "; ".join(parts)
+
+    def _saving(self, backbone: BackbonePatch, plan: Plan | None) -> str:
+        if self._planner is None or plan is None:
+            return ""
+        trainer, planner, collator = self._trainer, self._planner, self._trainer.data_collator
+        least = planning.fixed_width(collator)
+        stored = planner.sizes if planner.stored_lengths is None else planner.stored_lengths
+        batches = [(planner.sizes[rows], max(int(stored[rows].max()), least)) for rows in plan[:_COUNTED_BATCHES]]
+        share = saved_share(backbone, trainer.args.device, batches, planner.options["pad_to_multiple_of"] or 1)
+        scope = f" in the first {_COUNTED_BATCHES:,} batches" if len(plan) > _COUNTED_BATCHES else ""
+        return f", which saves {share:.1%} of the input tokens{scope}"

@@ -1,1 +1,0 @@
-"""Rows and columns: in memory, on disk and mixed."""

@@ -1,1 +1,0 @@
-"""All that fastbatch knows about transformers."""

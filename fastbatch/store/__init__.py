@@ -1,0 +1,1 @@
+"""Tables on disk, and the cache of computed columns."""

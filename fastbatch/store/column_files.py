@@ -1,0 +1,133 @@
+"""One column in one Arrow IPC file."""
+
+import os
+import re
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fastbatch.store.encoding import Form, Piece, decode, encode, portion
+from fastbatch.table.columns import Column
+
+Pieces = Callable[[], Iterator[Piece]]
+FILE_NAME = re.compile(r"[0-9a-f]{32}\.arrow")
+
+# With Arrow's framing, this fills one block of the disk, where it cannot shrink. See docs/benchmarks.md.
+LARGEST_PLAIN = 3500
+_LEAST_SAVING = 0.1
+_SAMPLE_BYTES = 1 << 20
+_BATCH_BYTES = 1 << 25
+
+
+def pieces_of(column: Column, name: str) -> Pieces:
+    def pieces() -> Iterator[Piece]:
+        start, rows = 0, 64
+        while start < len(column):
+            end = min(start + rows, len(column))
+            piece = encode(portion(column, np.arange(start, end, dtype=np.int64)), name, start)
+            yield piece
+            start, rows = end, max(min(rows * 8, rows * _BATCH_BYTES // (4 * piece.array.nbytes + 1)), 1)
+
+    return pieces
+
+
+class _Widen(Exception):
+    def __init__(self, form: Form) -> None:
+        self.form = form
+
+
+def write_column(folder: Path, name: str, pieces: Pieces, compression: str | None) -> dict[str, Any]:
+    """Writes a new file through to the disk, and returns its entry for the manifest."""
+    path, form = folder / f"{uuid.uuid4().hex}.arrow", None
+    while True:
+        try:
+            form, compression_used = _write(path, name, _record_batches(pieces(), form, name), compression)
+            break
+        except _Widen as wider:  # A later row needs a wider type than the first ones: start again with that.
+            form = wider.form
+    entry = {"name": name, "file": path.name, "bytes": path.stat().st_size, "compression": compression_used}
+    return entry | {"kind": form.kind} | ({} if form.kind == "plain" else {"dtype": form.dtype, "rank": form.rank})
+
+
+def _record_batches(pieces: Iterator[Piece], form: Form | None, name: str) -> Iterator[Piece]:
+    """Joins small pieces, as a column with fewer chunks opens sooner. There is always one at least."""
+    held: list[pa.Array] = []
+    size = rows = 0
+    for piece in pieces:
+        form, where = form or piece.form, f"column {name!r}, from row {rows},"
+        if (wider := form.joined(piece.form, where)) != form:
+            raise _Widen(wider)
+        if size >= _BATCH_BYTES:
+            yield Piece(pa.concat_arrays(held), form)
+            held, size = [], 0
+        try:
+            held.append(piece.array if piece.form == form else piece.array.cast(form.type))
+        except pa.ArrowException as error:
+            raise ValueError(f"{where} does not fit the column's type, {form} ({error}). Give it one type.") from None
+        size, rows = size + piece.array.nbytes, rows + len(piece.array)
+    yield Piece(pa.concat_arrays(held), form) if form else Piece(pa.nulls(0), Form(pa.null()))
+
+
+def _write(path: Path, name: str, batches: Iterator[Piece], compression: str | None) -> tuple[Form, str | None]:
+    piece: Piece | None = next(batches)
+    assert piece is not None
+    form = piece.form
+    if compression and not _worth_compressing(piece.array, compression):
+        compression = None
+    schema = pa.schema({name.encode(errors="replace").decode(): form.type})
+    with open(path, "wb") as file:
+        with pa.ipc.new_file(file, schema, options=pa.ipc.IpcWriteOptions(compression=compression)) as writer:
+            while piece is not None:
+                writer.write_batch(pa.record_batch([piece.array], schema=schema))
+                piece = next(batches, None)
+        file.flush()
+        os.fsync(file.fileno())
+    return form, compression
+
+
+def _worth_compressing(array: pa.Array, compression: str) -> bool:
+    if array.nbytes <= LARGEST_PLAIN:
+        return False
+    samples = [(buffer.size, buffer[:_SAMPLE_BYTES]) for buffer in array.buffers() if buffer]
+    packed = sum(size * pa.compress(sample, compression).size / sample.size for size, sample in samples)
+    return bool(packed <= (1 - _LEAST_SAVING) * sum(size for size, _ in samples))
+
+
+def open_column(folder: Path, entry: dict[str, Any], rows: int) -> Column:
+    """Maps the file. The column pickles as a call of this function."""
+    name, path = entry["name"], folder / entry["file"]
+    if not FILE_NAME.fullmatch(entry["file"]) or path.resolve().parent != folder:
+        raise ValueError(
+            f"The file of column {name!r}, {entry['file']!r}, is outside the table's folder or not its own."
+        )
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"The file of column {name!r}, {path}, is gone. If the table was saved anew, load it again."
+        )
+    try:
+        if path.stat().st_size != entry["bytes"]:
+            raise ValueError(f"it has {path.stat().st_size:,} bytes, not {entry['bytes']:,}, as if it was truncated")
+        with pa.memory_map(str(path)) as file:
+            (array,) = pa.ipc.open_file(file).read_all().columns
+        if len(array) != rows:
+            raise ValueError(f"it has {len(array):,} rows, not {rows:,}")
+        column = decode(array, Form(array.type, entry["kind"], entry.get("dtype"), entry.get("rank")), name)
+    except (pa.ArrowException, OSError, ValueError, TypeError, KeyError, AttributeError, SyntaxError) as error:
+        raise ValueError(
+            f"The file of column {name!r}, {path}, is damaged: {str(error).rstrip('.')}. "
+            "Restore the folder, or delete it and make the table again."
+        ) from error
+    column.origin = open_column, (folder, entry, rows)
+    return column
+
+
+def entry_in(folder: Path, column: Column) -> dict[str, Any] | None:
+    """The manifest's entry for a column that was opened from this folder, if its file is still there."""
+    if column.origin is None or column.origin[0] is not open_column:
+        return None
+    home, entry, _ = column.origin[1]
+    return entry if home == folder and (folder / entry["file"]).exists() else None

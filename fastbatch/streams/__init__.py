@@ -1,0 +1,1 @@
+"""Datasets that can only be iterated, shared among workers and ranks."""

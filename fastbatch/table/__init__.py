@@ -1,0 +1,1 @@
+"""Columns over buffers, and every other source of rows."""

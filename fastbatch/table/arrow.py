@@ -1,0 +1,166 @@
+"""Columns over Arrow arrays and `datasets.Dataset`, without copying them."""
+
+import sys
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from fastbatch._core.arguments import Int64s
+from fastbatch._core.lists import read_scalars, read_sequences
+from fastbatch.table.columns import BufferColumn, Column, Fetched, Reordered
+
+
+def is_dataset(data: object) -> bool:
+    datasets = sys.modules.get("datasets")
+    return datasets is not None and isinstance(data, datasets.Dataset)
+
+
+def has_transform(dataset: Any) -> bool:
+    """Whether rows may differ from what is stored. Plain numpy and torch formats change only the container."""
+    overridden = type(dataset).__getitem__ is not sys.modules["datasets"].Dataset.__getitem__
+    return overridden or dataset.format["type"] not in (None, "numpy", "torch") or bool(dataset.format["format_kwargs"])
+
+
+def is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+
+
+def _view(array: pa.Array, dtype: Any, count: int) -> NDArray[Any]:
+    """The values of a number array, or the offsets of a list or text array."""
+    return np.frombuffer(array.buffers()[1], dtype, count, array.offset * np.dtype(dtype).itemsize)
+
+
+def numbers_of(array: pa.Array) -> NDArray[Any]:
+    kind = "f" if pa.types.is_floating(array.type) else "i" if pa.types.is_signed_integer(array.type) else "u"
+    dtype = f"{kind}{array.type.bit_width // 8}"
+    return _view(array, dtype, len(array)) if len(array) else np.zeros(0, dtype)
+
+
+def offsets_of(array: pa.Array) -> NDArray[Any]:
+    if pa.types.is_fixed_size_list(array.type):
+        return np.arange(array.offset, array.offset + len(array) + 1, dtype=np.int64) * int(array.type.list_size)
+    wide = pa.types.is_large_list(array.type) or array.type in (pa.large_string(), pa.large_binary())
+    return _view(array, np.int64 if wide else np.int32, len(array) + 1)
+
+
+def buffers_of(array: pa.Array) -> tuple[NDArray[Any], NDArray[Any] | None] | None:
+    """The values and offsets of numbers or flat lists of numbers. None for other types, and if any is null."""
+    if array.null_count:
+        return None
+    if is_number(array.type):
+        return numbers_of(array), None
+    if not is_list(array.type) or not is_number(array.type.value_type) or array.values.null_count:
+        return None
+    values = numbers_of(array.values)
+    if pa.types.is_fixed_size_list(array.type):
+        width = array.type.list_size
+        return values[array.offset * width : (array.offset + len(array)) * width].reshape(len(array), width), None
+    return values, offsets_of(array)
+
+
+class ArrowColumn(Column):
+    """Text, nested lists, structs, and anything with nulls."""
+
+    def __init__(self, array: pa.ChunkedArray) -> None:
+        self.array, self.size = array, len(array)
+        self._arrays = [chunk for chunk in array.chunks if len(chunk)]
+        self._starts = np.cumsum([0, *map(len, self._arrays)])
+
+    def values(self, indices: Int64s, fetched: Fetched) -> list[Any]:
+        if len(indices) > 1 and (np.diff(indices) == 1).all():
+            return list(self.array.slice(indices[0], len(indices)).to_pylist())
+        # ChunkedArray.take would first join all the chunks.
+        chunks = np.searchsorted(self._starts, indices, side="right") - 1
+        places = zip(chunks.tolist(), (indices - self._starts[chunks]).tolist(), strict=True)
+        return [self._arrays[chunk][row].as_py() for chunk, row in places]
+
+    def cells(self, indices: Int64s, name: str, rows: Int64s, fetched: Fetched) -> Any:
+        values, kind = self.values(indices, fetched), self.array.type
+        # A batch of only nulls would not show that they stand among numbers.
+        if is_number(kind):
+            return read_scalars(values, name, rows)
+        if is_list(kind) and is_number(kind.value_type):
+            return read_sequences(values, name, rows)
+        return values
+
+    def lengths(self, name: str) -> Int64s | None:
+        if not is_list(self.array.type) or is_list(self.array.type.value_type) or self.array.null_count:
+            return None
+        return np.concatenate([np.zeros(0, np.int64), *(np.diff(offsets_of(chunk)) for chunk in self._arrays)])
+
+
+def arrow_column(array: pa.Array | pa.ChunkedArray) -> Column:
+    if isinstance(array, pa.Array):
+        array = pa.chunked_array([array])
+    found = [buffers_of(chunk) for chunk in array.chunks if len(chunk)]
+    parts = [part for part in found if part is not None]
+    return BufferColumn(parts) if parts and len(parts) == len(found) else ArrowColumn(array)
+
+
+class DatasetColumn(Column):
+    """A column whose values are what the dataset yields: decoded, formatted or transformed.
+
+    `stored` has the same numbers in buffers, if there is such a column.
+    """
+
+    def __init__(self, dataset: Any, name: str, stored: Column | None) -> None:
+        self.dataset, self.name, self.stored, self.size = dataset, name, stored, len(dataset)
+        self._reader: Any = None
+
+    def values(self, indices: Int64s, fetched: Fetched) -> list[Any]:
+        if self._reader is None:
+            whole = self.dataset.format["type"] == "custom"
+            self._reader = self.dataset if whole else self.dataset.select_columns([self.name])
+        key = id(self._reader), indices.tobytes()
+        if key not in fetched:
+            fetched[key] = self._reader[indices.tolist()] if len(indices) else {self.name: []}
+        return list(fetched[key][self.name])
+
+    def cells(self, indices: Int64s, name: str, rows: Int64s, fetched: Fetched) -> Any:
+        return self.values(indices, fetched) if self.stored is None else self.stored.cells(indices, name, rows, fetched)
+
+    def lengths(self, name: str) -> Int64s | None:
+        return None if self.stored is None else self.stored.lengths(name)
+
+
+def dataset_names(dataset: Any) -> list[str]:
+    """The columns that a dataset's rows have."""
+    shown = dataset.format
+    if shown["type"] == "custom":
+        return list(dataset[0]) if len(dataset) else []
+    return [name for name in dataset.column_names if shown["output_all_columns"] or name in shown["columns"]]
+
+
+def dataset_row_map(dataset: Any) -> Int64s | None:
+    """The stored row behind each row, after `shuffle`, `select` or `filter`."""
+    if dataset._indices is None:
+        return None
+    chunks = [numbers_of(chunk) for chunk in dataset._indices.column(0).chunks]
+    row_map = chunks[0] if len(chunks) == 1 else np.concatenate([np.zeros(0, np.uint64), *chunks])
+    return row_map.view(np.int64) if row_map.dtype == np.uint64 else row_map.astype(np.int64)
+
+
+def is_plain(feature: Any) -> bool:
+    """Whether `datasets` yields a feature's values as Arrow has them, without decoding."""
+    if isinstance(feature, dict):
+        return all(map(is_plain, feature.values()))
+    return (
+        is_plain(feature.feature) if hasattr(feature, "feature") else type(feature).__name__ in ("Value", "ClassLabel")
+    )
+
+
+def dataset_column(dataset: Any, name: str, row_map: Int64s | None) -> Column:
+    stored: Column | None = None
+    if not has_transform(dataset) and is_plain(dataset.features[name]):
+        stored = arrow_column(dataset.data.column(name))
+        stored = stored if row_map is None else Reordered(stored, row_map)
+    column = stored if stored is not None and dataset.format["type"] is None else DatasetColumn(dataset, name, stored)
+    # A dataset that is backed by files pickles as their paths.
+    column.origin = dataset_column, (dataset, name, row_map)
+    return column

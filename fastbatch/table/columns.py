@@ -1,0 +1,194 @@
+"""The kinds of column that a table is made of."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, SupportsIndex
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastbatch._core.arguments import Int64s
+from fastbatch._core.buffers import as_array, check_offsets
+from fastbatch._core.cells import Chunks, as_lists
+from fastbatch._core.lists import rank_of, read_scalars, read_sequences
+from fastbatch.table.ragged import Ragged, by_path, row_number
+
+# What one read of a table has fetched from datasets, so that a random transform runs once for all its columns.
+Fetched = dict[tuple[int, bytes], Any]
+BLOCK_ROWS = 1024
+
+
+def blocks(rows: int, size: int = BLOCK_ROWS) -> Iterator[Int64s]:
+    return (np.arange(start, min(start + size, rows), dtype=np.int64) for start in range(0, rows, size))
+
+
+def is_sequence(value: Any) -> bool:
+    """A list, a tuple, or an array or tensor with an axis."""
+    return isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0
+
+
+def has_items(value: Any) -> bool:
+    """Anything with a length, but for text, dicts and arrays of no axes."""
+    return hasattr(value, "__len__") and not isinstance(value, (str, bytes, Mapping)) and getattr(value, "ndim", 1) != 0
+
+
+def compact(flat: NDArray[Any]) -> NDArray[Any]:
+    """int64 values in 32 bits where they all fit."""
+    fits = flat.dtype == np.int64 and flat.size and -(2**31) <= flat.min() <= flat.max() < 2**31
+    return flat.astype(np.int32) if fits else flat
+
+
+class Column(Sequence[Any]):
+    """A lazy, read-only sequence of one column's values. Methods trust the indices they are given."""
+
+    size: int
+    # How to open the column again. A column that has this pickles as that, not as its data.
+    origin: tuple[Callable[..., "Column"], tuple[Any, ...]] | None = None
+    # The buffers, for a column of numbers or of flat sequences of numbers.
+    chunks: Chunks | None = None
+
+    @abstractmethod
+    def values(self, indices: Int64s, fetched: Fetched) -> list[Any]:
+        """Those rows as Python objects."""
+
+    def cells(self, indices: Int64s, name: str, rows: Int64s, fetched: Fetched) -> Any:
+        """Those rows for a collator: `Cells` over the buffers if there are any, else a list."""
+        return self.chunks.locate(indices, name, rows) if self.chunks else self.values(indices, fetched)
+
+    def lengths(self, name: str) -> Int64s | None:
+        """Every row's length, if that can be had without reading rows."""
+        return None
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return self.values(np.arange(*index.indices(self.size), dtype=np.int64), {})
+        return self.values(np.array([row_number(index, self.size)], np.int64), {})[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (value for block in blocks(self.size) for value in self.values(block, {}))
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NDArray[Any]:
+        return np.array(self[:], dtype)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, (list, Column)) and self[:] == other[:]
+
+    def __repr__(self) -> str:
+        return f"Column({self.size:,} rows)"
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return self.origin or super().__reduce_ex__(protocol)
+
+
+class BufferColumn(Column):
+    """Numbers, or lists of them, in (values, offsets) pairs. Without offsets a row is an entry or a line of values."""
+
+    chunks: Chunks
+
+    def __init__(self, parts: list[tuple[NDArray[Any], NDArray[Any] | None]]) -> None:
+        self.parts = parts
+        self.chunks = Chunks(parts)
+        self.size = sum(len(values) if offsets is None else len(offsets) - 1 for values, offsets in parts)
+        self.origin = BufferColumn, ([(by_path(values), by_path(offsets)) for values, offsets in parts],)
+
+    def values(self, indices: Int64s, fetched: Fetched) -> list[Any]:
+        return as_lists(self.chunks.locate(indices, None, indices))
+
+    def lengths(self, name: str) -> Int64s | None:
+        lengths, start = np.empty(self.size, np.int64), 0
+        for values, offsets in self.parts:
+            if offsets is None and values.ndim == 1:
+                return None
+            end = start + (len(values) if offsets is None else len(offsets) - 1)
+            if offsets is None:
+                lengths[start:end] = values.shape[1]
+            else:
+                check_offsets(offsets, len(values), f"column {name!r}", start)
+                np.subtract(offsets[1:], offsets[:-1], out=lengths[start:end])
+            start = end
+        return lengths
+
+
+class ObjectColumn(Column):
+    """Anything that can be indexed by row: a list, or an array or tensor whose first axis is the rows."""
+
+    def __init__(self, items: Any) -> None:
+        self.items, self.size = items, len(items)
+        self.origin = ObjectColumn, (by_path(items),)
+        if getattr(items, "ndim", None) == 2 and rank_of([items]) == 2:
+            self.chunks = Chunks([(as_array(items), None)])
+
+    def values(self, indices: Int64s, fetched: Fetched) -> list[Any]:
+        return [self.items[row] for row in indices.tolist()]
+
+    def lengths(self, name: str) -> Int64s | None:
+        return np.full(self.size, self.items.shape[1], np.int64) if getattr(self.items, "ndim", 0) > 1 else None
+
+
+class Reordered(Column):
+    """Row i is row `row_map[i]` of another column."""
+
+    def __init__(self, column: Column, row_map: Int64s) -> None:
+        self.column, self.row_map, self.size = column, row_map, len(row_map)
+
+    def values(self, indices: Int64s, fetched: Fetched) -> list[Any]:
+        return self.column.values(self.row_map[indices], fetched)
+
+    def cells(self, indices: Int64s, name: str, rows: Int64s, fetched: Fetched) -> Any:
+        return self.column.cells(self.row_map[indices], name, rows, fetched)
+
+    def lengths(self, name: str) -> Int64s | None:
+        lengths = self.column.lengths(name)
+        return None if lengths is None else lengths[self.row_map]
+
+
+class Windows(Reordered):
+    """Row i is up to `width` values, from `starts[i]` on, of row `row_map[i]` of another column."""
+
+    def __init__(self, column: Column, row_map: Int64s, starts: Int64s, width: int) -> None:
+        super().__init__(column, row_map)
+        self.starts, self.width = starts, width
+
+    def values(self, indices: Int64s, fetched: Fetched) -> list[Any]:
+        # Slicing the buffers spares turning a whole document into a list for each of its windows.
+        if isinstance(self.column, BufferColumn):
+            return as_lists(self.cells(indices, "", indices, fetched))
+        return self._sliced(super().values(indices, fetched), indices)
+
+    def cells(self, indices: Int64s, name: str, rows: Int64s, fetched: Fetched) -> Any:
+        whole = super().cells(indices, name, rows, fetched)
+        return (
+            self._sliced(whole, indices) if isinstance(whole, list) else whole.window(self.starts[indices], self.width)
+        )
+
+    def _sliced(self, whole: list[Any], indices: Int64s) -> list[Any]:
+        return [
+            row[start : start + self.width] for row, start in zip(whole, self.starts[indices].tolist(), strict=True)
+        ]
+
+    def lengths(self, name: str) -> Int64s | None:
+        lengths = super().lengths(name)
+        return None if lengths is None else np.minimum(lengths - self.starts, self.width)
+
+
+def ragged_column(ragged: Ragged) -> Column:
+    return BufferColumn([(ragged.values, ragged.offsets)])
+
+
+def numbers_column(values: list[Any], name: str) -> Column | None:
+    """Python numbers, or lists of them, copied into buffers, whose pages workers do not dirty by reading."""
+    rank = rank_of(values)
+    if rank not in (0, 1) or not all(isinstance(value, (list, tuple, int, float, type(None))) for value in values):
+        return None
+    if rank == 0 and None in values:  # Fine as a note beside the rows; a collator refuses it.
+        return None
+    cells = (read_sequences if rank else read_scalars)(values, name, range(len(values)))
+    if cells.floating:
+        # Kept in 64 bits, so that rows come back as they went in.
+        flat = np.array([number for value in values for number in value] if rank else values, np.float64)
+    else:
+        flat = compact(cells.flat(cells.dtype))
+    return BufferColumn([(flat, np.append(0, cells.lengths().cumsum()) if rank else None)])

@@ -1,0 +1,199 @@
+"""Named columns that collators read without making Python objects."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, overload
+
+import numpy as np
+import pyarrow as pa
+
+from fastbatch._core.arguments import Int64s, whole_number
+from fastbatch._core.buffers import BFLOAT16, as_array, is_tensor
+from fastbatch._core.lists import as_indices, rank_of, transpose
+from fastbatch.table import arrow
+from fastbatch.table.columns import (
+    BufferColumn,
+    Column,
+    Fetched,
+    ObjectColumn,
+    Reordered,
+    Windows,
+    blocks,
+    has_items,
+    is_sequence,
+    numbers_column,
+    ragged_column,
+)
+from fastbatch.table.ragged import Ragged, row_number
+from fastbatch.table.rows import Rows
+
+
+class Table:
+    """A map-style dataset over a `datasets.Dataset`, a `pyarrow.Table`, a dict of columns or a list of row dicts.
+
+    Arrow and numpy buffers are shared, not copied. `a | b` joins the columns of two tables.
+
+    >>> Table({"input_ids": [[5, 6], [7]], "label": [0, 1]})[1]
+    {'input_ids': [7], 'label': 1}
+    """
+
+    def __init__(self, data: Any) -> None:
+        self._columns = _columns_of(data)
+        sizes = {name: len(column) for name, column in self._columns.items()}
+        self._size = next(iter(sizes.values()), 0)
+        for name, size in sizes.items():
+            if not isinstance(name, str):
+                raise ValueError(f"Column names must be text, not {name!r}.")
+            if size != self._size:
+                raise ValueError(
+                    f"column {name!r} has {size:,} rows and column {next(iter(sizes))!r} has {self._size:,}. "
+                    "Give every column a value for each row."
+                )
+
+    @property
+    def column_names(self) -> list[str]:
+        return list(self._columns)
+
+    def __len__(self) -> int:
+        return self._size
+
+    @overload
+    def __getitem__(self, key: int) -> dict[str, Any]: ...
+    @overload
+    def __getitem__(self, key: str) -> Sequence[Any]: ...
+    def __getitem__(self, key: int | str) -> dict[str, Any] | Sequence[Any]:
+        """A row as a dict, or a column as a lazy sequence."""
+        if isinstance(key, str):
+            return self._column(key)
+        return self._rows(np.array([row_number(key, self._size)], np.int64))[0]
+
+    def __getitems__(self, indices: Iterable[int]) -> Sequence[dict[str, Any]]:
+        return Rows(self, as_indices(indices, self._size))
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (row for block in blocks(self._size, 64) for row in self._rows(block))
+
+    def __or__(self, other: Any) -> "Table":
+        added = Table(other)._columns
+        if shared := [name for name in added if name in self._columns]:
+            raise ValueError(f"Both tables have the column {shared[0]!r}. Rename or remove it in one of them.")
+        return Table(self._columns | added)
+
+    def __ror__(self, other: Any) -> "Table":
+        return Table(other) | self
+
+    def __repr__(self) -> str:
+        return f"Table({self._size:,} rows, columns {self.column_names})"
+
+    def split(self, max_length: int, *, column: str = "input_ids") -> "Table":
+        """Cuts longer rows into consecutive rows of at most `max_length`, without copying or losing a token.
+
+        Columns that are as long as `column` in every row are cut alike. The others repeat.
+        """
+        max_length = whole_number("max_length", max_length)
+        lengths = self._column(column).lengths(column)
+        if lengths is None:
+            lengths = _measured(self._column(column))
+        if lengths is None:
+            raise ValueError(f"column {column!r} must hold a list of tokens in every row to be split.")
+        pieces = np.maximum(-(-lengths // max_length), 1)
+        row_map = np.repeat(np.arange(self._size, dtype=np.int64), pieces)
+        starts = (np.arange(len(row_map)) - (pieces.cumsum() - pieces)[row_map]) * max_length
+        columns: dict[str, Column] = {}
+        for name, other in self._columns.items():
+            own = other.lengths(name)
+            own = _measured(other, lengths) if own is None else own
+            aligned = own is not None and np.array_equal(own, lengths)
+            columns[name] = Windows(other, row_map, starts, max_length) if aligned else Reordered(other, row_map)
+        return Table(columns)
+
+    def _column(self, name: str) -> Column:
+        if name not in self._columns:
+            raise KeyError(f"There is no column {name!r}; the columns are {self.column_names}.")
+        return self._columns[name]
+
+    def _select(self, names: Iterable[str]) -> "Table":
+        return Table({name: self._column(name) for name in names})
+
+    def _values(self, indices: Int64s) -> dict[str, list[Any]]:
+        fetched: Fetched = {}
+        return {name: column.values(indices, fetched) for name, column in self._columns.items()}
+
+    def _rows(self, indices: Int64s) -> list[dict[str, Any]]:
+        columns = self._values(indices)
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+    def _cells(self, indices: Int64s, rows: Int64s) -> dict[str, Any]:
+        cells: dict[str, Any] = {}
+        fetched: Fetched = {}
+        for name, column in self._columns.items():
+            chunks = column.chunks
+            cells[name] = chunks.locate(indices, name, rows) if chunks else column.cells(indices, name, rows, fetched)
+        return cells
+
+
+def as_table(data: Any) -> Table | None:
+    """A table over data whose buffers can be read directly, else None."""
+    if isinstance(data, Table):
+        return data
+    direct = isinstance(data, pa.Table) or (arrow.is_dataset(data) and not arrow.has_transform(data))
+    return Table(data) if direct else None
+
+
+def _measured(column: Column, expected: Int64s | None = None) -> Int64s | None:
+    """Lengths by reading rows. None at the first row that is no sequence, or not of the expected length."""
+    lengths = np.empty(len(column), np.int64)
+    for row, value in enumerate(column):
+        if not is_sequence(value):
+            return None
+        lengths[row] = len(value)
+        if expected is not None and expected[row] != lengths[row]:
+            return None
+    return lengths
+
+
+def _columns_of(data: Any) -> dict[str, Column]:
+    if isinstance(data, Table):
+        return data._columns
+    if arrow.is_dataset(data):
+        row_map = arrow.dataset_row_map(data)
+        return {name: arrow.dataset_column(data, name, row_map) for name in arrow.dataset_names(data)}
+    if isinstance(data, (pa.Table, pa.RecordBatch)):
+        if len(set(data.column_names)) < data.num_columns:
+            raise ValueError(f"Two columns share a name, among {data.column_names}. Rename one.")
+        return {name: arrow.arrow_column(data[name]) for name in data.column_names}
+    if isinstance(data, (list, tuple)):
+        data = transpose(data, range(len(data)))
+    if not isinstance(data, Mapping):
+        raise TypeError(
+            "Table takes a datasets.Dataset, a pyarrow.Table, a dict of columns or a list of row dicts, "
+            f"not {type(data).__name__}."
+        )
+    return {name: _as_column(values, name) for name, values in data.items()}
+
+
+def _as_column(values: Any, name: str) -> Column:
+    if isinstance(values, Column):
+        return values
+    if isinstance(values, Ragged):
+        return ragged_column(values)
+    if isinstance(values, (pa.Array, pa.ChunkedArray)):
+        return arrow.arrow_column(values)
+    if arrow.is_dataset(values):
+        raise ValueError(f"{name!r} is a dataset, not a column. Choose one split, as in Table(data[{name!r}]).")
+    if not has_items(values):
+        raise ValueError(f"column {name!r} must be a list or array with a value for each row, not {repr(values)[:40]}.")
+    if isinstance(values, np.ndarray) or is_tensor(values):
+        if isinstance(values, np.ma.MaskedArray):
+            raise ValueError(f"column {name!r} is a masked array, whose mask would be lost. Pass its filled().")
+        if values.ndim == 1 and getattr(values.dtype, "kind", None) in ("M", "m"):
+            return arrow.arrow_column(pa.array(values))
+        if values.ndim == 1 and rank_of([values]) == 1 and as_array(values).dtype != BFLOAT16:
+            return BufferColumn([(as_array(values), None)])
+        if values.ndim > 1 or is_tensor(values):
+            return ObjectColumn(values)
+        values = values.tolist()
+    values = list(values)
+    if values and all(type(value) is str for value in values):
+        return arrow.arrow_column(pa.array(values, pa.large_string()))
+    numbers = numbers_column(values, name)
+    return ObjectColumn(values) if numbers is None else numbers

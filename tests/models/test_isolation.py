@@ -1,0 +1,98 @@
+import pytest
+import torch
+import transformers
+from trainer_runs import VERSION_5, task_rows, tiny, trainer_of
+
+import fastbatch as fb
+from fastbatch.models.packing import DECODERS, ENCODERS
+
+ROWS = [row | {"attention_mask": [1] * len(row["input_ids"])} for row in task_rows("packed", 7)]
+
+
+@pytest.mark.parametrize("capacity", [None, 48])
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("family", sorted(DECODERS | ENCODERS))
+def test_packed_logits_and_loss_equal_unpacked_ones(family, attention, capacity):
+    if (family, attention) == ("gemma2" if VERSION_5 else "electra", "sdpa"):
+        pytest.skip("this transformers has no sdpa for that family")
+    model = tiny("ForCausalLM" if family in DECODERS else "ForMaskedLM", family, attention).train()
+    if family == "modernbert" and not VERSION_5:
+        with pytest.raises(ValueError, match="needs transformers 5"):
+            fb.PackingCollator(model=model)
+        return
+    pad = model.config.pad_token_id
+    collator = fb.PackingCollator(pad_token_id=pad, model=model, capacity=capacity)
+    rows = ROWS  # Together they are longer than the model's positions.
+    if (family, attention, capacity, VERSION_5) == ("gpt2", "eager", None, False):
+        with pytest.raises(ValueError, match="at most 128 tokens"):
+            collator(rows)
+        rows = rows[:5]
+    padded, packed = fb.Collator(pad_token_id=pad)(rows), collator(rows)
+    expected, found = model(**padded), model(**packed)
+    assert packed["position_ids"][0, 0] == (2 if pad else 0)
+    torch.testing.assert_close(
+        found.logits[packed["input_ids"] != pad], expected.logits[padded["attention_mask"] == 1], atol=1e-4, rtol=0
+    )
+    torch.testing.assert_close(found.loss, expected.loss, atol=1e-4, rtol=0)
+    fb.verify_packing(model, collator)
+    assert model.training
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_verify_packing_raises_on_set_ups_that_leak(dtype):
+    llama = tiny("ForCausalLM", "llama", initializer_range=0.02).to(dtype)
+    fb.verify_packing(llama, fb.PackingCollator())
+    for model, collator in (
+        (llama, transformers.DataCollatorWithFlattening()),
+        (
+            llama,
+            lambda rows: (
+                fb.PackingCollator()(rows) | {"attention_mask": torch.ones(1, sum(len(r["input_ids"]) for r in rows))}
+            ),
+        ),
+        (tiny("ForMaskedLM", "roberta").to(dtype), fb.PackingCollator()),
+    ):
+        with pytest.raises(ValueError, match=r"leaks|does not take"):
+            fb.verify_packing(model, collator)
+
+
+@pytest.mark.parametrize(
+    ("head", "family", "changes"),
+    [
+        ("ForSequenceClassification", "bert", {}),
+        ("ForSequenceClassification", "llama", {}),
+        ("ForSeq2SeqLM", "t5", {}),
+        ("ForCausalLM", "bert", {"is_decoder": True}),
+    ],
+)
+def test_what_cannot_be_isolated_is_refused_with_the_alternative(head, family, changes):
+    with pytest.raises(ValueError, match=r"Use fb\.Collator with fb\.BatchSampler"):
+        fb.PackingCollator(model=tiny(head, family, **changes))
+
+
+def test_attach_fits_a_collator_without_a_model_or_shows_that_it_leaks(tmp_path):
+    model, collator = tiny("ForMaskedLM", "roberta"), fb.PackingCollator(capacity=48)
+    fb.attach(trainer_of(tmp_path, model, ROWS, collator))
+    fb.verify_packing(model, collator)
+    with pytest.raises(ValueError, match=r"leaks|does not take"):
+        fb.attach(trainer_of(tmp_path, tiny("ForCausalLM", "bloom", "eager"), ROWS, fb.PackingCollator(capacity=48)))
+    with pytest.raises(ValueError, match="only PackingSampler fills"):
+        fb.attach(trainer_of(tmp_path, model, ROWS, collator), strategy="split")
+    with pytest.raises(ValueError, match="capacity 64"):
+        fb.attach(trainer_of(tmp_path, model, ROWS, collator), fb.PackingSampler(fb.lengths_of(ROWS), 64))
+
+
+def test_flash_attention_gets_one_flat_line_with_its_bounds():
+    model = tiny("ForCausalLM", "llama")
+    model.config._attn_implementation = "flash_attention_2"
+    assert fb.PackingCollator(model=model)(ROWS[:1])["cu_seq_lens_k"].tolist() == [0, len(ROWS[0]["input_ids"])]
+    with pytest.raises(ValueError, match="one flat line"):
+        fb.PackingCollator(model=model, capacity=64)
+
+
+def test_verify_packing_finds_a_leak_too_weak_to_show_in_the_outputs():
+    model = tiny("ForCausalLM", "llama")
+    model.model.norm.register_forward_hook(lambda _, __, hidden: hidden + 1e-6 * hidden.mean(1, keepdim=True))
+    with pytest.raises(ValueError, match="depend on the rows beside it"):
+        fb.verify_packing(model, fb.PackingCollator())
+    assert all(weight.grad is None for weight in model.parameters())
