@@ -1,4 +1,4 @@
-#include "internal.h"
+#include "cost.h"
 
 /* A trade reaches REACH rows into each batch, and joins widths that differ by one part in LIKENESS. */
 enum { REACH = 4, LIKENESS = 16, BATCHES_AHEAD = 8 };
@@ -10,7 +10,7 @@ fb_status fb_cut(const int32_t *widths, int64_t rows, const int32_t *order, int6
         if (outside(order[start], rows)) return fail(FB_BAD_INDEX, start);
         if (offsets) offsets[batch] = start;
         /* The first row is the widest. An empty row counts as one token, so that batches stay bounded. */
-        int64_t size = least(max_rows, max_tokens / most(widths[order[start]], 1));
+        int64_t size = least(max_rows, rows_within(max_tokens, most(widths[order[start]], 1)));
         start += least(most(size, 1), count - start);
     }
     if (offsets) offsets[batch] = count;
@@ -42,7 +42,7 @@ fb_status fb_blur_cuts(const int32_t *widths, int64_t rows, int32_t *order, cons
         if (outside(row_a, rows) || outside(row_b, rows)) return fail(FB_BAD_INDEX, cut);
         int64_t width_a = widths[row_a], width_b = widths[row_b];
         if (width_a == width_b || llabs(width_a - width_b) * LIKENESS > width_a) continue;
-        if (width_a * after > max_tokens || width_b * before > max_tokens) continue;
+        if (batch_cost(after, width_a) > max_tokens || batch_cost(before, width_b) > max_tokens) continue;
         order[a] = row_b;
         order[b] = row_a;
         if (!put_widest_first(widths, rows, order + cut - before, before) ||

@@ -1,4 +1,4 @@
-#include "internal.h"
+#include "cost.h"
 
 /* Past FINE_CUT_CELLS, cutting for all ranks at once costs more time than it saves. */
 enum { FINE_CUT_CELLS = 1 << 15, MAX_SWEEPS = 32 };
@@ -21,7 +21,7 @@ static void fill_layer(const layer *l, int64_t first, int64_t last, int64_t low,
     if (first > last) return;
     int64_t i = (first + last) / 2, best = INT64_MAX, best_cut = low, width = l->widths[i * l->stride];
     for (int64_t j = most(low, i + 1), end = least(high, l->reach[i]); j <= end; j++) {
-        int64_t cost = (j - i) * width + l->below[j];
+        int64_t cost = batch_cost(j - i, width) + l->below[j];
         if (cost < best) best = cost, best_cut = j;
     }
     l->cost[i] = best;
@@ -39,7 +39,8 @@ static int cut_cheapest(sharing *s, int64_t stride) {
     int enough = reach && next_cut;
     if (enough) {
         int64_t *below = reach + n + 1, *cost = below + n + 1, low = n;
-        for (int64_t i = 0; i < n; i++) reach[i] = s->widths[i * stride] ? i + s->max_cost / s->widths[i * stride] : n;
+        for (int64_t i = 0; i < n; i++)
+            reach[i] = s->widths[i * stride] ? i + rows_within(s->max_cost, s->widths[i * stride]) : n;
         for (int64_t k = 1; k <= parts; k++) {
             /* k batches can hold the rows from `first` on, and need k rows at least. */
             int64_t first = low - 1;
@@ -61,7 +62,9 @@ static int cut_cheapest(sharing *s, int64_t stride) {
     return enough;
 }
 
-static int64_t cost_of(const sharing *s, int64_t b) { return (s->cuts[b + 1] - s->cuts[b]) * s->widths[s->cuts[b]]; }
+static int64_t cost_of(const sharing *s, int64_t b) {
+    return batch_cost(s->cuts[b + 1] - s->cuts[b], s->widths[s->cuts[b]]);
+}
 
 /* Changes two ranks' loads if that lowers the sum of squared loads, which favours both less work
  * and even work. */
@@ -161,7 +164,7 @@ fb_status fb_split(const int32_t *widths, int64_t rows, int64_t *step, int64_t c
     int64_t *sorted = keys + count, *cuts = sorted + count, room = batches + 1;
     fb_status status = longest_first(widths, rows, step, count, keys);
     for (int64_t i = 0; i < count; i++) sorted[i] = keys[i] >> 32;
-    int64_t max_cost = least(batch_size, count) * sorted[0];
+    int64_t max_cost = batch_cost(least(batch_size, count), sorted[0]);
     sharing s = {count, parts, ranks, batches, max_cost, sorted, cuts, cuts + room, cuts + 2 * room, cuts + 3 * room};
     if (status.code == FB_OK) status = split_sorted(&s, keys, step, sizes);
     free(keys);

@@ -13,12 +13,13 @@ Int32s = NDArray[np.int32]
 Int64s = NDArray[np.int64]
 # What errors call the rows of a batch: their numbers in the dataset, where those are known.
 Numbers = Sequence[int] | Int64s | None
-Size = TypeVar("Size", int, Int64s)
+Size = TypeVar("Size", int, Int32s, Int64s)
+Choice = TypeVar("Choice")
 
 _LARGEST = 2**63 - 1
 
 
-def whole_number(name: str, value: Any, least: int = 1, most: int = _LARGEST) -> int:
+def whole_number(name: str, value: object, least: int = 1, most: int = _LARGEST) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise ValueError(f"{name} must be a whole number, not {value!r}.")
     number = operator.index(value)
@@ -28,20 +29,20 @@ def whole_number(name: str, value: Any, least: int = 1, most: int = _LARGEST) ->
     return number
 
 
-def optional_number(name: str, value: Any, least: int = 1, most: int = _LARGEST) -> int | None:
+def optional_number(name: str, value: object, least: int = 1, most: int = _LARGEST) -> int | None:
     return None if value is None else whole_number(name, value, least, most)
 
 
-def seed_number(value: Any) -> int:
+def seed_number(value: object) -> int:
     return whole_number("seed", value, -_LARGEST, 2**64 - 1)
 
 
-def rank_among(rank: Any, world_size: Any) -> tuple[int, int]:
+def rank_among(rank: object, world_size: object) -> tuple[int, int]:
     ranks = whole_number("world_size", world_size, most=2**20)
     return whole_number(f"rank, with world_size={ranks},", rank, 0, ranks - 1), ranks
 
 
-def one_of(name: str, value: Any, *choices: Any) -> Any:
+def one_of(name: str, value: Choice, *choices: object) -> Choice:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
     return value

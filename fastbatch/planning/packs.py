@@ -1,15 +1,18 @@
 """Packs: rows that share a line of fixed capacity."""
 
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fastbatch._core.arguments import Int32s, Int64s, one_of, round_up, whole_number
 from fastbatch._core.buffers import MAX_ROWS
 from fastbatch._core.packs import MAX_CAPACITY, Packing, trade_rows
 from fastbatch._core.plans import shuffle_segments
+from fastbatch.planning.cost import Summed
 from fastbatch.planning.plan import Plan
 from fastbatch.planning.planner import Planner, as_lengths, every, refuse_long_rows, sorted_within, split_tail
+from fastbatch.planning.spec import Spec
 
 # Effort is counted in operations, never in seconds, so that every rank finds the same packs.
 _SLACK_EFFORT = 100_000_000
@@ -37,41 +40,48 @@ def fewest_packs(lengths: Int32s, counts: Int64s, capacity: int) -> Packing:
     return best
 
 
-class PackPlanner(Planner):
+@dataclass(frozen=True)
+class PackSpec(Spec):
     """See `PackingSampler`."""
 
-    def __init__(
-        self,
-        lengths: Any,
-        capacity: int,
-        batch_size: int = 1,
-        *,
-        too_long: str = "error",
-        drop_last: bool = False,
-        seed: int = 0,
-        world_size: int = 1,
-    ) -> None:
-        self.capacity = whole_number("capacity", capacity, most=MAX_CAPACITY)
-        self._batch_size = whole_number("batch_size", batch_size, most=MAX_ROWS)
-        options = {
-            "capacity": self.capacity,
-            "batch_size": self._batch_size,
-            "too_long": one_of("too_long", too_long, "error", "drop"),
-        }
-        super().__init__(as_lengths(lengths), options, drop_last, seed, world_size)
-        if too_long == "error":
+    capacity: int
+    batch_size: int = 1
+    too_long: str = "error"
+
+    def __post_init__(self) -> None:
+        vars(self).update(
+            capacity=whole_number("capacity", self.capacity, most=MAX_CAPACITY),
+            batch_size=whole_number("batch_size", self.batch_size, most=MAX_ROWS),
+            too_long=one_of("too_long", self.too_long, "error", "drop"),
+        )
+        super().__post_init__()
+
+    @property
+    def cost(self) -> Summed:
+        return Summed()
+
+    def planner(self, sizes: object, world_size: int = 1) -> "PackPlanner":
+        return PackPlanner(self, as_lengths(sizes), world_size)
+
+
+class PackPlanner(Planner):
+    spec: PackSpec
+
+    def __init__(self, spec: PackSpec, sizes: Int32s, world_size: int) -> None:
+        super().__init__(spec, sizes, world_size)
+        if spec.too_long == "error":
             remedy = 'cut the rows with Table.split, or pass too_long="drop" to PackingSampler'
-            refuse_long_rows(self.sizes, self.sizes, "capacity", self.capacity, remedy)
-        self._order, self._runs, self.too_long_rows = sorted_within(self.sizes, self.sizes, self.capacity)
+            refuse_long_rows(sizes, sizes, "capacity", spec.capacity, remedy)
+        self._order, self._runs, self.too_long_rows = sorted_within(sizes, sizes, spec.capacity)
         kinds, counts = self.sizes[self._order[self._runs[:-1]]], np.diff(self._runs)
         self._filled_rows = int(counts[kinds > 0].sum())
-        self._packing = fewest_packs(kinds[kinds > 0], counts[kinds > 0], self.capacity)
+        self._packing = fewest_packs(kinds[kinds > 0], counts[kinds > 0], self.spec.capacity)
 
         packs = len(self._packing) or min(len(self._order), 1)
-        if self.drop_last:
-            packs -= packs % (self._batch_size * self.world_size)
+        if spec.drop_last:
+            packs -= packs % (self.spec.batch_size * self.world_size)
         self._packs = packs
-        self.batches = round_up(-(-packs // self._batch_size), self.world_size)
+        self.batches = round_up(-(-packs // self.spec.batch_size), self.world_size)
         if self.batches > packs:
             self.evened_out(self._deal(0)[1])  # Raises here, not in the first epoch, if packs cannot be split.
 
@@ -80,7 +90,7 @@ class PackPlanner(Planner):
         filled, empty = order[: self._filled_rows], order[self._filled_rows :]
         indices, offsets = self._packing.deal(filled, self.key(epoch, "packs"))
         if len(filled) < _FEW_TIES * len(self._runs):
-            trade_rows(self.sizes, filled, indices, offsets, self.capacity, self.key(epoch, "trades"))
+            trade_rows(self.sizes, filled, indices, offsets, self.spec.capacity, self.key(epoch, "trades"))
         if len(empty):
             # Empty rows take no room, so the last pack has space for them all.
             indices = np.concatenate([indices, empty])
@@ -92,20 +102,20 @@ class PackPlanner(Planner):
         packs = packs[: self._packs + 1]
         if self.batches > self._packs:
             offsets = split_tail(packs, self.batches, self.world_size)
-        elif self._batch_size == 1:
+        elif self.spec.batch_size == 1:
             offsets = packs
         else:
-            offsets = packs[split_tail(every(self._batch_size, self._packs), self.batches, self.world_size)]
+            offsets = packs[split_tail(every(self.spec.batch_size, self._packs), self.batches, self.world_size)]
         return Plan(indices[: packs[-1]], offsets, np.concatenate([self.too_long_rows, indices[packs[-1] :]]))
 
-    def tokens(self, plan: Plan) -> tuple[int, int]:
-        return self.real_tokens(plan), max(self._packs, self.batches) * self.capacity
+    def computed(self, plan: Plan) -> int:
+        return max(self._packs, self.batches) * self.spec.capacity
 
 
-def pack(lengths: Any, capacity: int, *, seed: int = 0) -> Plan:
+def pack(lengths: ArrayLike, capacity: int, *, seed: int = 0) -> Plan:
     """Groups rows into packs of at most `capacity` tokens, never more than best-fit decreasing needs.
 
     >>> len(pack([5, 3, 4, 2, 2], capacity=8))
     2
     """
-    return PackPlanner(lengths, capacity, seed=seed).plan(0)
+    return PackSpec(capacity, seed=seed).planner(lengths).plan(0)

@@ -1,15 +1,13 @@
 """An epoch's batches."""
 
 from collections.abc import Sequence
-from typing import Any, overload
+from typing import overload
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from fastbatch._core.arguments import Int32s, Int64s
+from fastbatch._core.arguments import Int64s
 from fastbatch._core.buffers import check_offsets
-
-# Saved sampler state names this. Raise it if the batches for a seed ever change.
-PLAN_VERSION = 1
 
 
 class Plan(Sequence[Int64s]):
@@ -18,7 +16,7 @@ class Plan(Sequence[Int64s]):
     Batch i is `indices[offsets[i]:offsets[i + 1]]`. `dropped` has the rows that are in no batch.
     """
 
-    def __init__(self, indices: Any, offsets: Any, dropped: Any = ()) -> None:
+    def __init__(self, indices: ArrayLike, offsets: ArrayLike, dropped: ArrayLike = ()) -> None:
         self.indices, self.offsets, self.dropped = _frozen(indices), _frozen(offsets), _frozen(np.sort(dropped))
         check_offsets(self.offsets, len(self.indices), "Plan")
 
@@ -42,15 +40,7 @@ class Plan(Sequence[Int64s]):
         return f"Plan({len(self):,} batches, {len(self.indices):,} rows, {len(self.dropped):,} dropped)"
 
 
-def _frozen(values: Any) -> Int64s:
+def _frozen(values: ArrayLike) -> Int64s:
     array = np.asarray(values, np.int64).view()
     array.flags.writeable = False
     return array
-
-
-def padded_tokens(plan: Plan, widths: Int32s | Int64s) -> Int64s:
-    """What each batch costs when it is padded to its widest row."""
-    if not len(plan):
-        return np.zeros(0, np.int64)
-    costs: Int64s = np.maximum.reduceat(widths[plan.indices], plan.offsets[:-1]) * np.diff(plan.offsets)
-    return costs

@@ -5,13 +5,14 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from fastbatch._core.arguments import Int32s, Int64s, one_of, rank_among, round_up, seed_number
+from fastbatch._core.arguments import Array, Int32s, Int64s, rank_among, round_up
 from fastbatch._core.buffers import MAX_LENGTH, MAX_ROWS, as_array
 from fastbatch._core.lists import read_integers
 from fastbatch._core.plans import gather_batches, narrow, sample, shuffle_segments, sort_rows, stream_key
+from fastbatch.planning.cursor import State
 from fastbatch.planning.plan import Plan
+from fastbatch.planning.spec import Spec
 
 
 class UnevenRanks(ValueError):
@@ -25,33 +26,25 @@ class Planner(ABC):
     # The rows that every epoch leaves out.
     too_long_rows: Int32s = np.zeros(0, np.int32)
 
-    def __init__(self, sizes: Int32s, options: dict[str, Any], drop_last: bool, seed: int, world_size: int) -> None:
-        self.sizes = sizes
-        self.options = options
-        self.drop_last = bool(one_of("drop_last", drop_last, False, True))
-        self.seed = seed_number(seed)
-        self.world_size = rank_among(0, world_size)[1]
+    def __init__(self, spec: Spec, sizes: Int32s, world_size: int) -> None:
+        self.spec, self.sizes, self.world_size = spec, sizes, rank_among(0, world_size)[1]
+
+    def __setstate__(self, state: State) -> None:
+        if "options" in state:  # Pickled by the first release.
+            options = state["options"] | {"drop_last": state["drop_last"], "seed": state["seed"]}
+            spec = Spec.from_json({"plan_version": 1, "options": options})
+            state = vars(spec.planner(state["sizes"], state["world_size"]))
+        vars(self).update(state)
 
     @abstractmethod
     def plan(self, epoch: int) -> Plan: ...
 
-    @abstractmethod
-    def tokens(self, plan: Plan) -> tuple[int, int]:
-        """How many of a plan's tokens are real, and how many are computed."""
-
-    def real_tokens(self, plan: Plan) -> int:
-        return int(self.sizes.sum(dtype=np.int64) - self.sizes[plan.dropped].sum(dtype=np.int64))
-
-    def among(self, rows: Int64s | slice, world_size: int, drop_last: bool) -> "Planner":
-        """The same planner for some of the rows, or for another number of ranks."""
-        remake: Any = type(self)
-        planner: Planner = remake(
-            self.sizes[rows], **self.options, drop_last=drop_last, seed=self.seed, world_size=world_size
-        )
-        return planner
+    def computed(self, plan: Plan) -> int:
+        """The tokens of a plan's batches, padding included."""
+        return int(self.spec.cost.of_batches(self.sizes[plan.indices], plan.offsets).sum())
 
     def key(self, epoch: int, purpose: str) -> int:
-        return stream_key(self.seed, epoch, purpose)
+        return stream_key(self.spec.seed, epoch, purpose)
 
     def evened_out(self, offsets: Int64s) -> Int64s:
         """Splits the last batches until every rank has as many."""
@@ -71,7 +64,7 @@ class Planner(ABC):
         kept = np.arange(batches, dtype=np.int64)
         return np.delete(kept, spare) if len(spare) else kept
 
-    def shuffled_steps(self, batches: Int64s, costs: NDArray[Any], epoch: int) -> Int64s:
+    def shuffled_steps(self, batches: Int64s, costs: Array, epoch: int) -> Int64s:
         """Neighbouring batches share a step. The costliest step is first, so a lack of memory shows at once."""
         steps = batches.reshape(-1, self.world_size)
         order = permutation(len(steps), self.key(epoch, "steps"))
@@ -81,9 +74,9 @@ class Planner(ABC):
         return steps[order].ravel()
 
 
-def as_lengths(lengths: Any, what: str = "length") -> Int32s:
+def as_lengths(lengths: object, what: str = "length") -> Int32s:
     """A checked copy, so that later changes to the caller's array cannot spoil a plan."""
-    array: NDArray[Any] | None = read_integers(lengths)
+    array: Array | None = read_integers(lengths)
     if array is None:
         if not hasattr(lengths, "__len__"):
             raise ValueError(f"Expected a {what} for each row, not {type(lengths).__name__}: see fb.lengths_of.")
@@ -98,7 +91,7 @@ def as_lengths(lengths: Any, what: str = "length") -> Int32s:
     return array.astype(np.int32)
 
 
-def _as_numbers(lengths: Any, what: str) -> NDArray[Any]:
+def _as_numbers(lengths: Any, what: str) -> Array:
     if hasattr(lengths, "__array__"):
         array = as_array(lengths)
         if array.ndim == 1 and array.dtype.kind in "iu":
@@ -113,15 +106,6 @@ def _as_numbers(lengths: Any, what: str) -> NDArray[Any]:
             )
         numbers[row] = int(value)
     return numbers
-
-
-def rounded_up(lengths: Int32s, multiple: int | None) -> Int32s:
-    if multiple in (None, 1) or not lengths.size:
-        return lengths
-    assert multiple is not None
-    if round_up(int(lengths.max()), multiple) > MAX_LENGTH:
-        raise ValueError(f"pad_to_multiple_of={multiple:,} makes a row longer than {MAX_LENGTH:,}. Lower it.")
-    return (-(-lengths // multiple) * multiple).astype(np.int32, copy=False)
 
 
 def refuse_long_rows(lengths: Int32s, widths: Int32s, name: str, limit: int, remedy: str) -> None:

@@ -4,22 +4,22 @@ import os
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fastbatch._core.arguments import optional_number, whole_number
 from fastbatch._core.buffers import MAX_LENGTH, MAX_ROWS
 from fastbatch._core.packs import MAX_CAPACITY
-from fastbatch.planning.batches import BatchPlanner
-from fastbatch.planning.packs import PackPlanner
+from fastbatch.planning.batches import USUAL_PIECES, BatchSpec
+from fastbatch.planning.packs import PackSpec
 from fastbatch.planning.plan import Plan
-from fastbatch.planning.planner import Planner, as_lengths
-
-_PIECES = 4
+from fastbatch.planning.planner import as_lengths
+from fastbatch.planning.spec import Spec
 
 
 class Report:
     """It prints as a table. `to_dict` has the same figures, and `plot` draws them."""
 
-    def __init__(self, lengths: Any, batch_size: int, max_length: int | None, max_tokens: int | None) -> None:
+    def __init__(self, lengths: ArrayLike, batch_size: int, max_length: int | None, max_tokens: int | None) -> None:
         self._given = given = as_lengths(lengths)
         if not len(given):
             raise ValueError("There are no rows to report on.")
@@ -37,9 +37,10 @@ class Report:
         self._plans: dict[str, Plan] = {}
         code = f'fb.Collator(tokenizer, padding="max_length", max_length={width})'
         found = [("fixed", -(-len(given) // batch_size), fixed, code)]
-        for name, (planner, code) in self._planners(budget).items():
+        for name, (spec, code) in self._specs(budget).items():
+            planner = spec.planner(self._lengths)
             plan = planner.plan(0)
-            found.append((name, len(plan), planner.tokens(plan)[1], code))
+            found.append((name, len(plan), planner.computed(plan), code))
             if name in ("random", "split", "uniform"):
                 self._plans[name] = plan
         self._figures: dict[str, Any] = {
@@ -67,23 +68,20 @@ class Report:
             },
         }
 
-    def _planners(self, budget: int) -> dict[str, tuple[Planner, str]]:
-        lengths, size, width = self._lengths, self._batch_size, self._width
-        planners: dict[str, tuple[Planner, str]] = {
-            "random": (BatchPlanner(lengths, size, strategy="random"), 'fb.attach(trainer, strategy="random")'),
-            "split": (
-                BatchPlanner(lengths, size, strategy="split", pieces=_PIECES),
-                'fb.attach(trainer, strategy="split")',
-            ),
-            "uniform": (BatchPlanner(lengths, size), "fb.attach(trainer)"),
-            "token budget": (BatchPlanner(lengths, max_tokens=budget), f"fb.attach(trainer, max_tokens={budget})"),
+    def _specs(self, budget: int) -> dict[str, tuple[Spec, str]]:
+        size, width = self._batch_size, self._width
+        specs: dict[str, tuple[Spec, str]] = {
+            "random": (BatchSpec(size, strategy="random"), 'fb.attach(trainer, strategy="random")'),
+            "split": (BatchSpec(size, strategy="split", pieces=USUAL_PIECES), 'fb.attach(trainer, strategy="split")'),
+            "uniform": (BatchSpec(size), "fb.attach(trainer)"),
+            "token budget": (BatchSpec(max_tokens=budget), f"fb.attach(trainer, max_tokens={budget})"),
         }
         capacity = max(width, min(budget, 1 << (width - 1).bit_length()))
         if capacity <= MAX_CAPACITY:
             packs = max(budget // capacity, 1)
             code = f"fb.attach(trainer, fb.PackingSampler(lengths, {capacity}, {packs})), with fb.PackingCollator"
-            planners["packing"] = PackPlanner(lengths, capacity, packs), code
-        return planners
+            specs["packing"] = PackSpec(capacity, packs), code
+        return specs
 
     def to_dict(self) -> dict[str, Any]:
         return self._figures
@@ -118,7 +116,7 @@ class Report:
 
 
 def report(
-    lengths: Any, batch_size: int = 32, *, max_length: int | None = None, max_tokens: int | None = None
+    lengths: ArrayLike, batch_size: int = 32, *, max_length: int | None = None, max_tokens: int | None = None
 ) -> Report:
     """Each strategy's batches, padding and tokens computed, against padding all rows to `max_length` or the longest."""
     return Report(

@@ -1,5 +1,6 @@
 """Batches of one shape."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -7,60 +8,66 @@ import numpy as np
 from fastbatch._core.arguments import Int32s, one_of, optional_number, whole_number
 from fastbatch._core.buffers import MAX_LENGTH, MAX_ROWS, as_array
 from fastbatch._core.plans import gather_batches, shuffle_segments, sort_rows
+from fastbatch.planning.cost import Boxed, padded
 from fastbatch.planning.plan import Plan
-from fastbatch.planning.planner import Planner, as_lengths, rounded_up, rows_outside
+from fastbatch.planning.planner import Planner, as_lengths, rows_outside
+from fastbatch.planning.spec import Spec
+
+
+@dataclass(frozen=True)
+class ShapeSpec(Spec):
+    """See `ShapeSampler`."""
+
+    batch_size: int
+    pad_to_multiple_of: int | None = None
+    shuffle: bool = True
+
+    def __post_init__(self) -> None:
+        vars(self).update(
+            batch_size=whole_number("batch_size", self.batch_size, most=MAX_ROWS),
+            pad_to_multiple_of=optional_number("pad_to_multiple_of", self.pad_to_multiple_of, most=MAX_LENGTH),
+            shuffle=bool(one_of("shuffle", self.shuffle, True, False)),
+        )
+        super().__post_init__()
+
+    @property
+    def cost(self) -> Boxed:
+        return Boxed(self.pad_to_multiple_of)
+
+    def planner(self, sizes: object, world_size: int = 1) -> "ShapePlanner":
+        return ShapePlanner(self, _as_shapes(sizes), world_size)
 
 
 class ShapePlanner(Planner):
-    """See `ShapeSampler`."""
+    spec: ShapeSpec
 
-    def __init__(
-        self,
-        shapes: Any,
-        batch_size: int,
-        *,
-        pad_to_multiple_of: int | None = None,
-        shuffle: bool = True,
-        drop_last: bool = False,
-        seed: int = 0,
-        world_size: int = 1,
-    ) -> None:
-        batch_size = whole_number("batch_size", batch_size, most=MAX_ROWS)
-        multiple = optional_number("pad_to_multiple_of", pad_to_multiple_of, most=MAX_LENGTH)
-        self._shuffle = bool(one_of("shuffle", shuffle, True, False))
-        options = {"batch_size": batch_size, "pad_to_multiple_of": multiple, "shuffle": self._shuffle}
-        super().__init__(_as_shapes(shapes), options, drop_last, seed, world_size)
-        padded = self.sizes.copy()
-        padded[:, -2:] = rounded_up(padded[:, -2:], multiple)  # As in Collator, channels are not rounded.
-        self._areas = padded.prod(axis=1, dtype=np.float64)
-
+    def __init__(self, spec: ShapeSpec, sizes: Int32s, world_size: int) -> None:
+        super().__init__(spec, sizes, world_size)
+        boxes = spec.cost.widths(sizes)
         # Stable sorts, from the last axis to the first, bring equal shapes together.
-        order = np.arange(len(padded), dtype=np.int32)
-        for axis in reversed(range(padded.shape[1])):
-            order = order[sort_rows(padded[order, axis])[0]]
-        starts = np.flatnonzero(np.diff(padded[order], axis=0, prepend=-1).any(axis=1))
+        order = np.arange(len(boxes), dtype=np.int32)
+        for axis in reversed(range(boxes.shape[1])):
+            order = order[sort_rows(boxes[order, axis])[0]]
+        starts = np.flatnonzero(np.diff(boxes[order], axis=0, prepend=-1).any(axis=1))
         self._order, self._buckets = order, np.append(starts, len(order))
         place_in_bucket = np.arange(len(order)) - np.repeat(starts, np.diff(self._buckets))
-        self._offsets = np.append(np.flatnonzero(place_in_bucket % batch_size == 0), len(order))
-        if not self.drop_last:
+        self._offsets = np.append(np.flatnonzero(place_in_bucket % spec.batch_size == 0), len(order))
+        if not spec.drop_last:
             self._offsets = self.evened_out(self._offsets)
 
         rows = np.diff(self._offsets)
-        self._costs = self._areas[order[self._offsets[:-1]]] * rows
+        self._costs = padded(rows, spec.cost.of_rows(sizes[order[self._offsets[:-1]]]))
         by_cost = np.argsort(-self._costs, kind="stable")
-        self._kept = by_cost[rows[by_cost] == batch_size] if self.drop_last else by_cost
+        self._kept = by_cost[rows[by_cost] == spec.batch_size] if spec.drop_last else by_cost
         self.batches = len(self._kept) // self.world_size * self.world_size
 
     def plan(self, epoch: int) -> Plan:
-        epoch = epoch if self._shuffle else 0
+        epoch = epoch if self.spec.shuffle else 0
         order, batches = self._order, self._kept[self.whole_steps(len(self._kept), epoch)]
-        if self._shuffle:
+        if self.spec.shuffle:
             order = shuffle_segments(order, self._buckets, self.key(epoch, "ties"))
             batches = self.shuffled_steps(batches, self._costs, epoch)
         return Plan(*gather_batches(order, self._offsets, batches), rows_outside(order, self._offsets, batches))
-
-    def tokens(self, plan: Plan) -> tuple[int, int]:
-        return int(self.sizes[plan.indices].prod(axis=1, dtype=np.float64).sum()), int(self._areas[plan.indices].sum())
 
 
 def _as_shapes(shapes: Any) -> Int32s:

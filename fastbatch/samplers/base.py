@@ -1,38 +1,21 @@
 """Epochs, ranks and saved state, for every sampler."""
 
-import hashlib
 import logging
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 from torch.utils.data import Sampler
 
 from fastbatch._core.arguments import rank_among, whole_number
-from fastbatch.planning.plan import PLAN_VERSION, Plan
-from fastbatch.planning.planner import Planner, UnevenRanks
+from fastbatch.planning.cursor import Cursor, State
+from fastbatch.planning.plan import Plan
+from fastbatch.planning.planner import Planner
+from fastbatch.samplers import upstream
+from fastbatch.samplers.state import Position, check_identity, identity_of, replanned
 
-STATE_VERSION = 1
 logger = logging.getLogger("fastbatch")
-
-
-@dataclass(frozen=True)
-class Position:
-    """`consumed` batches a rank into an epoch.
-
-    `earlier` has (world_size, consumed) for each point in this epoch at which the ranks changed.
-    """
-
-    epoch: int
-    consumed: int = 0
-    earlier: tuple[tuple[int, int], ...] = ()
-
-    @property
-    def replanned_at(self) -> int:
-        return self.earlier[-1][1] if self.earlier else 0
 
 
 @dataclass
@@ -68,9 +51,14 @@ class PlannedSampler(Sampler[list[int]]):
         """The batches that this rank gets in a whole epoch."""
         return self._planner.batches // self._world_size
 
-    def __iter__(self) -> Iterator[list[int]]:
-        self._refuse_second_sharding(_caller())
-        return _Pass(self)
+    def __iter__(self) -> "PlanCursor":
+        ranks, cuts_batches = upstream.sharding_of_caller()
+        if ranks > 1 and (self._world_size > 1 or len(self) % ranks or cuts_batches):
+            raise ValueError(
+                "accelerate is sharding this sampler's batches, which would lose or repeat rows. "
+                "Give the sampler rank= and world_size=, and do not pass its DataLoader to accelerator.prepare."
+            )
+        return PlanCursor(self)
 
     def plan(self, epoch: int = 0) -> Plan:
         """That epoch's batches for all ranks, and the rows it drops."""
@@ -79,7 +67,7 @@ class PlannedSampler(Sampler[list[int]]):
     def set_epoch(self, epoch: int) -> None:
         """Chooses the next pass's epoch. Without it, each finished pass moves on by one."""
         if whole_number("epoch", epoch, 0) != self._next.epoch:
-            if self._next is self._loaded and type(_caller()).__name__ == "DataLoaderShard":
+            if self._next is self._loaded and upstream.is_called_by_prepared_loader():
                 raise ValueError(
                     f"accelerate is starting epoch {epoch}, but the loaded state is in epoch {self._next.epoch}. "
                     f"Call set_epoch({self._next.epoch}) on the prepared loader first."
@@ -88,7 +76,7 @@ class PlannedSampler(Sampler[list[int]]):
         if self._latest and self._latest.start.epoch != epoch:
             self._latest = None
 
-    def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
+    def state_dict(self, consumed: int | None = None) -> State:
         """Where the sampler stands, as plain JSON that is the same on every rank.
 
         Workers draw ahead of training. With them, pass as `consumed` the batches that this rank
@@ -109,7 +97,7 @@ class PlannedSampler(Sampler[list[int]]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass go on from a saved state, also one from another number of ranks."""
-        self._check_identity(state)
+        check_identity(state, self._identity)
         try:
             epoch, consumed = (whole_number(name, state[name], 0) for name in ("epoch", "consumed"))
             ranks = whole_number("world_size", state["world_size"])
@@ -123,35 +111,8 @@ class PlannedSampler(Sampler[list[int]]):
         self._latest = None
 
     @cached_property
-    def _identity(self) -> dict[str, Any]:
-        planner = self._planner
-        return {
-            "version": STATE_VERSION,
-            "plan_version": PLAN_VERSION,
-            "rows": len(planner.sizes),
-            "lengths": hashlib.sha256(planner.sizes.astype("<i4", copy=False).ravel().data).hexdigest()[:16],
-            "options": {**planner.options, "drop_last": planner.drop_last, "seed": planner.seed},
-        }
-
-    def _check_identity(self, state: Mapping[str, Any]) -> None:
-        if not isinstance(state, Mapping) or not isinstance(state.get("options"), Mapping):
-            raise ValueError("This is not a fastbatch sampler's state. Pass what state_dict() returned.")
-        saved, ours = ({**side, **side["options"]} for side in (state, self._identity))
-        for name in ("version", "plan_version"):
-            if saved.get(name) != ours[name]:
-                raise ValueError(
-                    f"The sampler state has {name} {saved.get(name)!r}; this fastbatch reads {ours[name]}. Upgrade it."
-                )
-        differences = [
-            "the lengths differ" if name == "lengths" else f"{name} was {saved.get(name)!r} and is {ours.get(name)!r}"
-            for name in dict.fromkeys([*ours, *state["options"]])
-            if name != "options" and saved.get(name) != ours.get(name)
-        ]
-        if differences:
-            raise ValueError(
-                f"The saved state is another sampler's: {'; '.join(differences)}. "
-                "Use the data and options of the saved run, or start the epoch anew."
-            )
+    def _identity(self) -> State:
+        return identity_of(self._planner)
 
     def _normalized(self, position: Position) -> Position:
         """The end of an epoch is the start of the next."""
@@ -163,49 +124,18 @@ class PlannedSampler(Sampler[list[int]]):
         return Position(position.epoch + 1) if position.consumed == end and end else position
 
     def _plan_at(self, position: Position) -> Plan:
-        """The plan of what was left of the epoch when the ranks last changed."""
         key = replace(position, consumed=0)
         if self._cached is None or self._cached[0] != key:
             self._cached = None  # Two plans need not be in memory at once.
-            self._cached = key, (self._replanned(key) if key.earlier else self._planner.plan(key.epoch))
+            self._cached = key, (replanned(self._planner, key) if key.earlier else self._planner.plan(key.epoch))
         return self._cached[1]
 
-    def _replanned(self, position: Position) -> Plan:
-        planner, epoch, start = self._planner, position.epoch, 0
-        ranks = [world_size for world_size, _ in position.earlier] + [self._world_size]
-        plan = planner.among(slice(None), ranks[0], planner.drop_last).plan(epoch)
-        for (world_size, consumed), next_size in zip(position.earlier, ranks[1:], strict=True):
-            seen = (consumed - start) * world_size
-            if not 0 <= seen <= len(plan):
-                raise ValueError(f"The sampler state is damaged: it has consumed {seen:,} of {len(plan):,} batches.")
-            rows, start = plan.indices[plan.offsets[seen] :], consumed
-            try:
-                rest = planner.among(rows, next_size, drop_last=False).plan(epoch)
-            except UnevenRanks as error:
-                if not planner.drop_last:
-                    raise UnevenRanks(
-                        f"The {len(rows):,} rows left in epoch {epoch} cannot give {next_size} ranks equally many "
-                        f"batches. Finish this epoch on {world_size} ranks, or resume from another checkpoint."
-                    ) from error
-                rest = planner.among(rows, next_size, drop_last=True).plan(epoch)
-            plan = Plan(rows[rest.indices], rest.offsets, np.concatenate([plan.dropped, rows[rest.dropped]]))
-        return plan
 
-    def _refuse_second_sharding(self, caller: Any) -> None:
-        ranks = caller.num_processes if type(caller).__name__ == "BatchSamplerShard" else 1
-        if ranks > 1 and (self._world_size > 1 or len(self) % ranks or caller.split_batches):
-            raise ValueError(
-                "accelerate is sharding this sampler's batches, which would lose or repeat rows. "
-                "Give the sampler rank= and world_size=, and do not pass its DataLoader to accelerator.prepare."
-            )
+def planner_of(sampler: PlannedSampler) -> Planner:
+    return sampler._planner
 
 
-def _caller() -> Any:
-    """The object that called the sampler. accelerate wraps one without telling it, so this is the only sign."""
-    return sys._getframe(2).f_locals.get("self")
-
-
-class _Pass(Iterator[list[int]]):
+class PlanCursor(Cursor[list[int]]):
     """One pass over a sampler. It takes its place at the first draw, as loaders make iterators they never use."""
 
     _progress: _Progress
@@ -214,6 +144,10 @@ class _Pass(Iterator[list[int]]):
         self._sampler = sampler
         self._plan: Plan | None = None
         self._finished = False
+
+    @property
+    def coming_epoch(self) -> int:
+        return self._sampler._next.epoch
 
     def __next__(self) -> list[int]:
         sampler = self._sampler
@@ -234,10 +168,11 @@ class _Pass(Iterator[list[int]]):
         indices: list[int] = plan.indices[plan.offsets[batch] : plan.offsets[batch + 1]].tolist()
         return indices
 
-    # StatefulDataLoader saves this too. Without it, a run stopped at its last batch would take the
-    # next epoch for the rest of this one.
-    def state_dict(self) -> dict[str, bool]:
-        return {"finished": self._finished}
+    def state_dict(self) -> State:
+        """Without "finished", a run stopped at its last batch would take the next epoch for the rest of this one."""
+        return {"finished": self._finished, "sampler": self._sampler.state_dict()}
 
-    def load_state_dict(self, state: Mapping[str, bool]) -> None:
-        self._finished = state["finished"]
+    def load_state_dict(self, state: State) -> None:
+        self._finished, self._plan = state["finished"], None
+        if "sampler" in state:  # The first release left this to StatefulDataLoader, which saves the sampler's too.
+            self._sampler.load_state_dict(state["sampler"])

@@ -1,10 +1,13 @@
-"""The samplers. Each adds only its planner to `PlannedSampler`."""
+"""The samplers. Each adds only its spec to `PlannedSampler`."""
 
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Literal
 
-from fastbatch.planning.batches import BatchPlanner
-from fastbatch.planning.packs import PackPlanner
-from fastbatch.planning.shapes import ShapePlanner
+from numpy.typing import ArrayLike
+
+from fastbatch.planning.batches import BatchSpec
+from fastbatch.planning.packs import PackSpec
+from fastbatch.planning.shapes import ShapeSpec
 from fastbatch.samplers.base import PlannedSampler
 
 
@@ -22,7 +25,7 @@ class BatchSampler(PlannedSampler):
 
     def __init__(
         self,
-        lengths: Any,
+        lengths: ArrayLike,
         batch_size: int | None = None,
         *,
         max_tokens: int | None = None,
@@ -35,19 +38,8 @@ class BatchSampler(PlannedSampler):
         rank: int = 0,
         world_size: int = 1,
     ) -> None:
-        planner = BatchPlanner(
-            lengths,
-            batch_size,
-            max_tokens=max_tokens,
-            strategy=strategy,
-            micro_batches=micro_batches,
-            pad_to_multiple_of=pad_to_multiple_of,
-            too_long=too_long,
-            drop_last=drop_last,
-            seed=seed,
-            world_size=world_size,
-        )
-        super().__init__(planner, rank)
+        spec = BatchSpec(batch_size, max_tokens, strategy, micro_batches, pad_to_multiple_of, too_long)
+        super().__init__(replace(spec, drop_last=drop_last, seed=seed).planner(lengths, world_size), rank)
 
 
 class PackingSampler(PlannedSampler):
@@ -55,7 +47,7 @@ class PackingSampler(PlannedSampler):
 
     def __init__(
         self,
-        lengths: Any,
+        lengths: ArrayLike,
         capacity: int,
         batch_size: int = 1,
         *,
@@ -65,10 +57,8 @@ class PackingSampler(PlannedSampler):
         rank: int = 0,
         world_size: int = 1,
     ) -> None:
-        planner = PackPlanner(
-            lengths, capacity, batch_size, too_long=too_long, drop_last=drop_last, seed=seed, world_size=world_size
-        )
-        super().__init__(planner, rank)
+        spec = PackSpec(capacity, batch_size, too_long, drop_last=drop_last, seed=seed)
+        super().__init__(spec.planner(lengths, world_size), rank)
 
 
 class ShapeSampler(PlannedSampler):
@@ -80,7 +70,7 @@ class ShapeSampler(PlannedSampler):
 
     def __init__(
         self,
-        shapes: Any,
+        shapes: ArrayLike,
         batch_size: int,
         *,
         pad_to_multiple_of: int | None = None,
@@ -90,13 +80,5 @@ class ShapeSampler(PlannedSampler):
         rank: int = 0,
         world_size: int = 1,
     ) -> None:
-        planner = ShapePlanner(
-            shapes,
-            batch_size,
-            pad_to_multiple_of=pad_to_multiple_of,
-            shuffle=shuffle,
-            drop_last=drop_last,
-            seed=seed,
-            world_size=world_size,
-        )
-        super().__init__(planner, rank)
+        spec = ShapeSpec(batch_size, pad_to_multiple_of, shuffle, drop_last=drop_last, seed=seed)
+        super().__init__(spec.planner(shapes, world_size), rank)

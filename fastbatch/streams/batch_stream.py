@@ -1,6 +1,7 @@
 """Length grouping for datasets that can only be iterated."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from itertools import count, islice
 from typing import Any
 
@@ -10,7 +11,8 @@ from fastbatch._core.arguments import rank_among, round_up, whole_number
 from fastbatch._core.passes import SharedEpoch
 from fastbatch._core.plans import stream_key
 from fastbatch.mixing.lengths import row_length
-from fastbatch.planning.batches import BatchPlanner
+from fastbatch.planning.batches import BatchSpec
+from fastbatch.planning.cursor import State
 from fastbatch.streams.mixture_stream import MixtureStream
 from fastbatch.streams.share import read_share
 from fastbatch.streams.sources import at_epoch, check_first_use, is_streaming_dataset, worker_share
@@ -45,8 +47,7 @@ class BatchStream(IterableDataset[Any]):
         self._source, self._collator, self._column = iterable, collator, column
         self._rank, self._world_size = rank_among(rank, world_size)
         multiple = getattr(collator, "pad_to_multiple_of", None)
-        empty = BatchPlanner([], batch_size, max_tokens=max_tokens, pad_to_multiple_of=multiple, seed=seed)
-        self._options, self._seed = empty.options, empty.seed
+        self._spec = BatchSpec(batch_size, max_tokens, pad_to_multiple_of=multiple, seed=seed)
         self._buffer_size = whole_number("buffer_size, which must hold a batch,", buffer_size, batch_size or 1)
         self._epoch = SharedEpoch()
         self._used = False
@@ -58,6 +59,11 @@ class BatchStream(IterableDataset[Any]):
                     raise ValueError(
                         f"source {name!r} is already split by node, and a second split would lose rows. Remove that."
                     )
+
+    def __setstate__(self, state: State) -> None:
+        if "_options" in state:  # Pickled by the first release.
+            state["_spec"] = BatchSpec(**state.pop("_options"), seed=state.pop("_seed"))
+        vars(self).update(state)
 
     def _split_by_rank(self, dataset: Any) -> Any:
         from datasets.distributed import split_dataset_by_node
@@ -81,7 +87,7 @@ class BatchStream(IterableDataset[Any]):
         worker, workers = worker_share()
         # Ranks take turns first, so that their shares differ by one row at most.
         reader, readers = worker * self._world_size + self._rank, workers * self._world_size
-        return self._batches(self._share(epoch, reader, readers), stream_key(self._seed, epoch, reader))
+        return self._batches(self._share(epoch, reader, readers), stream_key(self._spec.seed, epoch, reader))
 
     def _share(self, epoch: int, reader: int, readers: int) -> Iterator[tuple[int, Any]]:
         source: Any = self._source
@@ -95,7 +101,9 @@ class BatchStream(IterableDataset[Any]):
             if is_streaming_dataset(source):  # It is split by rank already.
                 reader, readers = worker_share()
             block_rows = min(_BLOCK_ROWS, self._buffer_size)
-            yield from read_share(lambda: iter(at_epoch(source, epoch)), reader, readers, block_rows, self._seed, epoch)
+            yield from read_share(
+                lambda: iter(at_epoch(source, epoch)), reader, readers, block_rows, self._spec.seed, epoch
+            )
 
     def _batches(self, rows: Iterator[tuple[int, Any]], key: int) -> Iterator[Any]:
         held: list[tuple[Any, int]] = []
@@ -103,7 +111,7 @@ class BatchStream(IterableDataset[Any]):
             held += [(row, self._length(row, number)) for number, row in islice(rows, self._buffer_size - len(held))]
             more = len(held) == self._buffer_size
             # While more rows come, a random remainder waits for them instead of making a short batch.
-            plan = BatchPlanner([length for _, length in held], **self._options, drop_last=more, seed=key).plan(turn)
+            plan = replace(self._spec, drop_last=more, seed=key).planner([length for _, length in held]).plan(turn)
             for batch in plan:
                 yield self._collator([held[i][0] for i in batch.tolist()])
             if not more:
@@ -111,8 +119,8 @@ class BatchStream(IterableDataset[Any]):
             held = [held[i] for i in plan.dropped.tolist()]
 
     def _length(self, row: Any, number: int) -> int:
-        length, limit = row_length(row, self._column, number), self._options["max_tokens"]
-        if limit is not None and round_up(length, self._options["pad_to_multiple_of"] or 1) > limit:
+        length, limit = row_length(row, self._column, number), self._spec.max_tokens
+        if limit is not None and round_up(length, self._spec.pad_to_multiple_of or 1) > limit:
             raise ValueError(
                 f"column {self._column!r}, row {number} of the stream has {length:,} tokens, which do not fit "
                 f"max_tokens={limit:,}. Raise max_tokens, or cut or filter such rows."

@@ -8,14 +8,11 @@ import references
 import sets
 from hypothesis import given
 from hypothesis import strategies as st
+from planners import BatchPlanner, PackPlanner, ShapePlanner, padded_tokens
 from references import quick
 
 import fastbatch as fb
-from fastbatch.planning.batches import BatchPlanner
-from fastbatch.planning.packs import PackPlanner
-from fastbatch.planning.plan import padded_tokens
 from fastbatch.planning.planner import UnevenRanks
-from fastbatch.planning.shapes import ShapePlanner
 
 KINDS = {
     "random": lambda n, **o: BatchPlanner(n, 5, strategy="random", **o),
@@ -60,7 +57,7 @@ def test_every_row_once_in_equal_steps_within_budgets(kind, world_size, rows, mo
         if kind == "packs":
             assert all(lengths[batch].sum() <= 400 for batch in plan)
         elif kind != "split":
-            assert np.diff(plan.offsets).max(initial=0) <= planner.options["batch_size"]
+            assert np.diff(plan.offsets).max(initial=0) <= planner.spec.batch_size
         if kind == "shapes":
             assert all(len(set(lengths[batch] % 6)) == 1 for batch in plan)
 
@@ -206,7 +203,7 @@ def test_a_row_over_the_capacity():
 def test_too_few_packs_for_one_batch():
     planner = PackPlanner([9, 9, 9], 10, 5, drop_last=True)
     plan = planner.plan(0)
-    assert (len(plan), plan.dropped.tolist(), planner.tokens(plan)) == (0, [0, 1, 2], (0, 0))
+    assert (len(plan), plan.dropped.tolist(), planner.computed(plan)) == (0, [0, 1, 2], 0)
 
 
 def test_shapes_round_up_and_keep_small_buckets():

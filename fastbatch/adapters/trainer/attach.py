@@ -1,6 +1,5 @@
 """The one line that puts fastbatch into a Trainer."""
 
-import copy
 from functools import partial
 from typing import Any
 
@@ -15,9 +14,9 @@ from fastbatch.adapters.trainer.models import LossItems
 from fastbatch.adapters.trainer.steps import WeightedSteps
 from fastbatch.adapters.trainer.telling import tell
 from fastbatch.adapters.trainer.unpadding import Unpadding, has_own_batches
-from fastbatch.mixing.lengths import NoLengths
+from fastbatch.mixing.lengths import NoLengths, lengths_of
 from fastbatch.models.packing import PackingCollator
-from fastbatch.samplers.base import PlannedSampler
+from fastbatch.samplers.base import PlannedSampler, planner_of
 from fastbatch.streams.batch_stream import BatchStream
 
 _STREAM_OPTIONS = ("batch_size", "max_tokens", "buffer_size", "seed")
@@ -41,7 +40,9 @@ def attach(
     if sampler is not None and sampler_options:
         raise ValueError(f"Pass a sampler or options for one, not both: give {list(sampler_options)} to the sampler.")
     _refuse_other_sharding(trainer)
-    strategy = sampler_options.get("strategy") if sampler is None else sampler._planner.options.get("strategy")
+    strategy = (
+        sampler_options.get("strategy") if sampler is None else getattr(planner_of(sampler).spec, "strategy", None)
+    )
     unpadding = Unpadding(trainer) if strategy == "unpadded" else None
     training: _Training | None = _Training(trainer, sampler, column, sampler_options, unpadding)
     only_unpads = unpadding is not None and len(sampler_options) == 1 and column == "input_ids"
@@ -150,18 +151,16 @@ class _Training:
         else:
             planner = planning.planner_from_sampler(trainer, self._sampler)
         planning.check_agreement(planner, trainer.data_collator)
-        if planner.options.get("strategy") == "split" and not getattr(args, "dataloader_in_order", True):
+        if getattr(planner.spec, "strategy", None) == "split" and not getattr(args, "dataloader_in_order", True):
             raise ValueError('strategy="split" needs dataloader_in_order=True, or steps would trade their rows.')
         if len(dataset) and not planner.batches:
             raise ValueError(f"All {len(dataset):,} rows would be dropped. Use smaller batches, or turn drop_last off.")
+        draws = planning.TrainingDraws(planner, args.process_index, args.gradient_accumulation_steps)
         if self._unpadding is not None:
-            planner = copy.copy(planner)  # The trial of the loss may change it, and it may be the user's.
-            self._unpadding.plan_by(planner)
-        sampler = PlannedSampler(planner, args.process_index)
-        draws = planning.TrainingDraws(sampler, args.gradient_accumulation_steps)
+            self._unpadding.plan_by(draws, planner.sizes if self._sampler else lengths_of(dataset, self._column))
         loader = draw_loader(trainer, dataset, draws, trainer.data_collator, training=True)
         if args.process_index == 0 and self._unpadding is None:
-            tell(planning.describe(planner, sampler, trainer.data_collator))
+            tell(planning.describe(planner, draws.sampler, trainer.data_collator))
         return loader
 
     def _stream_loader(self, dataset: Any) -> DataLoader[Any]:

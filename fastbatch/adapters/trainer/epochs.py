@@ -8,6 +8,8 @@ from transformers import TrainerCallback
 
 from fastbatch._core.plans import stream_key
 from fastbatch.adapters.trainer.planning import TrainingDraws, data_seed
+from fastbatch.planning.cursor import State
+from fastbatch.samplers.state import check_identity, identity_of
 
 # Kept among the callbacks' states in trainer_state.json.
 _STATE_NAME = "fastbatch"
@@ -27,9 +29,8 @@ class EpochKeeper(TrainerCallback):
         self._epoch = 0
         if not isinstance(draws, TrainingDraws):
             return
-        if args.world_size > 1 and any(
-            other != draws.sampler._identity for other in gather_object([draws.sampler._identity])
-        ):
+        identity = identity_of(draws.planner)
+        if args.world_size > 1 and any(other != identity for other in gather_object([identity])):
             raise ValueError(
                 "The ranks have different lengths or seeds, so they would lose and repeat rows. If rows are cropped at "
                 "random, pass attach a sampler made from their full lengths; if they are shuffled, give that a seed."
@@ -40,14 +41,14 @@ class EpochKeeper(TrainerCallback):
         saved = state.stateful_callbacks.get(_STATE_NAME)
         if state.global_step and not args.ignore_data_skip:
             if saved is not None:
-                _check_saved(draws, saved, layout)
+                _check_saved(identity, saved, layout)
             elif steps_done:
                 raise ValueError(
                     "This checkpoint was saved without fastbatch, and its step falls inside one of fastbatch's epochs, "
                     f"whose rows it has not seen in this order. Resume without attach, {_START_ANEW}."
                 )
         # The place in the epoch follows from global_step, so only what the plan depends on is kept.
-        state.stateful_callbacks[_STATE_NAME] = {**draws.sampler._identity, **layout}
+        state.stateful_callbacks[_STATE_NAME] = identity | layout
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         draws: Any = self.loader.batch_sampler
@@ -58,7 +59,7 @@ class EpochKeeper(TrainerCallback):
         self._epoch += 1
 
 
-def _check_saved(draws: TrainingDraws, saved: dict[str, Any], layout: dict[str, int]) -> None:
+def _check_saved(identity: State, saved: State, layout: dict[str, int]) -> None:
     for name, value in layout.items():
         if saved.get(name) != value:
             raise ValueError(
@@ -66,6 +67,6 @@ def _check_saved(draws: TrainingDraws, saved: dict[str, Any], layout: dict[str, 
                 f"wrong rows. Resume with the same, {_START_ANEW}."
             )
     try:
-        draws.sampler._check_identity(saved)
+        check_identity(saved, identity)
     except ValueError as error:
         raise ValueError(f"{error} In Trainer, ignore_data_skip=True does that.") from None

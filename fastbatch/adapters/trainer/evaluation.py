@@ -16,7 +16,7 @@ from fastbatch.adapters.trainer.models import LossItems, overridden, rows_in
 from fastbatch.collators.packing import Packer
 from fastbatch.collators.padding import Collator
 from fastbatch.mixing.lengths import NoLengths, lengths_of
-from fastbatch.planning.batches import BatchPlanner
+from fastbatch.planning.batches import BatchSpec
 from fastbatch.planning.plan import Plan
 from fastbatch.planning.planner import every
 
@@ -104,7 +104,7 @@ class Evaluation:
         if lengths is None:
             plan = Plan(np.arange(len(dataset)), every(args.eval_batch_size, len(dataset)))
         else:
-            plan = BatchPlanner(lengths, args.eval_batch_size, strategy="sorted").plan(0)
+            plan = BatchSpec(args.eval_batch_size, strategy="sorted").planner(lengths).plan(0)
         draws = EvaluationDraws(plan, args.process_index, args.world_size)
         return draw_loader(self._trainer, dataset, draws, self._collate(), training=False)
 

@@ -1,6 +1,7 @@
 """Choosing the batches for a Trainer."""
 
 from collections.abc import Iterator
+from dataclasses import fields, replace
 from itertools import islice
 from typing import Any
 
@@ -12,24 +13,15 @@ from fastbatch.adapters.trainer.loading import Draw
 from fastbatch.adapters.trainer.savings import real_lengths
 from fastbatch.collators.packing import Packer
 from fastbatch.mixing.lengths import lengths_of
-from fastbatch.planning.batches import BatchPlanner
-from fastbatch.planning.packs import PackPlanner
+from fastbatch.planning.batches import USUAL_PIECES, BatchPlanner, BatchSpec
+from fastbatch.planning.cost import Padded
+from fastbatch.planning.packs import PackPlanner, PackSpec
 from fastbatch.planning.plan import Plan
 from fastbatch.planning.planner import Planner
-from fastbatch.planning.shapes import ShapePlanner
-from fastbatch.samplers.base import PlannedSampler
+from fastbatch.planning.spec import Spec
+from fastbatch.samplers.base import PlannedSampler, planner_of
 
-OPTIONS = (
-    "batch_size",
-    "max_tokens",
-    "strategy",
-    "micro_batches",
-    "pad_to_multiple_of",
-    "too_long",
-    "drop_last",
-    "seed",
-)
-_DEFAULT_PIECES = 4
+OPTIONS = tuple(field.name for field in fields(BatchSpec) if field.name not in ("pieces", "balanced"))
 
 
 def data_seed(args: Any) -> int:
@@ -44,53 +36,50 @@ def with_defaults(trainer: Any, given: dict[str, Any]) -> dict[str, Any]:
 
 def planner_from_options(trainer: Any, column: str, given: dict[str, Any]) -> Planner:
     args, collator = trainer.args, trainer.data_collator
-    options = {"drop_last": args.dataloader_drop_last, "world_size": args.world_size, **with_defaults(trainer, given)}
+    options = {"drop_last": args.dataloader_drop_last, **with_defaults(trainer, given)}
     lengths = lengths_of(trainer.train_dataset, column)
     if (
         isinstance(collator, Packer)
         and collator.capacity
         and not {"strategy", "max_tokens", "micro_batches"} & set(given)
     ):
-        return PackPlanner(lengths, collator.capacity, **options)
+        return PackSpec(collator.capacity, **options).planner(lengths, args.world_size)
     options.setdefault("pad_to_multiple_of", getattr(collator, "pad_to_multiple_of", None))
     if options.get("strategy") == "split":
         accumulated = args.gradient_accumulation_steps
-        pieces = options.get("micro_batches", _DEFAULT_PIECES if accumulated == 1 else accumulated)
+        pieces = options.get("micro_batches", USUAL_PIECES if accumulated == 1 else accumulated)
         options["pieces"] = whole_number("micro_batches, with this gradient_accumulation_steps,", pieces, accumulated)
         options["micro_batches"] = accumulated
     if options.get("strategy") == "unpadded":
         if "micro_batches" in options:
             raise ValueError('strategy="unpadded" takes its steps from gradient_accumulation_steps, not micro_batches.')
         options["micro_batches"] = args.gradient_accumulation_steps
-        planner = BatchPlanner(real_lengths(trainer.train_dataset, column, lengths), **options)
-        planner.stored_lengths = None if np.array_equal(lengths, planner.sizes) else lengths
-        return planner
-    return BatchPlanner(lengths, **options)
+        lengths = real_lengths(trainer.train_dataset, column, lengths)
+    return BatchSpec(**options).planner(lengths, args.world_size)
 
 
 def planner_from_sampler(trainer: Any, sampler: PlannedSampler) -> Planner:
     """The sampler's batches for the trainer's ranks, whatever ranks it was made for."""
-    planner, args = sampler._planner, trainer.args
+    planner, args = planner_of(sampler), trainer.args
     if len(planner.sizes) != len(trainer.train_dataset):
         raise ValueError(
             f"The sampler has {len(planner.sizes):,} rows and trainer.train_dataset has "
             f"{len(trainer.train_dataset):,}. Build it from fb.lengths_of(trainer.train_dataset)."
         )
-    drop_last = planner.drop_last or args.dataloader_drop_last
-    if (planner.world_size, planner.drop_last) == (args.world_size, drop_last):
-        return planner
-    return planner.among(slice(None), args.world_size, drop_last)
+    spec = replace(planner.spec, drop_last=planner.spec.drop_last or args.dataloader_drop_last)
+    same = (planner.spec, planner.world_size) == (spec, args.world_size)
+    return planner if same else spec.planner(planner.sizes, args.world_size)
 
 
 def check_agreement(planner: Planner, collator: Any) -> None:
     if isinstance(planner, PackPlanner):
-        if not isinstance(collator, Packer) or collator.capacity not in (None, planner.capacity):
+        if not isinstance(collator, Packer) or collator.capacity not in (None, planner.spec.capacity):
             raise ValueError(
-                f"The sampler fills packs of capacity {planner.capacity:,}, and the collator does not. "
-                f"Pass data_collator=fb.PackingCollator(tokenizer, model=model, capacity={planner.capacity})."
+                f"The sampler fills packs of capacity {planner.spec.capacity:,}, and the collator does not. "
+                f"Pass data_collator=fb.PackingCollator(tokenizer, model=model, capacity={planner.spec.capacity})."
             )
         return
-    planned, budget = planner.options["pad_to_multiple_of"] or 1, planner.options.get("max_tokens")
+    planned, budget = getattr(planner.spec, "pad_to_multiple_of", None) or 1, getattr(planner.spec, "max_tokens", None)
     padded = getattr(collator, "pad_to_multiple_of", None) or 1
     if planned != padded and (planned > 1 or budget):
         raise ValueError(
@@ -134,23 +123,13 @@ def describe(planner: Planner, sampler: PlannedSampler, collator: Any) -> str:
         return f'{line}; the collator has padding="max_length", so no padding is saved'
     if planner.sizes.ndim == 1 and len(planner.sizes) > 1 and planner.sizes.min() == planner.sizes.max():
         return f"{line}; all rows are equally long. If the tokenizer padded them, turn that off to save padding"
-    size = max(round(len(plan.indices) / max(len(plan), 1)), 1)
-    if planner.options.get("strategy") == "split":
-        size = planner.options["batch_size"]
-    real, computed = planner.tokens(plan)
-    if isinstance(collator, Packer) and collator.capacity is None:
-        computed = real
-    sizes = planner.sizes[np.sort(plan.indices)]
-    multiple = planner.options.get("pad_to_multiple_of")
-    if isinstance(planner, ShapePlanner):
-        shuffled = sizes[BatchPlanner(sizes[:, 0], size, strategy="random").plan(0).indices]
-        starts = np.arange(0, len(shuffled), size)
-        before = int(
-            np.maximum.reduceat(shuffled, starts).prod(axis=1, dtype=float) @ np.diff([*starts, len(shuffled)])
-        )
-    else:
-        random = BatchPlanner(sizes, size, strategy="random", pad_to_multiple_of=multiple, seed=planner.seed)
-        before = random.tokens(random.plan(0))[1]
+    spec, sizes = planner.spec, planner.sizes[np.sort(plan.indices)]
+    splits = isinstance(spec, BatchSpec) and spec.strategy == "split" and spec.batch_size
+    size = splits or max(round(len(plan.indices) / max(len(plan), 1)), 1)
+    random = BatchSpec(size, strategy="random", seed=spec.seed).planner(np.zeros(len(sizes), np.int32)).plan(0)
+    cost = spec.cost if isinstance(spec.cost, Padded) else Padded()
+    real, before = type(cost)().of_rows(sizes).sum(), cost.of_batches(sizes[random.indices], random.offsets).sum()
+    computed = real if isinstance(collator, Packer) and collator.capacity is None else planner.computed(plan)
     waste = [1 - real / total if total else 0 for total in (before, computed)]
     return f"{line}; padding {waste[0]:.1%} with random batches, {waste[1]:.1%} now"
 
@@ -158,12 +137,11 @@ def describe(planner: Planner, sampler: PlannedSampler, collator: Any) -> str:
 class TrainingDraws:
     """A sampler's batches as Trainer counts them. A split step keeps its number of draws, however it is cut."""
 
-    def __init__(self, sampler: PlannedSampler, accumulated: int) -> None:
-        self.sampler = sampler
-        planner = sampler._planner
-        self._batches_per_draw: Int64s = np.ones(len(sampler), np.int64)
-        if isinstance(planner, BatchPlanner) and planner.strategy == "split":
-            micro_batches = planner.options["micro_batches"]
+    def __init__(self, planner: Planner, rank: int, accumulated: int) -> None:
+        self.sampler, self._rank = PlannedSampler(planner, rank), rank
+        self._batches_per_draw: Int64s = np.ones(len(self.sampler), np.int64)
+        if isinstance(planner, BatchPlanner) and planner.spec.strategy == "split":
+            micro_batches = planner.spec.micro_batches
             if micro_batches % accumulated:
                 raise ValueError(
                     f"The sampler's micro_batches={micro_batches} is no multiple of gradient_accumulation_steps="
@@ -173,12 +151,19 @@ class TrainingDraws:
             place = np.arange(draws.sum()) - np.repeat(draws.cumsum() - draws, draws)
             self._batches_per_draw = (np.repeat(planner.step_pieces, draws) + place) // np.repeat(draws, draws)
 
+    @property
+    def planner(self) -> Planner:
+        return planner_of(self.sampler)
+
+    def replan(self, spec: Spec) -> None:
+        """For a spec that has the same steps."""
+        self.sampler = PlannedSampler(spec.planner(self.planner.sizes, self.planner.world_size), self._rank)
+
     def __len__(self) -> int:
         return len(self._batches_per_draw)
 
     def __iter__(self) -> Iterator[Draw]:
-        sampler = self.sampler
-        key = stream_key(sampler._planner.seed, sampler._next.epoch, sampler._rank)
-        batches = iter(sampler)
+        batches = iter(self.sampler)
+        key = stream_key(self.planner.spec.seed, batches.coming_epoch, self._rank)
         for number, count in enumerate(self._batches_per_draw):
             yield Draw(islice(batches, count), stream_key(key, number))

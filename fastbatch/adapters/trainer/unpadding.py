@@ -10,6 +10,7 @@ from typing import Any
 from accelerate.utils import gather_object
 from transformers import Trainer, TrainerCallback
 
+from fastbatch._core.arguments import Array
 from fastbatch.adapters.trainer import planning
 from fastbatch.adapters.trainer.loading import is_stream
 from fastbatch.adapters.trainer.loss_trial import Findings, try_loss
@@ -21,9 +22,8 @@ from fastbatch.models.backbone import BackbonePatch
 from fastbatch.models.kinds import is_sharded, without_wrappers
 from fastbatch.models.patch import patches_in
 from fastbatch.models.unpad import language_heads, method_of, unpad, without_logits
-from fastbatch.planning.batches import BatchPlanner
+from fastbatch.planning.batches import BatchSpec
 from fastbatch.planning.plan import Plan
-from fastbatch.planning.planner import Planner
 
 _COUNTED_BATCHES = 1000
 
@@ -48,7 +48,7 @@ class Unpadding(TrainerCallback):
         if isinstance(trainer.data_collator, Packer):
             raise ValueError('Packed batches have no padding to take out. Leave out strategy="unpadded", or packing.')
         self._trainer = trainer
-        self._planner: BatchPlanner | None = None
+        self._draws: planning.TrainingDraws | None = None
         self._found = Findings()
         self._undo_for: Any = None
         self._settled_for: tuple[Any, ...] = ()
@@ -62,16 +62,21 @@ class Unpadding(TrainerCallback):
     def loss_items(self) -> LossItems:
         return LossItems(self._trainer, by_rows=self._found.by_rows)
 
-    def plan_by(self, planner: Planner) -> None:
-        assert isinstance(planner, BatchPlanner)
-        step = self._trainer.args.gradient_accumulation_steps
-        if step % planner.options["micro_batches"]:
+    def plan_by(self, draws: planning.TrainingDraws, stored_lengths: Array) -> None:
+        """Rows that were padded beforehand are stored longer than the plan takes them to be."""
+        step, spec = self._trainer.args.gradient_accumulation_steps, draws.planner.spec
+        assert isinstance(spec, BatchSpec)
+        if step % spec.micro_batches:
             raise ValueError(
-                f"The sampler's micro_batches={planner.options['micro_batches']} does not divide "
+                f"The sampler's micro_batches={spec.micro_batches} does not divide "
                 f'gradient_accumulation_steps={step}, so steps would trade rows. Use attach(strategy="unpadded").'
             )
-        self._planner = planner
-        planner.balances = self._found.is_mean
+        self._draws, self._spec, self._stored_lengths = draws, spec, stored_lengths
+        self._balance()
+
+    def _balance(self) -> None:
+        if self._draws is not None:
+            self._draws.replan(replace(self._spec, balanced=self._found.is_mean))
 
     def start(self) -> Callable[..., Any]:
         """Unpads the model, and returns what stands in for `compute_loss`."""
@@ -101,7 +106,7 @@ class Unpadding(TrainerCallback):
     def _subjects(self) -> tuple[Any, ...]:
         trainer = self._trainer
         patches = patches_in(trainer.model, BackbonePatch)
-        return self._loss(), trainer.compute_loss_func, trainer.data_collator, patches, self._planner
+        return self._loss(), trainer.compute_loss_func, trainer.data_collator, patches, self._draws
 
     def _unpad(self) -> None:
         model = self._trainer.model
@@ -121,8 +126,7 @@ class Unpadding(TrainerCallback):
         if self._settled_for == self._subjects():  # The first trial was before mixed precision, and so the sharper.
             found &= self._found
         self._found, self._settled_for = found, self._subjects()
-        if self._planner is not None:
-            self._planner.balances = found.is_mean
+        self._balance()
         if trainer.args.process_index == 0 and (line := self._described(backbones)) != self._line:
             tell(line)
             self._line = line
@@ -152,7 +156,7 @@ class Unpadding(TrainerCallback):
         return self._stock_loss(model, inputs, *args, **kwargs)
 
     def _described(self, backbones: list[BackbonePatch]) -> str:
-        plan = None if self._planner is None else self._planner.plan(0)
+        plan = None if self._draws is None else self._draws.sampler.plan(0)
         parts = ["fastbatch: the trainer's own batches" if plan is None else planning.counted(plan)]
         backbones = [patch for patch in backbones if not patch.state.stock_in_trial]
         served = [(patch, method) for patch in backbones if (method := patch.state.method) is not None]
@@ -164,7 +168,7 @@ class Unpadding(TrainerCallback):
             parts.append(f"unpadded by {names}{self._saving(served[0][0], plan)}")
         if self._found.skips_logits:
             parts.append("logits only where there is a label")
-        if self._planner is not None and self._planner.world_size > 1:
+        if self._draws is not None and self._draws.planner.world_size > 1:
             parts.append(
                 "ranks get like numbers of tokens"
                 if self._found.is_mean
@@ -173,12 +177,12 @@ class Unpadding(TrainerCallback):
         return "; ".join(parts)
 
     def _saving(self, backbone: BackbonePatch, plan: Plan | None) -> str:
-        if self._planner is None or plan is None:
+        if self._draws is None or plan is None:
             return ""
-        trainer, planner, collator = self._trainer, self._planner, self._trainer.data_collator
+        trainer, planner, collator = self._trainer, self._draws.planner, self._trainer.data_collator
         least = planning.fixed_width(collator)
-        stored = planner.sizes if planner.stored_lengths is None else planner.stored_lengths
+        stored = self._stored_lengths
         batches = [(planner.sizes[rows], max(int(stored[rows].max()), least)) for rows in plan[:_COUNTED_BATCHES]]
-        share = saved_share(backbone, trainer.args.device, batches, planner.options["pad_to_multiple_of"] or 1)
+        share = saved_share(backbone, trainer.args.device, batches, self._spec.pad_to_multiple_of or 1)
         scope = f" in the first {_COUNTED_BATCHES:,} batches" if len(plan) > _COUNTED_BATCHES else ""
         return f", which saves {share:.1%} of the input tokens{scope}"

@@ -1,0 +1,47 @@
+"""Which planner, with which options."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any
+
+from fastbatch._core.arguments import one_of, seed_number
+from fastbatch.planning.cost import Cost
+
+if TYPE_CHECKING:
+    from fastbatch.planning.planner import Planner
+
+# Saved sampler state names this. Raise it if the batches for a seed ever change.
+PLAN_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec(ABC):
+    """With the sizes, the ranks and the epoch, all that a plan depends on. Its fields are checked, plain values."""
+
+    drop_last: bool = False
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        vars(self).update(drop_last=bool(one_of("drop_last", self.drop_last, False, True)), seed=seed_number(self.seed))
+
+    @property
+    @abstractmethod
+    def cost(self) -> Cost: ...
+
+    @abstractmethod
+    def planner(self, sizes: object, world_size: int = 1) -> "Planner": ...
+
+    def to_json(self) -> dict[str, Any]:
+        return {"plan_version": PLAN_VERSION, "options": {name: getattr(self, name) for name in _saved(type(self))}}
+
+    @staticmethod
+    def from_json(saved: dict[str, Any]) -> "Spec":
+        """The options' names tell the kinds apart."""
+        for kind in Spec.__subclasses__():
+            if saved["plan_version"] == PLAN_VERSION and saved["options"].keys() == set(_saved(kind)):
+                return kind(**saved["options"])
+        raise ValueError(f"This fastbatch has no planner for {saved}. Upgrade it.")
+
+
+def _saved(kind: type[Spec]) -> list[str]:
+    return [field.name for field in fields(kind) if field.compare]

@@ -1,0 +1,78 @@
+"""A sampler's saved state: whose it is, where it stands, and what is left of its epoch on other ranks."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fastbatch.planning.cursor import State
+from fastbatch.planning.plan import Plan
+from fastbatch.planning.planner import Planner, UnevenRanks
+
+STATE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Position:
+    """`consumed` batches a rank into an epoch.
+
+    `earlier` has (world_size, consumed) for each point in this epoch at which the ranks changed.
+    """
+
+    epoch: int
+    consumed: int = 0
+    earlier: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def replanned_at(self) -> int:
+        return self.earlier[-1][1] if self.earlier else 0
+
+
+def identity_of(planner: Planner) -> State:
+    lengths = hashlib.sha256(planner.sizes.astype("<i4", copy=False).ravel().data).hexdigest()[:16]
+    return {"version": STATE_VERSION, **planner.spec.to_json(), "rows": len(planner.sizes), "lengths": lengths}
+
+
+def check_identity(state: object, identity: State) -> None:
+    if not isinstance(state, Mapping) or not isinstance(state.get("options"), Mapping):
+        raise ValueError("This is not a fastbatch sampler's state. Pass what state_dict() returned.")
+    saved, ours = ({**side, **side["options"]} for side in (state, identity))
+    for name in ("version", "plan_version"):
+        if saved.get(name) != ours[name]:
+            raise ValueError(
+                f"The sampler state has {name} {saved.get(name)!r}; this fastbatch reads {ours[name]}. Upgrade it."
+            )
+    differences = [
+        "the lengths differ" if name == "lengths" else f"{name} was {saved.get(name)!r} and is {ours.get(name)!r}"
+        for name in dict.fromkeys([*ours, *state["options"]])
+        if name != "options" and saved.get(name) != ours.get(name)
+    ]
+    if differences:
+        raise ValueError(
+            f"The saved state is another sampler's: {'; '.join(differences)}. "
+            "Use the data and options of the saved run, or start the epoch anew."
+        )
+
+
+def replanned(planner: Planner, position: Position) -> Plan:
+    """The plan of what was left of the epoch when the ranks last changed."""
+    spec, sizes, epoch, start = planner.spec, planner.sizes, position.epoch, 0
+    ranks = [world_size for world_size, _ in position.earlier] + [planner.world_size]
+    plan = spec.planner(sizes, ranks[0]).plan(epoch)
+    for (world_size, consumed), next_size in zip(position.earlier, ranks[1:], strict=True):
+        seen = (consumed - start) * world_size
+        if not 0 <= seen <= len(plan):
+            raise ValueError(f"The sampler state is damaged: it has consumed {seen:,} of {len(plan):,} batches.")
+        rows, start = plan.indices[plan.offsets[seen] :], consumed
+        try:
+            rest = replace(spec, drop_last=False).planner(sizes[rows], next_size).plan(epoch)
+        except UnevenRanks as error:
+            if not spec.drop_last:
+                raise UnevenRanks(
+                    f"The {len(rows):,} rows left in epoch {epoch} cannot give {next_size} ranks equally many "
+                    f"batches. Finish this epoch on {world_size} ranks, or resume from another checkpoint."
+                ) from error
+            rest = spec.planner(sizes[rows], next_size).plan(epoch)
+        plan = Plan(rows[rest.indices], rest.offsets, np.concatenate([plan.dropped, rows[rest.dropped]]))
+    return plan
