@@ -2,7 +2,6 @@ from fastbatch.adapters.trainer.attach import attach as attach
 from fastbatch.collators.language import CausalLMCollator as CausalLMCollator
 from fastbatch.collators.language import MaskedLMCollator as MaskedLMCollator
 from fastbatch.collators.padding import Collator as Collator
-from fastbatch.mixing.lengths import lengths_of as lengths_of
 from fastbatch.mixing.mixture import Mixture as Mixture
 from fastbatch.models.packing import PackingCollator as PackingCollator
 from fastbatch.models.unpad import unpad as unpad
@@ -20,3 +19,4 @@ from fastbatch.streams.batch_stream import BatchStream as BatchStream
 from fastbatch.streams.mixture_stream import MixtureStream as MixtureStream
 from fastbatch.table.ragged import Ragged as Ragged
 from fastbatch.table.table import Table as Table
+from fastbatch.table.table import lengths_of as lengths_of

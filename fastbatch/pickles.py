@@ -12,7 +12,7 @@ _MOVED = {
     "data.arrow": "table.arrow",
     "data.column_files": "store.column_files",
     "data.columns": "table.columns",
-    "data.lengths": "mixing.lengths",
+    "data.lengths": "table.table",
     "data.mixture": "mixing.mixture",
     "data.mixture_stream": "streams.mixture_stream",
     "data.precompute": "store.precompute",

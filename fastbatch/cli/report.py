@@ -12,9 +12,9 @@ import numpy as np
 from fastbatch._core.buffers import MAX_LENGTH, MAX_ROWS
 from fastbatch._core.lists import rank_of
 from fastbatch.cli.files import DataFile, add_file_options, read_file
-from fastbatch.mixing.lengths import lengths_of
 from fastbatch.planning.report import report
 from fastbatch.table.columns import Column
+from fastbatch.table.table import lengths_of
 
 _WHOLE_NUMBER = re.compile(r"\s*\+?(\d+)(\.0+)?\s*")
 # 1.000 is one in some countries and a thousand in others.

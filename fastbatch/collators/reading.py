@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from fastbatch._core.arguments import Int64s
 from fastbatch._core.cells import Cells, place
 from fastbatch._core.lists import rank_of, read_scalars, read_sequences, transpose
@@ -42,6 +44,12 @@ def read_tokens(values: Any, name: str, rows: Int64s | None) -> Cells:
     if cells.floating and cells.longest:
         raise ValueError(f"{cells.place(cells.first_float())}: found a float among token ids. Pass integers.")
     return cells
+
+
+def real_tokens(mask: Cells) -> Int64s:
+    """How many values of each line are not zero."""
+    before: Int64s = np.append(0, mask.flat().astype(bool).cumsum())[np.append(0, mask.lengths().cumsum())]
+    return np.diff(before)
 
 
 def check_aligned(cells: Cells, inputs: Cells) -> None:

@@ -1,22 +1,23 @@
 """Several datasets as one, in chosen proportions."""
 
-import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from fastbatch._core.arguments import Int64s, optional_number, seed_number, whole_number
+from fastbatch._core.arguments import Int64s, seed_number, whole_number
 from fastbatch._core.cells import Cells, as_lists, merge_cells
-from fastbatch._core.lists import as_indices
+from fastbatch._core.lists import transpose
 from fastbatch._core.plans import MAX_MIXTURE, mix, sort_rows, stream_key
 from fastbatch.mixing import shares
-from fastbatch.table.columns import blocks
+from fastbatch.table.columns import blocks, is_indexed
 from fastbatch.table.ragged import row_number
-from fastbatch.table.rows import Rows
-from fastbatch.table.table import Table, as_table
+from fastbatch.table.rows import rows_at
+from fastbatch.table.source import Columns, Row, RowSource
+from fastbatch.table.sources import pruned, register, source_of
+from fastbatch.table.table import Table
 
 
 class Mixture:
@@ -46,9 +47,7 @@ class Mixture:
     ) -> None:
         shares.check_sources(sources)
         for name, source in sources.items():
-            if isinstance(source, (str, Mapping)) or not (
-                hasattr(source, "__len__") and hasattr(source, "__getitem__")
-            ):
+            if isinstance(source, (str, Mapping)) or not is_indexed(source):
                 raise ValueError(
                     f"source {name!r} must have len() and rows by number. For iterables use MixtureStream."
                 )
@@ -59,32 +58,7 @@ class Mixture:
         self._size = whole_number("size", size, 0, MAX_MIXTURE)
         self._key = stream_key(seed_number(seed), "mixture")
         sizes = [len(source) for source in self._sources]
-
-        options = {"alpha": alpha, "temperature": temperature, "weights": weights, "max_epochs": max_epochs}
-        given = [name for name, value in options.items() if value is not None]
-        if max_rows is not None and given[:1] in (["weights"], ["max_epochs"]):
-            given.append("max_rows")
-        if len(given) > 1:
-            raise ValueError(f"{' and '.join(given)} each set the shares. Pass only one of them.")
-        if not any(sizes):
-            raise ValueError("Every source is empty, so there are no rows to draw.")
-        if weights is not None:
-            found = [
-                w if rows else 0 * w for w, rows in zip(shares.named_weights(weights, self._names), sizes, strict=True)
-            ]
-            if not any(found):
-                raise ValueError("Every source with a weight above 0 is empty. Give a weight to one that has rows.")
-        elif max_epochs is not None:
-            found = shares.unimax_weights(
-                sizes, max(self._size, 1), shares.real_number("max_epochs", max_epochs, zero=False)
-            )
-        else:
-            if temperature is not None:
-                alpha = 1 / shares.real_number("temperature", temperature, zero=False)
-            cap = optional_number("max_rows", max_rows) or max(sizes)
-            found = shares.power_weights(
-                [min(rows, cap) for rows in sizes], shares.real_number("alpha", 1 if alpha is None else alpha)
-            )
+        found = shares.weights_for(self._names, sizes, self._size, alpha, temperature, weights, max_epochs, max_rows)
         self._shares = [float(weight / sum(found)) for weight in found]
         self._sizes = np.array(sizes, np.int64)
         self._draws = np.cumsum([0, *shares.apportion(found, self._size)], dtype=np.int64)
@@ -100,70 +74,86 @@ class Mixture:
     def __len__(self) -> int:
         return self._size
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> Row:
         return self._rows(np.array([row_number(index, self._size)], np.int64))[0]
 
-    def __getitems__(self, indices: Iterable[int]) -> Sequence[Any]:
-        chosen = as_indices(indices, self._size)
-        return Rows(self, chosen) if self._tables else self._rows(chosen)
+    def __getitems__(self, indices: Iterable[int]) -> Sequence[Row]:
+        return rows_at(self._source, indices)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Row]:
         return (row for block in blocks(self._size, 64) for row in self._rows(block))
 
     def __repr__(self) -> str:
         return f"Mixture({self._size:,} rows from {self._names})"
 
-    @cached_property
-    def _tables(self) -> dict[int, Table]:
-        """A table for each source that is drawn from, if all have buffers and the same columns."""
-        found = {source: as_table(self._sources[source]) for source in np.flatnonzero(np.diff(self._draws)).tolist()}
-        tables = {source: table for source, table in found.items() if table is not None}
-        alike = len({frozenset(table.column_names) for table in tables.values()}) == 1
-        return tables if alike and len(tables) == len(found) else {}
+    def _rows(self, indices: Int64s) -> list[Row]:
+        sources, rows = mix(self._draws, self._sizes, self._key, indices)
+        return [self._sources[source][row] for source, row in zip(sources.tolist(), rows.tolist(), strict=True)]
 
-    def _with_sources(self, change: Callable[[Any], Any]) -> "Mixture":
-        changed = copy.copy(self)
-        changed.__dict__.pop("_tables", None)
-        changed._sources = [change(source) for source in self._sources]
-        return changed
+    @cached_property
+    def _source(self) -> "_MixedSource":
+        drawn = np.flatnonzero(np.diff(self._draws)).tolist()
+        return _MixedSource(self, {source: source_of(self._sources[source]) for source in drawn})
+
+
+class _MixedSource:
+    """`parts` has the sources that are drawn from. It has columns if they all have the same."""
+
+    def __init__(self, mixture: Mixture, parts: dict[int, RowSource], wanted: Container[str] | None = None) -> None:
+        self._mixture, self._parts, self._wanted = mixture, parts, wanted
+        names = [part.names for part in parts.values()]
+        self.names = names[0] if names and all(own and set(own) == set(names[0] or ()) for own in names) else None
+
+    def __len__(self) -> int:
+        return len(self._mixture)
 
     def _by_source(self, indices: Int64s) -> Iterator[tuple[int, Int64s, Int64s]]:
         """For each source: its places among the indices, and its rows there."""
-        sources, rows = mix(self._draws, self._sizes, self._key, indices)
+        sources, rows = mix(self._mixture._draws, self._mixture._sizes, self._mixture._key, indices)
         order, runs = sort_rows(sources.astype(np.int32))
         for places in np.split(order.astype(np.int64), runs[1:-1]) if len(order) else ():
             yield int(sources[places[0]]), places, rows[places]
 
-    def _rows(self, indices: Int64s) -> list[Any]:
-        sources, rows = mix(self._draws, self._sizes, self._key, indices)
-        return [self._sources[source][row] for source, row in zip(sources.tolist(), rows.tolist(), strict=True)]
-
-    def _cells(self, indices: Int64s, rows: Int64s) -> dict[str, Any]:
-        groups = list(self._by_source(indices))
-        if not groups:
-            return {}
-        parts = [self._tables[source]._cells(chosen, rows[places]) for source, places, chosen in groups]
-        places = np.concatenate([group[1] for group in groups])
-        columns: dict[str, Any] = {}
-        for name in parts[0]:
-            cells = [part[name] for part in parts]
-            if all(isinstance(part, Cells) and part.scalar == cells[0].scalar for part in cells):
-                columns[name] = merge_cells(cells, places, name, rows)
-            else:
-                values = [v for part in cells for v in (part if isinstance(part, list) else as_lists(part))]
-                columns[name] = [values[i] for i in places.argsort().tolist()]
-        return columns
-
-    def _per_row(self, measure: Callable[[Any, Int64s | None], Int64s]) -> Int64s:
-        """`measure(source, rows)` for every row. A source is measured only where it is drawn from."""
-        found = np.empty(self._size, np.int64)
-        for source, places, rows in self._by_source(np.arange(self._size, dtype=np.int64)):
-            data = self._sources[source]
+    def sizes(self, column: str, indices: Int64s | None = None) -> Int64s:
+        indices = np.arange(len(self), dtype=np.int64) if indices is None else indices
+        found = np.empty(len(indices), np.int64)
+        for source, places, rows in self._by_source(indices):
+            part = self._parts[source]
             try:
-                found[places] = measure(data, rows) if len(rows) < len(data) else measure(data, None)[rows]
+                found[places] = part.sizes(column, rows) if len(rows) < len(part) else part.sizes(column)[rows]
             except ValueError as error:
-                raise type(error)(f"source {self._names[source]!r}: {error}") from error
+                raise type(error)(f"source {self._mixture._names[source]!r}: {error}") from error
         return found
+
+    def cells(self, indices: Int64s, numbers: Int64s) -> Columns:
+        if self.names is None or not len(indices):
+            return transpose(self.rows(indices), numbers)
+        groups = list(self._by_source(indices))
+        parts = [self._parts[source].cells(rows, numbers[places]) for source, places, rows in groups]
+        places = np.concatenate([group[1] for group in groups])
+        return {name: _merged([part[name] for part in parts], places, name, numbers) for name in parts[0]}
+
+    def rows(self, indices: Int64s) -> list[Row]:
+        if self.names is None or self._wanted is None:
+            return pruned(self._mixture._rows(indices), self._wanted)
+        rows: dict[int, Row] = {}  # From the parts, which decode no column that was left out.
+        for source, places, chosen in self._by_source(indices):
+            rows.update(zip(places.tolist(), self._parts[source].rows(chosen), strict=True))
+        return [rows[place] for place in range(len(indices))]
+
+    def select(self, names: Container[str]) -> RowSource:
+        return _MixedSource(self._mixture, {source: part.select(names) for source, part in self._parts.items()}, names)
+
+
+register(Mixture, lambda mixture: mixture._source)
+
+
+def _merged(parts: list[Cells | list[object]], places: Int64s, name: str, numbers: Int64s) -> Cells | list[object]:
+    cells = [part for part in parts if isinstance(part, Cells)]
+    if len(cells) == len(parts) and len({part.scalar for part in cells}) == 1:
+        return merge_cells(cells, places, name, numbers)
+    values = [value for part in parts for value in (as_lists(part) if isinstance(part, Cells) else part)]
+    return [values[i] for i in places.argsort().tolist()]
 
 
 class _Summary(dict[str, dict[str, float]]):

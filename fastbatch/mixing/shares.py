@@ -4,15 +4,16 @@ import math
 from collections.abc import Mapping
 from fractions import Fraction
 from numbers import Real
-from typing import Any
+
+from fastbatch._core.arguments import optional_number
 
 
-def check_sources(sources: Any) -> None:
+def check_sources(sources: object) -> None:
     if not isinstance(sources, Mapping) or not sources:
         raise ValueError("sources must be a dict with at least one named dataset, such as {'hi': hindi}.")
 
 
-def real_number(name: str, value: Any, *, zero: bool = True) -> float:
+def real_number(name: str, value: object, *, zero: bool = True) -> float:
     if (
         isinstance(value, bool)
         or not isinstance(value, Real)
@@ -23,7 +24,7 @@ def real_number(name: str, value: Any, *, zero: bool = True) -> float:
     return float(value)
 
 
-def named_weights(weights: Any, names: list[Any]) -> list[Fraction]:
+def named_weights(weights: object, names: list[str]) -> list[Fraction]:
     if not isinstance(weights, Mapping):
         raise ValueError(f"weights must be a dict with a weight for each of {names}.")
     if unknown := [name for name in weights if name not in names]:
@@ -36,10 +37,38 @@ def named_weights(weights: Any, names: list[Any]) -> list[Fraction]:
     return found
 
 
-def power_weights(sizes: list[int], alpha: float) -> list[Fraction]:
+def weights_for(
+    names: list[str],
+    sizes: list[int],
+    budget: int,
+    alpha: object,
+    temperature: object,
+    weights: object,
+    max_epochs: object,
+    max_rows: object,
+) -> list[Fraction]:
+    """See `Mixture`."""
+    options = {"alpha": alpha, "temperature": temperature, "weights": weights, "max_epochs": max_epochs}
+    given = [name for name, value in options.items() if value is not None]
+    if max_rows is not None and given[:1] in (["weights"], ["max_epochs"]):
+        given.append("max_rows")
+    if len(given) > 1:
+        raise ValueError(f"{' and '.join(given)} each set the shares. Pass only one of them.")
+    if not any(sizes):
+        raise ValueError("Every source is empty, so there are no rows to draw.")
+    if weights is not None:
+        found = [weight * bool(rows) for weight, rows in zip(named_weights(weights, names), sizes, strict=True)]
+        if not any(found):
+            raise ValueError("Every source with a weight above 0 is empty. Give a weight to one that has rows.")
+        return found
+    if max_epochs is not None:
+        return unimax_weights(sizes, max(budget, 1), real_number("max_epochs", max_epochs, zero=False))
+    if temperature is not None:
+        alpha = 1 / real_number("temperature", temperature, zero=False)
+    cap = min(optional_number("max_rows", max_rows) or max(sizes), max(sizes))
+    power = real_number("alpha", 1 if alpha is None else alpha)
     # Relative to the largest, so that no alpha overflows.
-    largest = max(sizes)
-    return [Fraction((size / largest) ** alpha if size else 0) for size in sizes]
+    return [Fraction((min(size, cap) / cap) ** power if size else 0) for size in sizes]
 
 
 def unimax_weights(sizes: list[int], budget: int, max_epochs: float) -> list[Fraction]:

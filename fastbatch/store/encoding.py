@@ -5,14 +5,22 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
-from fastbatch._core.arguments import Int64s
+from fastbatch._core.arguments import Array, Int64s
 from fastbatch._core.buffers import BFLOAT16, as_array, check_offsets, is_supported, is_tensor
 from fastbatch._core.cells import Cells, Chunks
 from fastbatch._core.lists import rank_of, read_integers, read_sequences
 from fastbatch.table import arrow
-from fastbatch.table.columns import BufferColumn, Column, Fetched, ObjectColumn, Reordered, Windows, compact
+from fastbatch.table.columns import (
+    BufferColumn,
+    Column,
+    Fetched,
+    ObjectColumn,
+    Reordered,
+    Windows,
+    compact,
+    has_choices,
+)
 
 # Arrow has no bfloat16 and packs bools into bits, so these are stored as their bytes.
 _STORED_AS = {"bool": "uint8", "bfloat16": "uint16"}
@@ -57,11 +65,11 @@ class Piece:
     form: Form
 
 
-def _lists(flat: NDArray[Any], lengths: Int64s) -> pa.Array:
+def _lists(flat: Array, lengths: Int64s) -> pa.Array:
     return pa.LargeListArray.from_arrays(np.append(0, lengths.cumsum()), pa.array(flat))
 
 
-def _from_cells(cells: Cells, flat: NDArray[Any]) -> pa.Array:
+def _from_cells(cells: Cells, flat: Array) -> pa.Array:
     return pa.array(flat) if cells.scalar else _lists(flat, cells.lengths())
 
 
@@ -69,6 +77,7 @@ def portion(column: Column, indices: Int64s) -> Any:
     """Those rows in the cheapest form that keeps their type: an Arrow array, an array or tensor, or a list."""
     if isinstance(column, BufferColumn) or (isinstance(column, Windows) and isinstance(column.column, BufferColumn)):
         cells = column.cells(indices, "", indices, {})
+        assert isinstance(cells, Cells)
         return _from_cells(cells, cells.flat(cells.dtype))
     if type(column) is Reordered:
         return portion(column.column, column.row_map[indices])
@@ -118,11 +127,11 @@ def encode(values: Any, name: str, first_row: int) -> Piece:
     return _plain(array)
 
 
-def _is_array(value: Any) -> bool:
+def _is_array(value: object) -> bool:
     return isinstance(value, np.ndarray) or is_tensor(value)
 
 
-def _token_lists(values: list[Any], name: str, rows: range) -> pa.Array | None:
+def _token_lists(values: list[object], name: str, rows: range) -> pa.Array | None:
     """Lists of integers, read far faster than by Arrow's inference, in 32 bits where they fit."""
     try:
         cells = read_sequences(values, name, rows)
@@ -133,7 +142,7 @@ def _token_lists(values: list[Any], name: str, rows: range) -> pa.Array | None:
     return _from_cells(cells, compact(cells.flat()))
 
 
-def _first_unstorable(values: list[Any]) -> int:
+def _first_unstorable(values: list[object]) -> int:
     good, bad = 0, len(values)
     while bad - good > 1:
         middle = (good + bad) // 2
@@ -179,7 +188,7 @@ def _listed_arrays(values: list[Any], name: str, rows: range) -> Piece:
     return _arrays(flat, np.array([array.shape for array in arrays]), is_tensor(first))
 
 
-def _arrays(flat: NDArray[Any], shapes: NDArray[Any], tensors: bool) -> Piece:
+def _arrays(flat: Array, shapes: Array, tensors: bool) -> Piece:
     dtype, shapes = "bfloat16" if flat.dtype == BFLOAT16 else flat.dtype.name, shapes.astype(np.int64)
     flat = flat.view(_STORED_AS[dtype]) if dtype in _STORED_AS else flat.astype(dtype, copy=False)
     parts = _lists(flat, shapes.prod(axis=1)), _lists(shapes.ravel(), np.full(len(shapes), shapes.shape[1]))
@@ -193,7 +202,7 @@ class ArrayColumn(Column):
     def __init__(self, array: pa.ChunkedArray, form: Form, name: str) -> None:
         self.size, self._form = len(array), form
         dtype = BFLOAT16 if form.dtype == "bfloat16" else np.dtype(form.dtype)
-        self._parts: list[tuple[NDArray[Any], NDArray[Any]]] = []
+        self._parts: list[tuple[Array, Array]] = []
         self._shapes: list[Int64s] = []
         for chunk in array.chunks:
             data, sizes = arrow.buffers_of(chunk.field("data")), arrow.buffers_of(chunk.field("shape"))
@@ -208,7 +217,7 @@ class ArrayColumn(Column):
         self._starts = np.cumsum([0, *map(len, self._shapes)])
         self.chunks = Chunks(self._parts) if form.rank == 1 else None
 
-    def _views(self, indices: Int64s) -> list[NDArray[Any]]:
+    def _views(self, indices: Int64s) -> list[Array]:
         parts = np.searchsorted(self._starts, indices, side="right") - 1
         views = []
         for part, row in zip(parts.tolist(), (indices - self._starts[parts]).tolist(), strict=True):
@@ -226,11 +235,12 @@ class ArrayColumn(Column):
             return [torch.from_numpy(array.view(np.uint16)).view(torch.bfloat16) for array in arrays]
         return [torch.from_numpy(array) for array in arrays]
 
-    def cells(self, indices: Int64s, name: str, rows: Int64s, fetched: Fetched) -> Any:
+    def cells(self, indices: Int64s, name: str, rows: Int64s, fetched: Fetched) -> Cells | list[Any]:
         return self._views(indices) if (self._form.rank or 0) > 1 else super().cells(indices, name, rows, fetched)
 
     def lengths(self, name: str) -> Int64s | None:
-        return np.concatenate([shapes[:, 0] for shapes in self._shapes]) if self._form.rank and self._shapes else None
+        by_first_axis = self._form.rank == 1 or (self._form.rank and not has_choices(name))
+        return np.concatenate([shapes[:, 0] for shapes in self._shapes]) if by_first_axis and self._shapes else None
 
 
 def decode(array: pa.ChunkedArray, form: Form, name: str) -> Column:

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from fastbatch._core.arguments import one_of
 from fastbatch.store.column_files import FILE_NAME, entry_in, open_column, pieces_of, write_column
-from fastbatch.table.table import Table
+from fastbatch.table.table import Table, columns_in
 
 FORMAT, FORMAT_VERSION = "fastbatch-table", 1
 MANIFEST = "manifest.json"
@@ -36,7 +36,7 @@ def save(table: Any, path: str | os.PathLike[str], *, compression: Literal["zstd
 
     def write_columns(folder: Path) -> list[dict[str, Any]]:
         entries = []
-        for name, column in table._columns.items():
+        for name, column in columns_in(table).items():
             entry = entry_in(folder, column)
             if entry and compression in (None, entry.get("compression")):
                 entries.append(entry | {"name": name})

@@ -18,19 +18,20 @@ from fastbatch.store.folders import load, publish
 from fastbatch.store.input_digest import column_digest
 from fastbatch.store.journal import Journal
 from fastbatch.table import arrow
-from fastbatch.table.columns import Column, Fetched, has_items
-from fastbatch.table.table import Table
+from fastbatch.table.columns import Column, Fetched, has_items, is_indexed
+from fastbatch.table.sources import ColumnSource
+from fastbatch.table.table import Table, columns_in
 
 BatchFunction = Callable[[dict[str, list[Any]]], Mapping[str, Any]]
 
 
 def precompute(
-    data: Any,
+    data: object,
     fn: BatchFunction,
     *,
     inputs: str | Sequence[str],
     cache_dir: str | os.PathLike[str],
-    key: Any = None,
+    key: object = None,
     batch_size: int = 1000,
 ) -> Table:
     """The new columns that `fn` makes from the `inputs` of `data`, computed once and mapped from `cache_dir`.
@@ -44,7 +45,7 @@ def precompute(
     batch_size = whole_number("batch_size", batch_size)
     table = _inputs_of(data, [inputs] if isinstance(inputs, str) else list(inputs))
     unseen: set[str] = set()
-    contents = [column_digest(column, unseen) for column in table._columns.values()]
+    contents = [column_digest(column, unseen) for column in table.columns.values()]
     if unseen and key is None:
         raise ValueError(
             f"The inputs hold {sorted(unseen)}, whose contents cannot be read to tell whether they have changed. "
@@ -60,9 +61,7 @@ def precompute(
             f"fn refers to {sorted(fingerprint.unseen)}, whose state precompute cannot see. Pass key= if it matters.",
             stacklevel=2,
         )
-    folder = (
-        cache / digest_of(identity.encode(), fingerprint((key, batch_size, table.column_names)), *contents).hex()[:32]
-    )
+    folder = cache / digest_of(identity.encode(), fingerprint((key, batch_size, table.names)), *contents).hex()[:32]
     if folder.exists():
         return load(folder)
     cache.mkdir(parents=True, exist_ok=True)
@@ -86,15 +85,15 @@ def _identity(digest: bytes, cache: Path) -> str:
     return min((alias.name.split(".")[1] for alias in cache.glob(f"{name}.*.alias")), default=name)
 
 
-def _compute(table: Table, fn: BatchFunction, batch_size: int, journal: Journal) -> None:
+def _compute(table: ColumnSource, fn: BatchFunction, batch_size: int, journal: Journal) -> None:
     with tqdm(total=len(table), initial=journal.rows, desc="Precomputing", unit=" rows") as progress:
         for start in range(journal.rows, len(table), batch_size):
             rows = np.arange(start, min(start + batch_size, len(table)), dtype=np.int64)
-            journal.append(_encoded(fn(table._values(rows)), start, len(rows)))
+            journal.append(_encoded(fn(table.values(rows)), start, len(rows)))
             progress.update(len(rows))
 
 
-def _encoded(result: Any, start: int, rows: int) -> dict[str, Piece]:
+def _encoded(result: object, start: int, rows: int) -> dict[str, Piece]:
     if not isinstance(result, Mapping) or not result or not all(isinstance(name, str) for name in result):
         raise ValueError(
             f"fn must return a dict of named columns, but for row {start} on it returned {repr(result)[:60]}."
@@ -116,7 +115,7 @@ class _FromRows(Column):
     def __init__(self, data: Any, name: str) -> None:
         self._data, self._name, self.size = data, name, len(data)
 
-    def values(self, indices: Int64s, fetched: Fetched) -> list[Any]:
+    def values(self, indices: Int64s, fetched: Fetched) -> list[object]:
         key = id(self._data), indices.tobytes()
         if key not in fetched:
             fetched[key] = [self._data[row] for row in indices.tolist()]
@@ -126,14 +125,15 @@ class _FromRows(Column):
         return [row[self._name] for row in fetched[key]]
 
 
-def _inputs_of(data: Any, names: list[str]) -> Table:
+def _inputs_of(data: object, names: list[str]) -> ColumnSource:
     if not names:
         raise ValueError("inputs must name at least one column.")
-    if not (isinstance(data, (Table, Mapping, pa.Table)) or arrow.is_dataset(data)):
-        if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
-            raise TypeError(f"precompute needs a dataset with len() and rows by number, not {type(data).__name__}.")
-        return Table({name: _FromRows(data, name) for name in names})
-    columns = data if isinstance(data, Mapping) else Table(data)._columns
+    if isinstance(data, (Table, pa.Table)) or arrow.is_dataset(data):
+        data = columns_in(data)
+    if not is_indexed(data):
+        raise TypeError(f"precompute needs a dataset with len() and rows by number, not {type(data).__name__}.")
+    columns = data if isinstance(data, Mapping) else {name: _FromRows(data, name) for name in names}
     if missing := [name for name in names if name not in columns]:
         raise ValueError(f"inputs names column {missing[0]!r}, but the columns are {list(columns)}.")
-    return Table({name: columns[name] for name in names})
+    table = Table({name: columns[name] for name in names})
+    return ColumnSource(columns_in(table), len(table))

@@ -10,12 +10,12 @@ from torch.utils.data import IterableDataset
 from fastbatch._core.arguments import rank_among, round_up, whole_number
 from fastbatch._core.passes import SharedEpoch
 from fastbatch._core.plans import stream_key
-from fastbatch.mixing.lengths import row_length
 from fastbatch.planning.batches import BatchSpec
 from fastbatch.planning.cursor import State
 from fastbatch.streams.mixture_stream import MixtureStream
 from fastbatch.streams.share import read_share
 from fastbatch.streams.sources import at_epoch, check_first_use, is_streaming_dataset, worker_share
+from fastbatch.table.source import row_length
 
 _BLOCK_ROWS = 256
 

@@ -1,15 +1,21 @@
 """Columns over Arrow arrays and `datasets.Dataset`, without copying them."""
 
 import sys
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike
 
-from fastbatch._core.arguments import Int64s
+from fastbatch._core.arguments import Array, Int64s
+from fastbatch._core.cells import Cells
 from fastbatch._core.lists import read_scalars, read_sequences
+from fastbatch.table import upstream
 from fastbatch.table.columns import BufferColumn, Column, Fetched, Reordered
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 
 def is_dataset(data: object) -> bool:
@@ -17,7 +23,7 @@ def is_dataset(data: object) -> bool:
     return datasets is not None and isinstance(data, datasets.Dataset)
 
 
-def has_transform(dataset: Any) -> bool:
+def has_transform(dataset: "Dataset") -> bool:
     """Whether rows may differ from what is stored. Plain numpy and torch formats change only the container."""
     overridden = type(dataset).__getitem__ is not sys.modules["datasets"].Dataset.__getitem__
     return overridden or dataset.format["type"] not in (None, "numpy", "torch") or bool(dataset.format["format_kwargs"])
@@ -31,25 +37,25 @@ def is_list(kind: pa.DataType) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 
 
-def _view(array: pa.Array, dtype: Any, count: int) -> NDArray[Any]:
+def _view(array: pa.Array, dtype: DTypeLike, count: int) -> Array:
     """The values of a number array, or the offsets of a list or text array."""
     return np.frombuffer(array.buffers()[1], dtype, count, array.offset * np.dtype(dtype).itemsize)
 
 
-def numbers_of(array: pa.Array) -> NDArray[Any]:
+def numbers_of(array: pa.Array) -> Array:
     kind = "f" if pa.types.is_floating(array.type) else "i" if pa.types.is_signed_integer(array.type) else "u"
     dtype = f"{kind}{array.type.bit_width // 8}"
     return _view(array, dtype, len(array)) if len(array) else np.zeros(0, dtype)
 
 
-def offsets_of(array: pa.Array) -> NDArray[Any]:
+def offsets_of(array: pa.Array) -> Array:
     if pa.types.is_fixed_size_list(array.type):
         return np.arange(array.offset, array.offset + len(array) + 1, dtype=np.int64) * int(array.type.list_size)
     wide = pa.types.is_large_list(array.type) or array.type in (pa.large_string(), pa.large_binary())
     return _view(array, np.int64 if wide else np.int32, len(array) + 1)
 
 
-def buffers_of(array: pa.Array) -> tuple[NDArray[Any], NDArray[Any] | None] | None:
+def buffers_of(array: pa.Array) -> tuple[Array, Array | None] | None:
     """The values and offsets of numbers or flat lists of numbers. None for other types, and if any is null."""
     if array.null_count:
         return None
@@ -72,7 +78,7 @@ class ArrowColumn(Column):
         self._arrays = [chunk for chunk in array.chunks if len(chunk)]
         self._starts = np.cumsum([0, *map(len, self._arrays)])
 
-    def values(self, indices: Int64s, fetched: Fetched) -> list[Any]:
+    def values(self, indices: Int64s, fetched: Fetched) -> list[object]:
         if len(indices) > 1 and (np.diff(indices) == 1).all():
             return list(self.array.slice(indices[0], len(indices)).to_pylist())
         # ChunkedArray.take would first join all the chunks.
@@ -80,7 +86,7 @@ class ArrowColumn(Column):
         places = zip(chunks.tolist(), (indices - self._starts[chunks]).tolist(), strict=True)
         return [self._arrays[chunk][row].as_py() for chunk, row in places]
 
-    def cells(self, indices: Int64s, name: str, rows: Int64s, fetched: Fetched) -> Any:
+    def cells(self, indices: Int64s, name: str, rows: Int64s, fetched: Fetched) -> Cells | list[object]:
         values, kind = self.values(indices, fetched), self.array.type
         # A batch of only nulls would not show that they stand among numbers.
         if is_number(kind):
@@ -109,11 +115,11 @@ class DatasetColumn(Column):
     `stored` has the same numbers in buffers, if there is such a column.
     """
 
-    def __init__(self, dataset: Any, name: str, stored: Column | None) -> None:
+    def __init__(self, dataset: "Dataset", name: str, stored: Column | None) -> None:
         self.dataset, self.name, self.stored, self.size = dataset, name, stored, len(dataset)
-        self._reader: Any = None
+        self._reader: Dataset | None = None
 
-    def values(self, indices: Int64s, fetched: Fetched) -> list[Any]:
+    def values(self, indices: Int64s, fetched: Fetched) -> list[object]:
         if self._reader is None:
             whole = self.dataset.format["type"] == "custom"
             self._reader = self.dataset if whole else self.dataset.select_columns([self.name])
@@ -122,31 +128,45 @@ class DatasetColumn(Column):
             fetched[key] = self._reader[indices.tolist()] if len(indices) else {self.name: []}
         return list(fetched[key][self.name])
 
-    def cells(self, indices: Int64s, name: str, rows: Int64s, fetched: Fetched) -> Any:
+    def cells(self, indices: Int64s, name: str, rows: Int64s, fetched: Fetched) -> Cells | list[object]:
         return self.values(indices, fetched) if self.stored is None else self.stored.cells(indices, name, rows, fetched)
 
     def lengths(self, name: str) -> Int64s | None:
         return None if self.stored is None else self.stored.lengths(name)
 
 
-def dataset_names(dataset: Any) -> list[str]:
-    """The columns that a dataset's rows have."""
-    shown = dataset.format
-    if shown["type"] == "custom":
-        return list(dataset[0]) if len(dataset) else []
-    return [name for name in dataset.column_names if shown["output_all_columns"] or name in shown["columns"]]
+class DatasetColumns(Mapping[str, Column]):
+    """The columns that a dataset's rows have. Each is opened when it is first read."""
+
+    def __init__(self, dataset: "Dataset") -> None:
+        shown, self._dataset, self._row_map = dataset.format, dataset, dataset_row_map(dataset)
+        if shown["type"] == "custom":
+            names = list(dataset[0]) if len(dataset) else []
+        else:
+            names = [name for name in dataset.column_names if shown["output_all_columns"] or name in shown["columns"]]
+        self._opened: dict[str, Column | None] = dict.fromkeys(names)
+
+    def __getitem__(self, name: str) -> Column:
+        if (column := self._opened[name]) is None:
+            column = self._opened[name] = dataset_column(self._dataset, name, self._row_map)
+        return column
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._opened)
+
+    def __len__(self) -> int:
+        return len(self._opened)
 
 
-def dataset_row_map(dataset: Any) -> Int64s | None:
-    """The stored row behind each row, after `shuffle`, `select` or `filter`."""
-    if dataset._indices is None:
+def dataset_row_map(dataset: "Dataset") -> Int64s | None:
+    if (numbers := upstream.row_numbers(dataset)) is None:
         return None
-    chunks = [numbers_of(chunk) for chunk in dataset._indices.column(0).chunks]
+    chunks = [numbers_of(chunk) for chunk in numbers.chunks]
     row_map = chunks[0] if len(chunks) == 1 else np.concatenate([np.zeros(0, np.uint64), *chunks])
     return row_map.view(np.int64) if row_map.dtype == np.uint64 else row_map.astype(np.int64)
 
 
-def is_plain(feature: Any) -> bool:
+def is_plain(feature: object) -> bool:
     """Whether `datasets` yields a feature's values as Arrow has them, without decoding."""
     if isinstance(feature, dict):
         return all(map(is_plain, feature.values()))
@@ -155,7 +175,7 @@ def is_plain(feature: Any) -> bool:
     )
 
 
-def dataset_column(dataset: Any, name: str, row_map: Int64s | None) -> Column:
+def dataset_column(dataset: "Dataset", name: str, row_map: Int64s | None) -> Column:
     stored: Column | None = None
     if not has_transform(dataset) and is_plain(dataset.features[name]):
         stored = arrow_column(dataset.data.column(name))

@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, SupportsIndex
 
 import numpy as np
-from numpy.typing import NDArray
 
-from fastbatch._core.arguments import Int64s
+from fastbatch._core.arguments import Array, DType, Int64s
 from fastbatch._core.buffers import as_array, check_offsets
-from fastbatch._core.cells import Chunks, as_lists
+from fastbatch._core.cells import Cells, Chunks, as_lists
 from fastbatch._core.lists import rank_of, read_scalars, read_sequences
 from fastbatch.table.ragged import Ragged, by_path, row_number
 
@@ -22,17 +21,26 @@ def blocks(rows: int, size: int = BLOCK_ROWS) -> Iterator[Int64s]:
     return (np.arange(start, min(start + size, rows), dtype=np.int64) for start in range(0, rows, size))
 
 
-def is_sequence(value: Any) -> bool:
+def is_sequence(value: object) -> bool:
     """A list, a tuple, or an array or tensor with an axis."""
     return isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0
 
 
-def has_items(value: Any) -> bool:
+def has_items(value: object) -> bool:
     """Anything with a length, but for text, dicts and arrays of no axes."""
     return hasattr(value, "__len__") and not isinstance(value, (str, bytes, Mapping)) and getattr(value, "ndim", 1) != 0
 
 
-def compact(flat: NDArray[Any]) -> NDArray[Any]:
+def is_indexed(data: object) -> bool:
+    return hasattr(data, "__len__") and hasattr(data, "__getitem__")
+
+
+def has_choices(name: str) -> bool:
+    """Whether a list of lists in this column is a row's choices, so that the row is as long as the longest."""
+    return name.endswith("input_ids")
+
+
+def compact(flat: Array) -> Array:
     """int64 values in 32 bits where they all fit."""
     fits = flat.dtype == np.int64 and flat.size and -(2**31) <= flat.min() <= flat.max() < 2**31
     return flat.astype(np.int32) if fits else flat
@@ -51,7 +59,7 @@ class Column(Sequence[Any]):
     def values(self, indices: Int64s, fetched: Fetched) -> list[Any]:
         """Those rows as Python objects."""
 
-    def cells(self, indices: Int64s, name: str, rows: Int64s, fetched: Fetched) -> Any:
+    def cells(self, indices: Int64s, name: str, rows: Int64s, fetched: Fetched) -> Cells | list[Any]:
         """Those rows for a collator: `Cells` over the buffers if there are any, else a list."""
         return self.chunks.locate(indices, name, rows) if self.chunks else self.values(indices, fetched)
 
@@ -62,7 +70,7 @@ class Column(Sequence[Any]):
     def __len__(self) -> int:
         return self.size
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
             return self.values(np.arange(*index.indices(self.size), dtype=np.int64), {})
         return self.values(np.array([row_number(index, self.size)], np.int64), {})[0]
@@ -70,7 +78,7 @@ class Column(Sequence[Any]):
     def __iter__(self) -> Iterator[Any]:
         return (value for block in blocks(self.size) for value in self.values(block, {}))
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> NDArray[Any]:
+    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
         return np.array(self[:], dtype)
 
     def __eq__(self, other: object) -> bool:
@@ -79,7 +87,7 @@ class Column(Sequence[Any]):
     def __repr__(self) -> str:
         return f"Column({self.size:,} rows)"
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         return self.origin or super().__reduce_ex__(protocol)
 
 
@@ -88,7 +96,7 @@ class BufferColumn(Column):
 
     chunks: Chunks
 
-    def __init__(self, parts: list[tuple[NDArray[Any], NDArray[Any] | None]]) -> None:
+    def __init__(self, parts: list[tuple[Array, Array | None]]) -> None:
         self.parts = parts
         self.chunks = Chunks(parts)
         self.size = sum(len(values) if offsets is None else len(offsets) - 1 for values, offsets in parts)
@@ -125,7 +133,8 @@ class ObjectColumn(Column):
         return [self.items[row] for row in indices.tolist()]
 
     def lengths(self, name: str) -> Int64s | None:
-        return np.full(self.size, self.items.shape[1], np.int64) if getattr(self.items, "ndim", 0) > 1 else None
+        axes = getattr(self.items, "ndim", 0)
+        return np.full(self.size, self.items.shape[1]) if axes == 2 or (axes > 2 and not has_choices(name)) else None
 
 
 class Reordered(Column):
@@ -137,7 +146,7 @@ class Reordered(Column):
     def values(self, indices: Int64s, fetched: Fetched) -> list[Any]:
         return self.column.values(self.row_map[indices], fetched)
 
-    def cells(self, indices: Int64s, name: str, rows: Int64s, fetched: Fetched) -> Any:
+    def cells(self, indices: Int64s, name: str, rows: Int64s, fetched: Fetched) -> Cells | list[Any]:
         return self.column.cells(self.row_map[indices], name, rows, fetched)
 
     def lengths(self, name: str) -> Int64s | None:
@@ -154,11 +163,11 @@ class Windows(Reordered):
 
     def values(self, indices: Int64s, fetched: Fetched) -> list[Any]:
         # Slicing the buffers spares turning a whole document into a list for each of its windows.
-        if isinstance(self.column, BufferColumn):
-            return as_lists(self.cells(indices, "", indices, fetched))
+        if isinstance(self.column, BufferColumn) and isinstance(cells := self.cells(indices, "", indices, {}), Cells):
+            return as_lists(cells)
         return self._sliced(super().values(indices, fetched), indices)
 
-    def cells(self, indices: Int64s, name: str, rows: Int64s, fetched: Fetched) -> Any:
+    def cells(self, indices: Int64s, name: str, rows: Int64s, fetched: Fetched) -> Cells | list[Any]:
         whole = super().cells(indices, name, rows, fetched)
         return (
             self._sliced(whole, indices) if isinstance(whole, list) else whole.window(self.starts[indices], self.width)

@@ -1,12 +1,14 @@
 """Rows of differing length over flat buffers."""
 
 import mmap
+import operator
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
+from fastbatch._core.arguments import Array
 from fastbatch._core.buffers import as_array, check_offsets, is_supported
 
 
@@ -17,7 +19,7 @@ class Ragged:
     [8, 9]
     """
 
-    def __init__(self, values: Any, offsets: Any) -> None:
+    def __init__(self, values: ArrayLike, offsets: ArrayLike) -> None:
         self.values, self.offsets = as_array(values), as_array(offsets)
         if isinstance(values, list) and not values:
             self.values = self.values.astype(np.int64)
@@ -35,34 +37,34 @@ class Ragged:
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
-    def __getitem__(self, row: int) -> NDArray[Any]:
+    def __getitem__(self, row: int) -> Array:
         row = row_number(row, len(self))
         return self.values[self.offsets[row] : self.offsets[row + 1]]
 
-    def __iter__(self) -> Iterator[NDArray[Any]]:
+    def __iter__(self) -> Iterator[Array]:
         return (self[row] for row in range(len(self)))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Ragged, (by_path(self.values), by_path(self.offsets))
 
     def __repr__(self) -> str:
         return f"Ragged({len(self):,} rows of {self.values.dtype})"
 
 
-def row_number(index: Any, rows: int) -> int:
+def row_number(index: SupportsIndex, rows: int) -> int:
     """An index as Python reads it: negative ones count from the end."""
     if not hasattr(index, "__index__"):
         raise TypeError(f"A row number must be an integer, not {type(index).__name__}.")
-    if not -rows <= int(index) < rows:
+    if not -rows <= operator.index(index) < rows:
         raise IndexError(f"row {index} is out of range: there are {rows:,} rows.")
-    return int(index) % rows
+    return operator.index(index) % rows
 
 
 class _MappedAgain:
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, *arguments: object) -> None:
         self._arguments = arguments
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return np.memmap, self._arguments
 
 

@@ -13,7 +13,6 @@ from fastbatch.table import arrow
 from fastbatch.table.columns import (
     BufferColumn,
     Column,
-    Fetched,
     ObjectColumn,
     Reordered,
     Windows,
@@ -25,6 +24,8 @@ from fastbatch.table.columns import (
 )
 from fastbatch.table.ragged import Ragged, row_number
 from fastbatch.table.rows import Rows
+from fastbatch.table.source import Row
+from fastbatch.table.sources import ColumnSource, register, source_of
 
 
 class Table:
@@ -36,8 +37,8 @@ class Table:
     {'input_ids': [7], 'label': 1}
     """
 
-    def __init__(self, data: Any) -> None:
-        self._columns = _columns_of(data)
+    def __init__(self, data: object) -> None:
+        self._columns = columns_in(data)
         sizes = {name: len(column) for name, column in self._columns.items()}
         self._size = next(iter(sizes.values()), 0)
         for name, size in sizes.items():
@@ -48,6 +49,10 @@ class Table:
                     f"column {name!r} has {size:,} rows and column {next(iter(sizes))!r} has {self._size:,}. "
                     "Give every column a value for each row."
                 )
+        self._source = ColumnSource(self._columns, self._size)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _source=ColumnSource(state["_columns"], state["_size"]))  # The first release had none.
 
     @property
     def column_names(self) -> list[str]:
@@ -57,28 +62,28 @@ class Table:
         return self._size
 
     @overload
-    def __getitem__(self, key: int) -> dict[str, Any]: ...
+    def __getitem__(self, key: int) -> Row: ...
     @overload
     def __getitem__(self, key: str) -> Sequence[Any]: ...
-    def __getitem__(self, key: int | str) -> dict[str, Any] | Sequence[Any]:
+    def __getitem__(self, key: int | str) -> Row:
         """A row as a dict, or a column as a lazy sequence."""
         if isinstance(key, str):
             return self._column(key)
-        return self._rows(np.array([row_number(key, self._size)], np.int64))[0]
+        return self._source.rows(np.array([row_number(key, self._size)], np.int64))[0]
 
-    def __getitems__(self, indices: Iterable[int]) -> Sequence[dict[str, Any]]:
-        return Rows(self, as_indices(indices, self._size))
+    def __getitems__(self, indices: Iterable[int]) -> Sequence[Row]:
+        return Rows(self._source, as_indices(indices, self._size))
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        return (row for block in blocks(self._size, 64) for row in self._rows(block))
+    def __iter__(self) -> Iterator[Row]:
+        return (row for block in blocks(self._size, 64) for row in self._source.rows(block))
 
-    def __or__(self, other: Any) -> "Table":
+    def __or__(self, other: object) -> "Table":
         added = Table(other)._columns
         if shared := [name for name in added if name in self._columns]:
             raise ValueError(f"Both tables have the column {shared[0]!r}. Rename or remove it in one of them.")
         return Table(self._columns | added)
 
-    def __ror__(self, other: Any) -> "Table":
+    def __ror__(self, other: object) -> "Table":
         return Table(other) | self
 
     def __repr__(self) -> str:
@@ -111,32 +116,22 @@ class Table:
             raise KeyError(f"There is no column {name!r}; the columns are {self.column_names}.")
         return self._columns[name]
 
-    def _select(self, names: Iterable[str]) -> "Table":
-        return Table({name: self._column(name) for name in names})
 
-    def _values(self, indices: Int64s) -> dict[str, list[Any]]:
-        fetched: Fetched = {}
-        return {name: column.values(indices, fetched) for name, column in self._columns.items()}
-
-    def _rows(self, indices: Int64s) -> list[dict[str, Any]]:
-        columns = self._values(indices)
-        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-
-    def _cells(self, indices: Int64s, rows: Int64s) -> dict[str, Any]:
-        cells: dict[str, Any] = {}
-        fetched: Fetched = {}
-        for name, column in self._columns.items():
-            chunks = column.chunks
-            cells[name] = chunks.locate(indices, name, rows) if chunks else column.cells(indices, name, rows, fetched)
-        return cells
+register(Table, lambda table: table._source)
+register(pa.Table, lambda table: Table(table)._source)
 
 
-def as_table(data: Any) -> Table | None:
-    """A table over data whose buffers can be read directly, else None."""
-    if isinstance(data, Table):
-        return data
-    direct = isinstance(data, pa.Table) or (arrow.is_dataset(data) and not arrow.has_transform(data))
-    return Table(data) if direct else None
+def lengths_of(data: object, column: str = "input_ids") -> Int64s:
+    """The length of `column` in each row: from offsets where there are any, else by reading rows.
+
+    For multiple choice it is the longest choice's, and for an array that of its first axis.
+
+    >>> lengths_of([{"input_ids": [5, 6]}, {"input_ids": [7]}]).tolist()
+    [2, 1]
+    """
+    if isinstance(data, Mapping):
+        data = Table({column: data[column]} if column in data else data)
+    return source_of(data).sizes(column)
 
 
 def _measured(column: Column, expected: Int64s | None = None) -> Int64s | None:
@@ -151,12 +146,11 @@ def _measured(column: Column, expected: Int64s | None = None) -> Int64s | None:
     return lengths
 
 
-def _columns_of(data: Any) -> dict[str, Column]:
+def columns_in(data: object) -> dict[str, Column]:
     if isinstance(data, Table):
         return data._columns
     if arrow.is_dataset(data):
-        row_map = arrow.dataset_row_map(data)
-        return {name: arrow.dataset_column(data, name, row_map) for name in arrow.dataset_names(data)}
+        return dict(arrow.DatasetColumns(data))
     if isinstance(data, (pa.Table, pa.RecordBatch)):
         if len(set(data.column_names)) < data.num_columns:
             raise ValueError(f"Two columns share a name, among {data.column_names}. Rename one.")

@@ -14,10 +14,12 @@ from fastbatch.adapters.trainer.models import LossItems
 from fastbatch.adapters.trainer.steps import WeightedSteps
 from fastbatch.adapters.trainer.telling import tell
 from fastbatch.adapters.trainer.unpadding import Unpadding, has_own_batches
-from fastbatch.mixing.lengths import NoLengths, lengths_of
 from fastbatch.models.packing import PackingCollator
 from fastbatch.samplers.base import PlannedSampler, planner_of
 from fastbatch.streams.batch_stream import BatchStream
+from fastbatch.table.source import NoLengths
+from fastbatch.table.table import lengths_of
+from fastbatch.table.upstream import version_of
 
 _STREAM_OPTIONS = ("batch_size", "max_tokens", "buffer_size", "seed")
 
@@ -129,7 +131,7 @@ class _Training:
         made_for = (
             id(dataset),
             None if is_stream(dataset) else len(dataset),
-            getattr(dataset, "_fingerprint", None),
+            version_of(dataset),
             trainer.data_collator,
             trainer._train_batch_size,
             args.gradient_accumulation_steps,

@@ -15,10 +15,12 @@ from fastbatch.adapters.trainer.loading import Draw, TrainerCollator, draw_loade
 from fastbatch.adapters.trainer.models import LossItems, overridden, rows_in
 from fastbatch.collators.packing import Packer
 from fastbatch.collators.padding import Collator
-from fastbatch.mixing.lengths import NoLengths, lengths_of
 from fastbatch.planning.batches import BatchSpec
 from fastbatch.planning.plan import Plan
 from fastbatch.planning.planner import every
+from fastbatch.table.source import NoLengths
+from fastbatch.table.table import lengths_of
+from fastbatch.table.upstream import version_of
 
 
 class EvaluationDraws:
@@ -59,7 +61,7 @@ class Evaluation:
         made_for = (
             id(dataset),
             len(dataset),
-            getattr(dataset, "_fingerprint", None),
+            version_of(dataset),
             trainer.data_collator,
             args.eval_batch_size,
             self._keeps_order(),

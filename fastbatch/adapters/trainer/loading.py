@@ -1,6 +1,6 @@
 """DataLoaders for Trainer. They bypass accelerate's sharding, so that exactly one party deals the rows."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -10,8 +10,10 @@ from torch.utils.data import DataLoader, IterableDataset
 from transformers.trainer_utils import seed_worker
 
 from fastbatch.collators.language import MaskedLMCollator
-from fastbatch.mixing.mixture import Mixture
-from fastbatch.table.table import Table, as_table
+from fastbatch.table.ragged import row_number
+from fastbatch.table.rows import rows_at
+from fastbatch.table.source import Row, RowSource
+from fastbatch.table.sources import pruned, source_of
 
 
 class Draw(list[int]):
@@ -29,18 +31,17 @@ class MicroBatches(list[Any]):
 
 
 class _DrawnRows(torch.utils.data.Dataset[Any]):
-    def __init__(self, data: Any) -> None:
-        self._data = data
+    def __init__(self, source: RowSource) -> None:
+        self._source = source
 
     def __len__(self) -> int:
-        return len(self._data)
+        return len(self._source)
 
-    def __getitem__(self, index: int) -> Any:
-        return self._data[index]
+    def __getitem__(self, index: int) -> Row:
+        return rows_at(self._source, [row_number(index, len(self))])[0]
 
-    def __getitems__(self, draw: Draw) -> tuple[int, list[Any]]:
-        read = getattr(self._data, "__getitems__", None) or (lambda rows: [self._data[row] for row in rows])
-        return draw.key, [read(draw[start:end]) for start, end in pairwise(draw.cuts)]
+    def __getitems__(self, draw: Draw) -> tuple[int, list[Sequence[Row]]]:
+        return draw.key, [rows_at(self._source, draw[start:end]) for start, end in pairwise(draw.cuts)]
 
 
 class TrainerCollator:
@@ -58,7 +59,7 @@ class TrainerCollator:
         if wanted is None:
             return self._collate(rows)
         if self._prunes:
-            rows = [{k: v for k, v in row.items() if k in wanted} if isinstance(row, Mapping) else row for row in rows]
+            rows = pruned(rows, wanted)
         batch = self._collate(rows)
         if "pixel_mask" not in wanted and isinstance(batch, dict):
             batch.pop("pixel_mask", None)
@@ -87,23 +88,6 @@ def _masking_of(trainer: Any) -> MaskedLMCollator | None:
     return masking if isinstance(masking, MaskedLMCollator) else None
 
 
-def _pruned(dataset: Any, wanted: frozenset[str] | None) -> Table | Mixture | None:
-    """The dataset over its buffers, without unused columns; None if its rows must be read one by one."""
-    if isinstance(dataset, Mixture):
-        direct = all(as_table(source) is not None for source in dataset._sources)
-        return dataset._with_sources(lambda source: _pruned(source, wanted)) if direct else None
-    table = as_table(dataset)
-    if table is None or wanted is None or not len(table):
-        return table
-    names = [name for name in table.column_names if name in wanted]
-    if not names:
-        raise ValueError(
-            f"The model takes none of the columns {table.column_names}. "
-            "Tokenize the dataset, or pass remove_unused_columns=False."
-        )
-    return table._select(names)
-
-
 def _options(trainer: Any, training: bool) -> dict[str, Any]:
     args = trainer.args
     options = {
@@ -126,9 +110,9 @@ def _options(trainer: Any, training: bool) -> dict[str, Any]:
 def draw_loader(
     trainer: Any, dataset: Any, draws: Any, collate: Callable[[Any], Any], training: bool
 ) -> DataLoader[Any]:
-    pruned = _pruned(dataset, used_columns(trainer))
-    collator = TrainerCollator(trainer, collate, pruned is not None)
-    rows = _DrawnRows(dataset if pruned is None else pruned)
+    source, wanted = source_of(dataset), used_columns(trainer)
+    collator = TrainerCollator(trainer, collate, rows_are_pruned=True)
+    rows = _DrawnRows(source if wanted is None else source.select(wanted))
     collate_draw: Any = collator.collate_draw
     return DataLoader(rows, batch_sampler=draws, collate_fn=collate_draw, **_options(trainer, training))
 

@@ -12,7 +12,6 @@ from fastbatch._core.plans import stream_key
 from fastbatch.adapters.trainer.loading import Draw
 from fastbatch.adapters.trainer.savings import real_lengths
 from fastbatch.collators.packing import Packer
-from fastbatch.mixing.lengths import lengths_of
 from fastbatch.planning.batches import USUAL_PIECES, BatchPlanner, BatchSpec
 from fastbatch.planning.cost import Padded
 from fastbatch.planning.packs import PackPlanner, PackSpec
@@ -20,6 +19,7 @@ from fastbatch.planning.plan import Plan
 from fastbatch.planning.planner import Planner
 from fastbatch.planning.spec import Spec
 from fastbatch.samplers.base import PlannedSampler, planner_of
+from fastbatch.table.table import lengths_of
 
 OPTIONS = tuple(field.name for field in fields(BatchSpec) if field.name not in ("pieces", "balanced"))
 

@@ -8,28 +8,25 @@ import torch
 from tqdm.auto import tqdm
 
 from fastbatch._core.arguments import Int32s, Int64s, round_up
-from fastbatch.collators.padding import Collator
+from fastbatch.collators.reading import read_tokens, real_tokens
 from fastbatch.models.backbone import BackbonePatch
-from fastbatch.table.table import Table, as_table
+from fastbatch.table.columns import blocks
+from fastbatch.table.sources import source_of
 
-_SAMPLED_ROWS, _BLOCK_ROWS = 64, 256
+_SAMPLED_ROWS = 64
 
 
 def real_lengths(data: Any, column: str, lengths: Int64s) -> Int64s:
     """Rows that were padded beforehand are as long as their masks say."""
     name = column.removesuffix("input_ids") + "attention_mask"
-    table = as_table(data)
-    source = data if table is None else table
-    sample = (source[row] for row in range(0, len(lengths), len(lengths) // _SAMPLED_ROWS + 1))
+    source = source_of(data)
+    sample = source.rows(np.arange(0, len(lengths), len(lengths) // _SAMPLED_ROWS + 1))
     masks = (row[name] for row in sample if isinstance(row, Mapping) and name in row)
     if not any(len(mask) and np.ndim(mask[0]) == 0 and not np.all(np.asarray(mask)) for mask in masks):
         return lengths
-    if table is None:
-        rows = tqdm(range(len(lengths)), desc="Reading masks", unit=" rows", delay=1, leave=False)
-        return np.fromiter((np.count_nonzero(data[row][name]) for row in rows), np.int64)
-    only_masks, collator = Table({"input_ids": table[name]}), Collator(pad_token_id=0, return_tensors="np")
-    blocks = np.array_split(np.arange(len(lengths)), -(-len(lengths) // _BLOCK_ROWS))
-    return np.concatenate([np.count_nonzero(collator(only_masks.__getitems__(b))["input_ids"], axis=1) for b in blocks])
+    source = source.select([name])
+    progress = tqdm(list(blocks(len(source))), desc="Reading masks", delay=1, leave=False)
+    return np.concatenate([real_tokens(read_tokens(source.cells(rows, rows)[name], name, rows)) for rows in progress])
 
 
 def saved_share(

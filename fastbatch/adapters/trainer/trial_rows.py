@@ -8,7 +8,7 @@ import numpy as np
 
 from fastbatch._core.plans import sample, stream_key
 from fastbatch.models.kinds import IGNORED_LABEL
-from fastbatch.table.table import as_table
+from fastbatch.table.sources import source_of
 
 _FEWEST, _MOST = 4, 16
 # Rows that must be read one by one may each be decoded.
@@ -21,10 +21,9 @@ def trial_rows(dataset: Any, batch_size: int) -> tuple[list[Any], bool]:
     Half are pairs with the rarest labels: class weights show only between labels, and a supervised contrastive
     loss only within one.
     """
-    size = min(len(dataset), _SLOW_POOL if as_table(dataset) is None else _POOL)
-    numbers = sample(len(dataset), size, stream_key("trial")).tolist()
-    read = getattr(dataset, "__getitems__", None)
-    pool = list(read(numbers)) if read else [dataset[number] for number in numbers]
+    source = source_of(dataset)
+    size = min(len(source), _SLOW_POOL if source.names is None else _POOL)
+    pool = list(source.rows(sample(len(source), size, stream_key("trial"))))
     count = min(max(batch_size, _FEWEST), _MOST)
     if batch_size < count:  # More rows than a batch must not need more memory than one.
         pool = sorted(pool, key=length_of)[: max(len(pool) // 2, count)][::-1]

@@ -1,0 +1,119 @@
+"""The sources of rows: columns, and anything else that can be indexed."""
+
+from collections.abc import Callable, Container, Mapping
+from functools import singledispatch
+from typing import Any, TypeVar
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from fastbatch._core.arguments import Int64s
+from fastbatch._core.lists import transpose
+from fastbatch.table import arrow
+from fastbatch.table.columns import Column, Fetched, ragged_column
+from fastbatch.table.ragged import Ragged
+from fastbatch.table.source import Columns, Row, RowSource, no_column, row_length
+
+Data = TypeVar("Data")
+
+
+@singledispatch
+def source_of(data: Any) -> RowSource:
+    if arrow.is_dataset(data) and not arrow.has_transform(data):
+        return ColumnSource(arrow.DatasetColumns(data), len(data))
+    if not hasattr(data, "__len__"):
+        raise TypeError(f"{type(data).__name__} has no len(), so its rows cannot be measured. Use BatchStream.")
+    if hasattr(data, "iloc"):
+        raise TypeError("pandas objects are indexed by label, not by row. Pass dict(frame), or a list.")
+    return IndexedSource(data)
+
+
+def register(kind: type[Data], own_source: Callable[[Data], RowSource]) -> None:
+    """Names a class's source. A subclass that reads its rows in another way has them read that way."""
+    read = vars(kind).get("__getitems__")
+    source_of.register(
+        kind,
+        lambda data: own_source(data) if getattr(type(data), "__getitems__", None) is read else IndexedSource(data),
+    )
+
+
+class ColumnSource:
+    def __init__(self, columns: Mapping[str, Column], size: int) -> None:
+        self.columns, self.names, self._size = columns, list(columns), size
+
+    def __len__(self) -> int:
+        return self._size
+
+    def sizes(self, column: str, indices: Int64s | None = None) -> Int64s:
+        if self._size and column not in self.names:
+            raise no_column(column, self.names, 0)
+        lengths = self.columns[column].lengths(column) if self._size else np.zeros(0, np.int64)
+        if lengths is None:
+            return _measured(lambda row: {column: self.columns[column][row]}, column, self._size, indices)
+        return lengths if indices is None else lengths[indices]
+
+    def cells(self, indices: Int64s, numbers: Int64s) -> Columns:
+        cells: Columns = {}
+        fetched: Fetched = {}
+        for name, column in self.columns.items():
+            chunks = column.chunks
+            cells[name] = (
+                chunks.locate(indices, name, numbers) if chunks else column.cells(indices, name, numbers, fetched)
+            )
+        return cells
+
+    def values(self, indices: Int64s) -> dict[str, list[object]]:
+        fetched: Fetched = {}
+        return {name: column.values(indices, fetched) for name, column in self.columns.items()}
+
+    def rows(self, indices: Int64s) -> list[Row]:
+        return [dict(zip(self.names, row, strict=True)) for row in zip(*self.values(indices).values(), strict=True)]
+
+    def select(self, names: Container[str]) -> RowSource:
+        columns = {name: self.columns[name] for name in self.names if name in names}
+        if self._size and not columns:
+            raise ValueError(
+                f"The model takes none of the columns {self.names}. "
+                "Tokenize the dataset, or pass remove_unused_columns=False."
+            )
+        return ColumnSource(columns, self._size)
+
+
+class IndexedSource:
+    """A list, a dataset with a transform, or a user's own class."""
+
+    names = None
+
+    def __init__(self, data: Any, wanted: Container[str] | None = None) -> None:
+        self._data, self._wanted = data, wanted
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def sizes(self, column: str, indices: Int64s | None = None) -> Int64s:
+        data = ragged_column(self._data) if isinstance(self._data, Ragged) else self._data
+        if isinstance(data, Column):
+            return ColumnSource({column: data}, len(data)).sizes(column, indices)
+        return _measured(lambda row: data[row], column, len(data), indices)
+
+    def cells(self, indices: Int64s, numbers: Int64s) -> Columns:
+        return transpose(self.rows(indices), numbers)
+
+    def rows(self, indices: Int64s) -> list[Row]:
+        read = getattr(self._data, "__getitems__", None)
+        return pruned(read(indices.tolist()) if read else [self._data[row] for row in indices.tolist()], self._wanted)
+
+    def select(self, names: Container[str]) -> RowSource:
+        return IndexedSource(self._data, names)
+
+
+def pruned(rows: list[Row], wanted: Container[str] | None) -> list[Row]:
+    if wanted is None:
+        return rows
+    return [{k: v for k, v in row.items() if k in wanted} if isinstance(row, Mapping) else row for row in rows]
+
+
+def _measured(read: Callable[[int], Row], column: str, size: int, indices: Int64s | None) -> Int64s:
+    numbers = range(size) if indices is None else indices.tolist()
+    progress = tqdm(numbers, desc="Measuring rows", unit=" rows", delay=1, leave=False)
+    return np.fromiter((row_length(read(row), column, row) for row in progress), np.int64, len(numbers))
