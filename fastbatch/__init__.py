@@ -6,8 +6,7 @@ from fastbatch.pickles import find_moved_modules
 
 # Each name loads on first use, so that importing fastbatch loads neither torch nor transformers.
 _NAMES = {
-    "collators.language": "CausalLMCollator MaskedLMCollator",
-    "collators.padding": "Collator",
+    "collators.kinds": "CausalLMCollator Collator MaskedLMCollator",
     "mixing.mixture": "Mixture",
     "streams.mixture_stream": "MixtureStream",
     "store.precompute": "precompute",

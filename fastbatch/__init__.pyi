@@ -1,7 +1,7 @@
 from fastbatch.adapters.trainer.attach import attach as attach
-from fastbatch.collators.language import CausalLMCollator as CausalLMCollator
-from fastbatch.collators.language import MaskedLMCollator as MaskedLMCollator
-from fastbatch.collators.padding import Collator as Collator
+from fastbatch.collators.kinds import CausalLMCollator as CausalLMCollator
+from fastbatch.collators.kinds import Collator as Collator
+from fastbatch.collators.kinds import MaskedLMCollator as MaskedLMCollator
 from fastbatch.mixing.mixture import Mixture as Mixture
 from fastbatch.models.packing import PackingCollator as PackingCollator
 from fastbatch.models.unpad import unpad as unpad

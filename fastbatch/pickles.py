@@ -8,6 +8,8 @@ from types import ModuleType
 
 _MOVED = {
     "_core.native": "_core.packs",
+    "collators.language": "collators.kinds",
+    "collators.padding": "collators.kinds",
     "data": "table",
     "data.arrow": "table.arrow",
     "data.column_files": "store.column_files",

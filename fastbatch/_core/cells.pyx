@@ -66,13 +66,18 @@ cdef class Cells:
                 return i
         return -1
 
-    def first_mismatch(self, Cells other not None):
-        """The first line whose length is not that of the other's, or -1."""
-        cdef Py_ssize_t i, shared = min(self.count, other.count)
-        for i in range(shared):
-            if self.spans[i].length != other.spans[i].length:
-                return i
-        return -1 if self.count == other.count else 0
+    def check_aligned(self, Cells inputs not None):
+        """Raises unless each line is as long as that of the inputs."""
+        cdef Py_ssize_t line = 0
+        if not self.scalar and self.count == inputs.count and self.shape == inputs.shape:
+            while line < self.count and self.spans[line].length == inputs.spans[line].length:
+                line += 1
+            if line == self.count:
+                return
+        raise ValueError(
+            f"{self.place(line)} is not as long as {inputs.name!r} there ({inputs.spans[line].length:,}). "
+            "Give it one value for each token."
+        )
 
     def flat(self, dtype=INT64):
         """All values end to end, in a new array."""

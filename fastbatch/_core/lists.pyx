@@ -40,6 +40,8 @@ cdef extern from *:
     void prefetch_items(PyObject *row) noexcept
     bint read_small_int(PyObject *item, int64_t *out) noexcept
 
+cdef int64_t MAX_LINES = 1 << 27
+
 ctypedef union number:
     int64_t integer
     double real
@@ -238,8 +240,37 @@ def read_sequences(values, name, rows=None, tuple shape=None):
     return cells
 
 
-def read_integers(values):
-    """A list's ints as an array, or None if it holds anything but ints of up to 30 bits."""
+cpdef Cells read_numbers(values, name, rows, int rank):
+    """Cells of values that each have `rank` axes. Short axes other than the last are padded with empty lines."""
+    if rank < 2:
+        return read_sequences(values, name, rows) if rank else read_scalars(values, name, rows)
+    shape = (len(values),)
+    for _ in range(rank - 1):
+        for i, value in enumerate(values):
+            if not (is_list(value) or getattr(value, "ndim", 0) > 0):
+                where = place(name, rows, i * shape[0] // len(values))
+                raise ValueError(f"{where}: found {repr(value)[:40]} where a list belongs. Nest every row {rank} deep.")
+        sizes = list(map(len, values))
+        longest = max(sizes, default=0)
+        if len(values) * longest > MAX_LINES:
+            where = place(name, rows, sizes.index(longest) * shape[0] // len(values))
+            raise MemoryError(f"{where} has {longest:,} lists, too many to pad to. Cut it.")
+        shape = (*shape, longest)
+        values = [inner for value in values for inner in (*value, *[()] * (longest - len(value)))]
+    return read_sequences(values, name, rows, shape)
+
+
+def read_tokens(values, name, rows):
+    """Cells of a column that must hold sequences of integers."""
+    cdef Cells cells = values if type(values) is Cells else read_numbers(values, name, rows, max(rank_of(values), 1))
+    if cells.scalar:
+        raise ValueError(f"{cells.place(0)}: found one number where a list of tokens belongs. Give each row a list.")
+    if cells.floating and cells.longest:
+        raise ValueError(f"{cells.place(cells.first_float())}: found a float among token ids. Pass integers.")
+    return cells
+
+
+cdef Borrowed small_integers(values):
     if not is_list(values):
         return None
     cdef Py_ssize_t i, count = PySequence_Fast_GET_SIZE(values)
@@ -249,18 +280,23 @@ def read_integers(values):
     for i in range(count):
         if not read_small_int(PySequence_Fast_ITEMS(values)[i], int64s(out) + i):
             return None
-    return out.array
+    return out
+
+
+def read_integers(values):
+    """A list's ints as an array, or None if it holds anything but ints of up to 30 bits."""
+    cdef Borrowed held = small_integers(values)
+    return None if held is None else held.array
 
 
 def as_indices(indices, int64_t size):
     """Row numbers as a new int64 array, checked against a dataset of `size` rows."""
-    array = read_integers(indices)
-    if array is None:
+    cdef Borrowed held = small_integers(indices)
+    if held is None:
         array = as_array(indices if is_array(indices) else list(indices))
         if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
             raise IndexError(f"row numbers must be a flat list of 64-bit integers, not {describe(indices)}.")
-        array = array.astype(INT64)
-    cdef Borrowed held = borrow(array)
+        held = borrow(array.astype(INT64))
     cdef Py_ssize_t i
     for i in range(held.span.length):
         if not 0 <= int64s(held)[i] < size:
@@ -268,4 +304,4 @@ def as_indices(indices, int64_t size):
                 f"row {int64s(held)[i]} is out of range: there are {size:,} rows. "
                 "Build the sampler from this dataset's lengths."
             )
-    return array
+    return held.array

@@ -12,7 +12,7 @@ import transformers
 
 from fastbatch.adapters.trainer.attach import attach
 from fastbatch.cli.tokenizing import named_tokenizer, untruncated_lengths, word_tokenizer
-from fastbatch.collators.padding import Collator
+from fastbatch.collators.kinds import Collator
 from fastbatch.models.backbone import BackbonePatch
 from fastbatch.models.patch import patches_in
 from fastbatch.table.table import Table

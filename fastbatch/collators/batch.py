@@ -1,18 +1,20 @@
 """What a collator returns, and how arrays get into it."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from fastbatch._core.arguments import Int64s
+from fastbatch._core.arguments import Array, DType, Int64s
 from fastbatch._core.buffers import BFLOAT16
 from fastbatch._core.cells import Cells
-from fastbatch._core.fill import fill, fill_block
+from fastbatch._core.fill import VALUES, fill, fill_block
+from fastbatch.collators.settings import no_pad_token
 
 # (name, cells, width, pad value, content, whether to pad on the left), for the int64 block.
-Field = tuple[str, Cells, int, Any, int, bool]
+Field = tuple[str, Cells, int, int, int, bool]
 
 INT64, FLOAT32, BOOL = np.dtype(np.int64), np.dtype(np.float32), np.dtype(np.bool_)
 
@@ -20,7 +22,7 @@ INT64, FLOAT32, BOOL = np.dtype(np.int64), np.dtype(np.float32), np.dtype(np.boo
 class Batch(dict[str, Any]):
     """A dict of tensors that can be moved like one."""
 
-    def to(self, device: Any, *, non_blocking: bool = False) -> "Batch":
+    def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "Batch":
         """Moves every tensor to the device, and returns this batch."""
         for name, value in self.items():
             if isinstance(value, Batch):
@@ -30,41 +32,68 @@ class Batch(dict[str, Any]):
         return self
 
 
-def write_fields(
-    batch: Batch, fields: list[Field], as_torch: bool, slots: Int64s | None = None, first_position: int = 0
-) -> None:
-    """Adds the fields as views of one allocation, which a worker sends as one piece of shared memory."""
-    block, places = fill_block(fields, slots, first_position)
-    if block.ndim > 1:  # One call makes all the views, which halves their cost.
-        for i, field in enumerate(torch.from_numpy(block).unbind() if as_torch else block):
-            batch[places[i]] = field
-    elif as_torch:
-        view = torch.from_numpy(block).as_strided
-        for name, shape, strides, start in places:
-            batch[name] = view(shape, strides, start)
-    else:
-        for name, shape, _, start in places:
-            batch[name] = block[start : start + int(np.prod(shape))].reshape(shape)
+class Draft:
+    """A batch that is measured but not yet allocated. `rows` has the rows' numbers, for errors."""
+
+    # The cells of `input_ids` and the width that they get, once they are measured.
+    inputs: Cells | None = None
+    width = 0
+    # Where rows are packed: each one's slot in the lines of `width`, and the position of its first token.
+    slots: Int64s | None = None
+    first_position = 0
+    # Each adds to the finished batch or changes it.
+    afterwards: tuple[Callable[[Batch], None], ...] = ()
+
+    def __init__(self, rows: Int64s | None, left: bool = False) -> None:
+        self.rows, self.left = rows, left
+        self.fields: list[Field] = []
+        # What has no place among the int64 fields. Each is called with whether to make a tensor.
+        self.apart: dict[str, Callable[[bool], object]] = {}
+
+    def add(self, name: str, cells: Cells, width: int, pad: float | None, keeps_bools: bool = False) -> None:
+        if cells.scalar:
+            pad, width = 0, 1
+        if pad is None:
+            raise no_pad_token(name)
+        if (cells.floating and (cells.longest or self.slots is None)) or (keeps_bools and cells.dtype == BOOL):
+            shape = cells.shape if cells.scalar else (*cells.shape, width) if self.slots is None else (-1, width)
+            self.apart[name] = partial(filled, cells, shape, width, pad, self.left, self.slots)
+        elif pad != pad // 1 and not cells.floating:
+            raise ValueError(f"column {name!r} holds integers, so its pad value cannot be {pad}. Make it floats.")
+        else:
+            self.fields.append((name, cells, width, int(pad), VALUES, self.left))
+
+    def filled(self, as_torch: bool) -> Batch:
+        """The fields are views of one allocation, which a worker sends as one piece of shared memory."""
+        batch = Batch()
+        for name in self.apart:
+            batch[name] = self.apart[name](as_torch)
+        block, places = fill_block(self.fields, self.slots, self.first_position)
+        if block.ndim > 1:  # One call makes all the views, which halves their cost.
+            for i, field in enumerate(torch.from_numpy(block).unbind() if as_torch else block):
+                batch[places[i]] = field
+        elif as_torch:
+            view = torch.from_numpy(block).as_strided
+            for name, shape, strides, start in places:
+                batch[name] = view(shape, strides, start)
+        else:
+            for name, shape, _, start in places:
+                batch[name] = block[start : start + int(np.prod(shape))].reshape(shape)
+        for finish in self.afterwards:
+            finish(batch)
+        return batch
 
 
 def filled(
-    cells: Cells,
-    shape: tuple[int, ...],
-    width: int,
-    pad: float,
-    dtype: np.dtype[Any],
-    left: bool,
-    as_torch: bool,
-    slots: Int64s | None = None,
-) -> Any:
+    cells: Cells, shape: tuple[int, ...], width: int, pad: float, left: bool, slots: Int64s | None, as_torch: bool
+) -> object:
     """The cells, padded, in an allocation of their own. Doubles become float32."""
-    dtype = FLOAT32 if dtype == np.float64 else dtype
-    padded = slots is not None or cells.shortest < width
-    bits = _bits(pad, dtype, cells.name) if padded and pad else 0
+    dtype = FLOAT32 if cells.dtype == np.float64 else cells.dtype
+    bits = _bits(pad, dtype, cells.name) if pad and (slots is not None or cells.shortest < width) else 0
     return wrapped(fill(cells, width, bits, dtype, left, slots).reshape(shape), as_torch, cells.name)
 
 
-def wrapped(array: NDArray[Any], as_torch: bool, name: str = "") -> Any:
+def wrapped(array: Array, as_torch: bool, name: str = "") -> Array | torch.Tensor:
     if array.dtype != BFLOAT16:
         return torch.from_numpy(array) if as_torch else array
     if not as_torch:
@@ -72,7 +101,7 @@ def wrapped(array: NDArray[Any], as_torch: bool, name: str = "") -> Any:
     return torch.from_numpy(array.view(np.uint16)).view(torch.bfloat16)
 
 
-def _bits(pad: float, dtype: np.dtype[Any], name: str) -> int:
+def _bits(pad: float, dtype: DType, name: str) -> int:
     if dtype == BFLOAT16:
         return int(torch.tensor(pad, dtype=torch.bfloat16).view(torch.int16))
     with np.errstate(all="ignore"):

@@ -2,12 +2,12 @@
 
 import re
 import unicodedata
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastbatch._core.fill import CONTINUES_WORD, OPEN_ENDED
+from fastbatch.collators.settings import Tokenizer
 
 _INSIDE_MARK = "##"  # WordPiece
 _BYTE_SPACE = "Ġ"  # byte-level BPE
@@ -30,7 +30,7 @@ def _is_letter_byte(character: str) -> bool:
     return ord(character) not in _BYTE_CONTROLS and ord(character) not in _UNSPACED_BYTES
 
 
-def word_traits(tokenizer: Any, size: int) -> NDArray[np.uint8]:
+def word_traits(tokenizer: Tokenizer, size: int) -> NDArray[np.uint8]:
     """For each id: whether it can continue a word, and whether a word can go on after it."""
     vocabulary = {token: i for token, i in tokenizer.get_vocab().items() if token and i < size}
     counts = {

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from fastbatch.collators.settings import IGNORED_LABEL
 from fastbatch.models import labels as labelling
 from fastbatch.models.call import is_plain
 from fastbatch.models.directions import Directions, directed
 from fastbatch.models.kinds import (
-    IGNORED_LABEL,
     backbones_of,
     has_head,
     is_stock_head,

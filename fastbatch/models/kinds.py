@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch import nn
 
-IGNORED_LABEL = -100
-
 
 def without_wrappers(model: Any) -> Any:
     """The model inside data parallelism and torch.compile."""

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from fastbatch.models.kinds import IGNORED_LABEL
+from fastbatch.collators.settings import IGNORED_LABEL
 from fastbatch.models.layout import HostMask, Layout, chosen, spread
 from fastbatch.models.outputs import mapped, with_fields
 from fastbatch.models.state import State

@@ -1,17 +1,26 @@
 """What keeps packed rows apart in each family of models."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
-from fastbatch.collators.batch import Batch
-from fastbatch.collators.language import MaskedLMCollator
+from fastbatch._core.arguments import optional_number
+from fastbatch._core.buffers import MAX_LENGTH
+from fastbatch._core.packs import MAX_CAPACITY
+from fastbatch.collators.batch import Batch, wrapped
+from fastbatch.collators.kinds import Collator, MaskedLMCollator, Parts, parts_of
 from fastbatch.collators.packing import Head, Layout, Packer
+from fastbatch.collators.settings import Tokenizer
+from fastbatch.models import upstream
 from fastbatch.models.kinds import has_head, shifts_labels, unwrapped
 from fastbatch.models.verify import verify_packing
+from fastbatch.table.rows import columns_of
+from fastbatch.table.source import Row
 
 # These build their own masks from positions that restart, given no mask and no cache. Tests run each.
 DECODERS = frozenset(
@@ -19,6 +28,7 @@ DECODERS = frozenset(
 )
 _ROBERTAS = frozenset({"roberta", "xlm-roberta", "camembert"})
 ENCODERS = _ROBERTAS | {"bert", "electra", "modernbert"}
+_OPTIONS = "pad_token_id", "pad_values", "pad_to_multiple_of", "label_pad_token_id", "return_tensors"
 _MAX_MASK_ENTRIES = 1 << 31
 _ALTERNATIVE = "Use fb.Collator with fb.BatchSampler, which removes most padding and needs no isolation"
 
@@ -35,7 +45,7 @@ class _Masks:
     additive: bool
     window: int | None
 
-    def of(self, layout: Layout) -> Any:
+    def of(self, layout: Layout, as_torch: bool) -> object:
         if layout.packs * layout.width**2 > _MAX_MASK_ENTRIES:
             raise MemoryError(
                 f"This model needs a mask of {layout.packs:,} x {layout.width:,} x {layout.width:,} entries. "
@@ -45,21 +55,21 @@ class _Masks:
         owner = torch.from_numpy(np.repeat(np.arange(len(segments)), segments)).view(layout.packs, layout.width)
         allowed = owner[:, :, None] == owner[:, None, :]
         if not self.additive:
-            return allowed.to(torch.int8)
+            return allowed.to(torch.int8) if as_torch else allowed.to(torch.int8).numpy()
         if self.window is None:
-            return self._scores(allowed)
+            return self._scores(allowed, as_torch)
         places = torch.arange(layout.width)
         near = (places[:, None] - places).abs() <= self.window
-        return Batch(full_attention=self._scores(allowed), sliding_attention=self._scores(allowed & near))
+        full, sliding = (self._scores(seen, as_torch) for seen in (allowed, allowed & near))
+        return Batch(full_attention=full, sliding_attention=sliding)
 
-    def _scores(self, allowed: torch.Tensor) -> torch.Tensor:
+    def _scores(self, allowed: torch.Tensor, as_torch: bool) -> object:
         # A bool mask would be added to the scores by eager attention, and leak.
-        return torch.full(allowed.shape, torch.finfo(self.dtype).min, dtype=self.dtype).masked_fill_(allowed, 0)[
-            :, None
-        ]
+        scores = torch.full(allowed.shape, torch.finfo(self.dtype).min, dtype=self.dtype).masked_fill_(allowed, 0)
+        return scores[:, None] if as_torch else scores[:, None].numpy()
 
 
-class PackingCollator(Packer):
+class PackingCollator:
     """Lays rows end to end: in lines of `capacity` tokens, or in one line without padding.
 
     Positions restart at each row, and a causal model's labels never cross from one row to the next.
@@ -71,26 +81,47 @@ class PackingCollator(Packer):
 
     def __init__(
         self,
-        tokenizer: Any = None,
+        tokenizer: Tokenizer | None = None,
         *,
-        model: Any = None,
+        model: nn.Module | None = None,
         capacity: int | None = None,
         masking: MaskedLMCollator | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(tokenizer, Head(), capacity, masking, **options)
+        if masking is not None and not isinstance(masking, MaskedLMCollator):
+            raise TypeError(f"masking must be a fastbatch.MaskedLMCollator, not {type(masking).__name__}.")
+        if unknown := options.keys() - _OPTIONS:
+            raise TypeError(f"PackingCollator has no option {min(unknown)!r}. It takes {list(_OPTIONS)}.")
+        self.tokenizer, self.capacity = tokenizer, optional_number("capacity", capacity, most=MAX_CAPACITY)
+        if options.get("pad_token_id") is None and getattr(tokenizer, "pad_token_id", None) is None:
+            options["pad_token_id"] = 0  # Padding is never attended to, so any id does.
+        self._join(Collator(tokenizer, label_padding="inputs", **options), masking, Head())
+        if self.capacity and self._packer.padder.settings.cost.width(self.capacity) > self.capacity:
+            multiple = options["pad_to_multiple_of"]
+            raise ValueError(f"capacity={capacity} is no multiple of pad_to_multiple_of={multiple}. Change one.")
         self._masks: _Masks | None = None
         self._needs_bounds, self._needs_types = True, False
         self._widest_line: int | None = None
         if model is not None:
             self._adapt(model)
 
-    def _fit_to(self, model: Any) -> None:
-        """Adapts to a trainer's model. One of an unknown family has to show that it does not leak."""
-        try:
-            self._adapt(model)
-        except _UnknownFamily:
-            verify_packing(model, self)
+    def _join(self, padding: Collator, masking: MaskedLMCollator | None, head: Head) -> None:
+        padder = parts_of(padding).padder
+        assert padder is not None
+        self._packer = Packer(padder, parts_of(masking).masker, head)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_packer" not in state:  # Pickled by the first release.
+            self._join(state.pop("_padder"), state.pop("_masking"), state.pop("_head"))
+        vars(self).update(state)
+
+    def __call__(self, rows: Sequence[Row]) -> Batch:
+        columns, numbers = columns_of(rows)
+        if not columns:
+            return Batch()
+        batch, layout = self._packer.pack(columns, numbers, self.capacity)
+        self._isolate(batch, layout, self._packer.padder.settings.as_torch)
+        return batch
 
     def _adapt(self, model: Any) -> None:
         prompted = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
@@ -102,7 +133,7 @@ class PackingCollator(Packer):
                 f"fastbatch does not know how to keep packed rows apart in {name}. {_ALTERNATIVE}; "
                 "or leave out model= and check yours with fb.verify_packing."
             )
-        attention = str(config._attn_implementation)
+        attention = upstream.attention_name(config)
         flash, version_5 = "flash" in attention, int(sys.modules["transformers"].__version__.split(".")[0]) >= 5
         per_token = has_head(model, "ForMaskedLM", "ForTokenClassification") or model.base_model is model
         causal = shifts_labels(model)
@@ -120,11 +151,11 @@ class PackingCollator(Packer):
                 raise ValueError(f"Packed rows cannot be kept apart in {name}: {reason}. {_ALTERNATIVE}.")
         if flash and self.capacity is not None:
             raise ValueError("Flash attention takes one flat line. Give capacity to PackingSampler only.")
-        if causal and self._masking is not None:
+        if causal and self._packer.masker is not None:
             raise ValueError(f"{name} predicts the next token, not masked ones. Leave out masking=.")
 
         first_position = config.pad_token_id + 1 if family in _ROBERTAS else 0
-        self._head = Head(first_position, shifts_labels=causal, takes_row_labels=model.base_model is model)
+        self._packer.head = Head(first_position, shifts_labels=causal, takes_row_labels=model.base_model is model)
         self._needs_bounds = family in DECODERS and self.capacity is None
         # In transformers 4, these would slice a buffer that is only as wide as their longest row.
         self._needs_types = not version_5 and family in ENCODERS
@@ -132,20 +163,32 @@ class PackingCollator(Packer):
         window = config.local_attention // 2 if family == "modernbert" else None
         self._masks = _Masks(model.dtype, version_5, window) if family in ENCODERS else None
 
-    def _isolate(self, batch: Batch, layout: Layout) -> None:
+    def _isolate(self, batch: Batch, layout: Layout, as_torch: bool) -> None:
         if self._widest_line is not None and layout.width > self._widest_line:
             raise ValueError(f"This model takes lines of at most {self._widest_line:,} tokens. Pass that as capacity.")
         if self._needs_types and "token_type_ids" not in batch:
             batch["token_type_ids"] = batch["input_ids"] * 0
         if self._masks is not None:
-            masks = self._masks.of(layout)
-            if not self._padder._as_torch:
-                masks = (
-                    {name: mask.numpy() for name, mask in masks.items()} if isinstance(masks, dict) else masks.numpy()
-                )
-            batch["attention_mask"] = masks
+            batch["attention_mask"] = self._masks.of(layout, as_torch)
             return
-        if self._needs_bounds:
-            super()._isolate(batch, layout)
+        if self._needs_bounds:  # What flash attention takes.
+            if layout.packs * layout.width > MAX_LENGTH:
+                raise ValueError(f"cu_seq_lens holds at most {MAX_LENGTH:,} tokens. Use smaller batches.")
+            segments = layout.segments()
+            bounds = np.zeros(len(segments) + 1, np.int32)
+            bounds[1:] = np.add.accumulate(segments)
+            batch["cu_seq_lens_q"] = batch["cu_seq_lens_k"] = wrapped(bounds, as_torch)
+            batch["max_length_q"] = batch["max_length_k"] = max(segments.tolist(), default=0)
         # With a cache, a decoder takes restarting positions for one long row.
         batch["use_cache"] = False
+
+
+parts_of.register(PackingCollator, lambda own: Parts(own._packer.padder, own._packer.masker, own._packer))
+
+
+def fit(collator: PackingCollator, model: nn.Module) -> None:
+    """Adapts it to a trainer's model. One of an unknown family has to show that it does not leak."""
+    try:
+        collator._adapt(model)
+    except _UnknownFamily:
+        verify_packing(model, collator)

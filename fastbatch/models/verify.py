@@ -1,6 +1,5 @@
 """Checking, on the user's own model, that packed rows do not see each other."""
 
-import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 
 from fastbatch.collators.batch import Batch
-from fastbatch.collators.packing import Packer
+from fastbatch.collators.kinds import parts_of
 from fastbatch.models.kinds import unwrapped
 
 # The last is longer than the common attention windows' halves.
@@ -23,9 +22,12 @@ def verify_packing(model: Any, collator: Callable[[list[dict[str, Any]]], Any]) 
 
     It runs a few short, made-up rows, and leaves the model and its gradients as they were.
     """
-    if isinstance(collator, Packer):
-        collator = copy.copy(collator)
-        collator._masking = None
+    if (packer := parts_of(collator).packer) is not None and packer.masker is not None:
+        masker, packer.masker = packer.masker, None
+        try:
+            return verify_packing(model, collator)
+        finally:
+            packer.masker = masker
     config = getattr(unwrapped(model), "config", None)
     limit = (getattr(config, "max_position_embeddings", None) or 512) - 2
     limit = min(limit, (getattr(collator, "capacity", None) or 2 * limit) // 2)

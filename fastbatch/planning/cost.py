@@ -1,6 +1,7 @@
 """What a batch costs, in tokens computed."""
 
 from dataclasses import dataclass
+from functools import singledispatch
 from typing import Protocol
 
 import numpy as np
@@ -32,7 +33,12 @@ class Padded:
     fixed: int = 0
 
     def width(self, longest: int) -> int:
-        return round_up(max(longest, self.fixed), self.multiple or 1)
+        width = longest if longest > self.fixed else self.fixed
+        return width + -width % self.multiple if self.multiple else width
+
+    @property
+    def unfixed(self) -> "Padded":
+        return Padded(self.multiple) if self.fixed else self
 
     def widths(self, sizes: Int32s) -> Int32s:
         if self.width(1) == 1:
@@ -67,3 +73,13 @@ class Summed:
 
     def of_batches(self, sizes: Int32s, offsets: Int64s) -> Array:
         return np.add.reduceat(self.of_rows(sizes), offsets[:-1], dtype=np.int64)
+
+
+@singledispatch
+def padding_of(collator: object) -> Padded:
+    """What a collator's batches cost, so that planners round as it does. Hugging Face's tell by these names."""
+    limit = getattr(collator, "max_length", None) or getattr(
+        getattr(collator, "tokenizer", None), "model_max_length", 1
+    )
+    fixed = min(int(limit), MAX_LENGTH) if getattr(collator, "padding", None) == "max_length" else 0
+    return Padded(getattr(collator, "pad_to_multiple_of", None), fixed)

@@ -11,6 +11,7 @@ from fastbatch._core.arguments import rank_among, round_up, whole_number
 from fastbatch._core.passes import SharedEpoch
 from fastbatch._core.plans import stream_key
 from fastbatch.planning.batches import BatchSpec
+from fastbatch.planning.cost import padding_of
 from fastbatch.planning.cursor import State
 from fastbatch.streams.mixture_stream import MixtureStream
 from fastbatch.streams.share import read_share
@@ -46,8 +47,7 @@ class BatchStream(IterableDataset[Any]):
             )
         self._source, self._collator, self._column = iterable, collator, column
         self._rank, self._world_size = rank_among(rank, world_size)
-        multiple = getattr(collator, "pad_to_multiple_of", None)
-        self._spec = BatchSpec(batch_size, max_tokens, pad_to_multiple_of=multiple, seed=seed)
+        self._spec = BatchSpec(batch_size, max_tokens, pad_to_multiple_of=padding_of(collator).multiple, seed=seed)
         self._buffer_size = whole_number("buffer_size, which must hold a batch,", buffer_size, batch_size or 1)
         self._epoch = SharedEpoch()
         self._used = False

@@ -14,10 +14,11 @@ class Rows(UserList[Row]):
     """Our collators read its buffers. To any other code it is a list of rows, made when first looked at."""
 
     def __init__(self, source: RowSource, indices: Int64s) -> None:
-        self.source, self.indices = source, indices
+        self.source, self.indices, self.unread = source, indices, True
 
     @cached_property
     def data(self) -> list[Row]:  # type: ignore[override]
+        self.unread = False
         return self.source.rows(self.indices)
 
     # tokenizer.pad insists on isinstance(rows, list). A real subclass would look empty to C code.
@@ -26,7 +27,7 @@ class Rows(UserList[Row]):
         return list
 
     def __len__(self) -> int:
-        return len(self.data if "data" in self.__dict__ else self.indices)
+        return len(self.indices if self.unread else self.data)
 
     def __copy__(self) -> list[Row]:  # type: ignore[override]
         return list(self.data)
@@ -44,6 +45,6 @@ def rows_at(source: RowSource, indices: Iterable[int]) -> Sequence[Row]:
 def columns_of(rows: Iterable[Row]) -> tuple[Columns, Int64s | None]:
     """A new dict of a batch's columns, and the rows' numbers in their dataset if those are known."""
     # Once made, the row dicts may have been changed by a collator that wraps ours.
-    if type(rows) is Rows and "data" not in rows.__dict__:
+    if type(rows) is Rows and rows.unread:
         return rows.source.cells(rows.indices, rows.indices), rows.indices
     return transpose(rows), None

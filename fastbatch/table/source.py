@@ -14,6 +14,12 @@ Row = Any
 Columns = dict[str, Cells | list[Any]]
 
 
+class Collate(Protocol):
+    """Any collator, ours or another library's."""
+
+    def __call__(self, rows: list[Row], /) -> Any: ...
+
+
 class RowSource(Protocol):
     """Methods trust the indices that they are given. `source_of` finds a dataset's source."""
 

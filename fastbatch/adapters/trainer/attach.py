@@ -14,7 +14,7 @@ from fastbatch.adapters.trainer.models import LossItems
 from fastbatch.adapters.trainer.steps import WeightedSteps
 from fastbatch.adapters.trainer.telling import tell
 from fastbatch.adapters.trainer.unpadding import Unpadding, has_own_batches
-from fastbatch.models.packing import PackingCollator
+from fastbatch.models.packing import PackingCollator, fit
 from fastbatch.samplers.base import PlannedSampler, planner_of
 from fastbatch.streams.batch_stream import BatchStream
 from fastbatch.table.source import NoLengths
@@ -140,7 +140,7 @@ class _Training:
         )
         if made_for != self._made_for:
             if isinstance(trainer.data_collator, PackingCollator):
-                trainer.data_collator._fit_to(trainer.model)
+                fit(trainer.data_collator, trainer.model)
             self.epochs.loader = self._stream_loader(dataset) if is_stream(dataset) else self._planned_loader(dataset)
             self._made_for, self._dataset = made_for, dataset  # Held, so that its id is not used again.
         return self.epochs.loader

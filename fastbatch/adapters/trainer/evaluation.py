@@ -13,8 +13,7 @@ from fastbatch._core.arguments import Int64s
 from fastbatch._core.plans import stream_key
 from fastbatch.adapters.trainer.loading import Draw, TrainerCollator, draw_loader, is_stream
 from fastbatch.adapters.trainer.models import LossItems, overridden, rows_in
-from fastbatch.collators.packing import Packer
-from fastbatch.collators.padding import Collator
+from fastbatch.collators.kinds import parts_of
 from fastbatch.planning.batches import BatchSpec
 from fastbatch.planning.plan import Plan
 from fastbatch.planning.planner import every
@@ -79,12 +78,12 @@ class Evaluation:
 
     def _collate(self) -> Any:
         collator = self._trainer.data_collator
-        return collator._unpacked if isinstance(collator, Packer) else collator
+        return collator if (packer := parts_of(collator).packer) is None else packer.unpacked
 
     def _needs_stock_loader(self, dataset: Any) -> bool:
         """Results can be put back in order only if rows have numbers, and a batch has a line for each."""
         collator = self._trainer.data_collator
-        if is_stream(dataset) or isinstance(collator, (Collator, Packer)) or len(dataset) < 2:
+        if is_stream(dataset) or parts_of(collator).padder or len(dataset) < 2:
             return is_stream(dataset)
         return rows_in(TrainerCollator(self._trainer, collator, rows_are_pruned=False)([dataset[0], dataset[1]])) != 2
 

@@ -9,7 +9,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 from transformers.trainer_utils import seed_worker
 
-from fastbatch.collators.language import MaskedLMCollator
+from fastbatch.collators.kinds import parts_of
+from fastbatch.planning.cost import padding_of
 from fastbatch.table.ragged import row_number
 from fastbatch.table.rows import rows_at
 from fastbatch.table.source import Row, RowSource
@@ -51,8 +52,8 @@ class TrainerCollator:
         self._collate = collate
         self._wanted = used_columns(trainer)
         self._prunes = self._wanted is not None and not rows_are_pruned
-        self._masking = _masking_of(trainer)
-        self.pad_to_multiple_of = getattr(collate, "pad_to_multiple_of", None)
+        self._masking = parts_of(trainer.data_collator).masker
+        self.pad_to_multiple_of = padding_of(collate).multiple
 
     def __call__(self, rows: Any) -> Any:
         wanted = self._wanted
@@ -68,7 +69,7 @@ class TrainerCollator:
     def collate_draw(self, drawn: tuple[int, list[Any]]) -> Any:
         key, parts = drawn
         if self._masking is not None:
-            self._masking._seek(key)
+            self._masking.seek(key)
         return self(parts[0]) if len(parts) == 1 else MicroBatches(map(self, parts))
 
 
@@ -80,12 +81,9 @@ def used_columns(trainer: Any) -> frozenset[str] | None:
     if not trainer.args.remove_unused_columns:
         return None
     trainer._set_signature_columns_if_needed()
-    return frozenset([*trainer._signature_columns, *(["special_tokens_mask"] if _masking_of(trainer) else [])])
-
-
-def _masking_of(trainer: Any) -> MaskedLMCollator | None:
-    masking = getattr(trainer.data_collator, "_masking", trainer.data_collator)
-    return masking if isinstance(masking, MaskedLMCollator) else None
+    return frozenset(
+        [*trainer._signature_columns, *(["special_tokens_mask"] if parts_of(trainer.data_collator).masker else [])]
+    )
 
 
 def _options(trainer: Any, training: bool) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from fastbatch.adapters.trainer.loading import TrainerCollator
 from fastbatch.adapters.trainer.models import LossItems, overridden
 from fastbatch.adapters.trainer.trial_rows import length_of, trial_rows
+from fastbatch.collators.kinds import parts_of
 from fastbatch.models import upstream
 from fastbatch.models.directions import Directions, directed
 from fastbatch.models.kinds import backbones_of, rounding_of
@@ -54,6 +55,7 @@ def try_loss(trainer: Any, compute_loss: Callable[..., Any]) -> Findings:
         memory_preserved(model),
         preserved(trainer, [name for name in vars(trainer) if "dataset" in name]),
         preserved(trainer.data_collator),
+        preserved(parts_of(trainer.data_collator).masker),
         overridden(trainer, current_gradient_accumulation_steps=1, log=lambda *_, **__: None),
         overridden(trainer.args, average_tokens_across_devices=False),
         trainer.accelerator.autocast() if needs_autocast else nullcontext(),

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from fastbatch.models.kinds import IGNORED_LABEL, has_head, shifts_labels, unwrapped
+from fastbatch.collators.settings import IGNORED_LABEL
+from fastbatch.models.kinds import has_head, shifts_labels, unwrapped
 
 _ABSENT = object()
 

@@ -11,9 +11,9 @@ from fastbatch._core.arguments import Int64s, whole_number
 from fastbatch._core.plans import stream_key
 from fastbatch.adapters.trainer.loading import Draw
 from fastbatch.adapters.trainer.savings import real_lengths
-from fastbatch.collators.packing import Packer
+from fastbatch.collators.kinds import parts_of
 from fastbatch.planning.batches import USUAL_PIECES, BatchPlanner, BatchSpec
-from fastbatch.planning.cost import Padded
+from fastbatch.planning.cost import Padded, padding_of
 from fastbatch.planning.packs import PackPlanner, PackSpec
 from fastbatch.planning.plan import Plan
 from fastbatch.planning.planner import Planner
@@ -38,13 +38,9 @@ def planner_from_options(trainer: Any, column: str, given: dict[str, Any]) -> Pl
     args, collator = trainer.args, trainer.data_collator
     options = {"drop_last": args.dataloader_drop_last, **with_defaults(trainer, given)}
     lengths = lengths_of(trainer.train_dataset, column)
-    if (
-        isinstance(collator, Packer)
-        and collator.capacity
-        and not {"strategy", "max_tokens", "micro_batches"} & set(given)
-    ):
+    if parts_of(collator).packer and collator.capacity and not {"strategy", "max_tokens", "micro_batches"} & set(given):
         return PackSpec(collator.capacity, **options).planner(lengths, args.world_size)
-    options.setdefault("pad_to_multiple_of", getattr(collator, "pad_to_multiple_of", None))
+    options.setdefault("pad_to_multiple_of", padding_of(collator).multiple)
     if options.get("strategy") == "split":
         accumulated = args.gradient_accumulation_steps
         pieces = options.get("micro_batches", USUAL_PIECES if accumulated == 1 else accumulated)
@@ -73,14 +69,14 @@ def planner_from_sampler(trainer: Any, sampler: PlannedSampler) -> Planner:
 
 def check_agreement(planner: Planner, collator: Any) -> None:
     if isinstance(planner, PackPlanner):
-        if not isinstance(collator, Packer) or collator.capacity not in (None, planner.spec.capacity):
+        if not parts_of(collator).packer or collator.capacity not in (None, planner.spec.capacity):
             raise ValueError(
                 f"The sampler fills packs of capacity {planner.spec.capacity:,}, and the collator does not. "
                 f"Pass data_collator=fb.PackingCollator(tokenizer, model=model, capacity={planner.spec.capacity})."
             )
         return
     planned, budget = getattr(planner.spec, "pad_to_multiple_of", None) or 1, getattr(planner.spec, "max_tokens", None)
-    padded = getattr(collator, "pad_to_multiple_of", None) or 1
+    padded = padding_of(collator).multiple or 1
     if planned != padded and (planned > 1 or budget):
         raise ValueError(
             f"pad_to_multiple_of is {planned} in the sampler and {padded} in the collator. Give both the same."
@@ -90,24 +86,13 @@ def check_agreement(planner: Planner, collator: Any) -> None:
 
 def refuse_fixed_widths(collator: Any, max_tokens: int | None) -> None:
     """For batches that are not planned as packs."""
-    if isinstance(collator, Packer) and collator.capacity:
+    if parts_of(collator).packer and collator.capacity:
         raise ValueError(
             f"The collator pads lines to capacity={collator.capacity:,}, which only PackingSampler fills. For a "
             "stream, a strategy or max_tokens, leave capacity out: each batch is then one line without padding."
         )
-    if max_tokens and pads_to_fixed_width(collator):
+    if max_tokens and padding_of(collator).fixed:
         raise ValueError('The collator has padding="max_length", so batches would exceed max_tokens. Remove that.')
-
-
-def pads_to_fixed_width(collator: Any) -> bool:
-    return bool(getattr(collator, "_fixed_width", 0)) or getattr(collator, "padding", None) == "max_length"
-
-
-def fixed_width(collator: Any) -> int:
-    """The width that the collator pads every batch to, or 0."""
-    if getattr(collator, "padding", None) == "max_length":
-        return int(getattr(collator, "max_length", None) or collator.tokenizer.model_max_length)
-    return int(getattr(collator, "_fixed_width", 0))
 
 
 def counted(plan: Plan) -> str:
@@ -119,7 +104,7 @@ def describe(planner: Planner, sampler: PlannedSampler, collator: Any) -> str:
     """One line: the padding of random batches of the same mean size, and of ours."""
     plan = sampler.plan(0)
     line = counted(plan)
-    if pads_to_fixed_width(collator):
+    if padding_of(collator).fixed:
         return f'{line}; the collator has padding="max_length", so no padding is saved'
     if planner.sizes.ndim == 1 and len(planner.sizes) > 1 and planner.sizes.min() == planner.sizes.max():
         return f"{line}; all rows are equally long. If the tokenizer padded them, turn that off to save padding"
@@ -129,7 +114,7 @@ def describe(planner: Planner, sampler: PlannedSampler, collator: Any) -> str:
     random = BatchSpec(size, strategy="random", seed=spec.seed).planner(np.zeros(len(sizes), np.int32)).plan(0)
     cost = spec.cost if isinstance(spec.cost, Padded) else Padded()
     real, before = type(cost)().of_rows(sizes).sum(), cost.of_batches(sizes[random.indices], random.offsets).sum()
-    computed = real if isinstance(collator, Packer) and collator.capacity is None else planner.computed(plan)
+    computed = real if parts_of(collator).packer and collator.capacity is None else planner.computed(plan)
     waste = [1 - real / total if total else 0 for total in (before, computed)]
     return f"{line}; padding {waste[0]:.1%} with random batches, {waste[1]:.1%} now"
 

@@ -8,7 +8,8 @@ import torch
 from tqdm.auto import tqdm
 
 from fastbatch._core.arguments import Int32s, Int64s, round_up
-from fastbatch.collators.reading import read_tokens, real_tokens
+from fastbatch._core.lists import read_tokens
+from fastbatch.collators.reading import real_tokens
 from fastbatch.models.backbone import BackbonePatch
 from fastbatch.table.columns import blocks
 from fastbatch.table.sources import source_of

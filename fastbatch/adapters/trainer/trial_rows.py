@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastbatch._core.plans import sample, stream_key
-from fastbatch.models.kinds import IGNORED_LABEL
+from fastbatch.collators.settings import IGNORED_LABEL
 from fastbatch.table.sources import source_of
 
 _FEWEST, _MOST = 4, 16

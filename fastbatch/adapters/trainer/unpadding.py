@@ -17,12 +17,13 @@ from fastbatch.adapters.trainer.loss_trial import Findings, try_loss
 from fastbatch.adapters.trainer.models import LossItems
 from fastbatch.adapters.trainer.savings import saved_share
 from fastbatch.adapters.trainer.telling import tell
-from fastbatch.collators.packing import Packer
+from fastbatch.collators.kinds import parts_of
 from fastbatch.models.backbone import BackbonePatch
 from fastbatch.models.kinds import is_sharded, without_wrappers
 from fastbatch.models.patch import patches_in
 from fastbatch.models.unpad import language_heads, method_of, unpad, without_logits
 from fastbatch.planning.batches import BatchSpec
+from fastbatch.planning.cost import padding_of
 from fastbatch.planning.plan import Plan
 
 _COUNTED_BATCHES = 1000
@@ -45,7 +46,7 @@ def has_own_batches(trainer: Any) -> bool:
 
 class Unpadding(TrainerCallback):
     def __init__(self, trainer: Any) -> None:
-        if isinstance(trainer.data_collator, Packer):
+        if parts_of(trainer.data_collator).packer:
             raise ValueError('Packed batches have no padding to take out. Leave out strategy="unpadded", or packing.')
         self._trainer = trainer
         self._draws: planning.TrainingDraws | None = None
@@ -180,7 +181,7 @@ class Unpadding(TrainerCallback):
         if self._draws is None or plan is None:
             return ""
         trainer, planner, collator = self._trainer, self._draws.planner, self._trainer.data_collator
-        least = planning.fixed_width(collator)
+        least = padding_of(collator).fixed
         stored = self._stored_lengths
         batches = [(planner.sizes[rows], max(int(stored[rows].max()), least)) for rows in plan[:_COUNTED_BATCHES]]
         share = saved_share(backbone, trainer.args.device, batches, self._spec.pad_to_multiple_of or 1)

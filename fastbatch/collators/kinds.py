@@ -1,0 +1,129 @@
+"""The padding collators. Each puts a padder together with a way to make labels."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial, singledispatch
+from typing import Any, Literal, NamedTuple
+
+from fastbatch._core.arguments import one_of
+from fastbatch.collators.batch import Batch, Draft
+from fastbatch.collators.labelling import Masker, label_next_tokens
+from fastbatch.collators.packing import Packer
+from fastbatch.collators.padder import Padder
+from fastbatch.collators.settings import Settings, Tokenizer
+from fastbatch.planning.cost import padding_of
+from fastbatch.table.rows import columns_of
+from fastbatch.table.source import Columns, Row
+
+
+class Collator:
+    """Pads rows into a batch, for classification, token labels, seq2seq, multiple choice, images and audio.
+
+    Integers become int64 and Python floats float32; arrays with several axes, images and audio keep
+    their dtype. Text and other objects come through as lists. `label` becomes `labels`, and
+    `label_padding` says how those are padded: "none", "longest" (seq2seq), "inputs" (token labels), or
+    "auto", which pads only sequences of integers. `pad_values` maps column names to pad values.
+    The other arguments mean what they do in Hugging Face's collators.
+
+    >>> Collator(pad_token_id=0)([{"input_ids": [5]}, {"input_ids": [6, 7]}])["input_ids"].tolist()
+    [[5, 0], [6, 7]]
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer | None = None,
+        *,
+        pad_token_id: int | None = None,
+        padding_side: Literal["left", "right"] | None = None,
+        pad_values: Mapping[str, float] | None = None,
+        label_padding: Literal["auto", "none", "longest", "inputs"] = "auto",
+        return_position_ids: bool = False,
+        padding: bool | str = True,
+        max_length: int | None = None,
+        pad_to_multiple_of: int | None = None,
+        label_pad_token_id: int = -100,
+        return_tensors: Literal["pt", "np"] = "pt",
+        model: object = None,
+    ) -> None:
+        # Trainer saves `data_collator.tokenizer` with each checkpoint.
+        self.tokenizer, self._side = tokenizer, one_of("padding_side", padding_side, None, "left", "right")
+        shared = tokenizer, pad_token_id, pad_values, pad_to_multiple_of, label_pad_token_id, return_tensors
+        self._padder = Padder(Settings(*shared, label_padding, return_position_ids, padding, max_length, model))
+        self.pad_to_multiple_of = self._padder.settings.pad_to_multiple_of
+        self._label: Callable[[Columns, Draft], None] | None = None
+
+    def __call__(self, rows: Sequence[Row]) -> Batch:
+        columns, numbers = columns_of(rows)
+        # Users switch a tokenizer's side between training and generation.
+        draft = Draft(numbers, (self._side or getattr(self.tokenizer, "padding_side", None)) == "left")
+        if self._label is not None and columns:
+            self._label(columns, draft)
+        return self._padder.pad(columns, draft)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_padder" in state:
+            return
+        # The first release kept the settings, and a masker's attributes, here.
+        pads = state["_pad_token_id"], state["_pad_values"], self.pad_to_multiple_of, state["_label_pad"]
+        forms = "pt" if state["_as_torch"] else "np", state["_label_padding"], state["_adds_positions"]
+        widths = "max_length" if state["_fixed_width"] else state["_pads"], state["_fixed_label_width"] or None
+        self._padder = Padder(Settings(self.tokenizer, *pads, *forms, *widths, state["_model"]))
+        self._label = partial(label_next_tokens, state["_label_pad"]) if isinstance(self, CausalLMCollator) else None
+        if isinstance(self, MaskedLMCollator):
+            self._label = Masker.__new__(Masker)
+            vars(self._label).update(state)
+
+
+class CausalLMCollator(Collator):
+    """Pads like `Collator`, and adds unshifted `labels` unless the rows have them.
+
+    Only padding is ignored, so an end-of-text token keeps its label when it is also the pad token.
+    """
+
+    def __init__(self, tokenizer: Tokenizer | None = None, **options: Any) -> None:
+        super().__init__(tokenizer, label_padding="inputs", **options)
+        self._label = partial(label_next_tokens, self._padder.settings.label_pad)
+
+
+class MaskedLMCollator(Collator):
+    """Pads like `Collator`, hides `mlm_probability` of the tokens or whole words, and adds their `labels`.
+
+    Of those, `mask_replace_prob` become the mask token and `random_replace_prob` a random one. Masks
+    follow from `seed`, and differ between batches, epochs, workers and ranks. Without a tokenizer,
+    pass `pad_token_id`, `mask_token_id` and `vocab_size`, and mark special tokens in `special_tokens_mask`.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer | None = None,
+        *,
+        mlm_probability: float = 0.15,
+        mask_replace_prob: float = 0.8,
+        random_replace_prob: float = 0.1,
+        whole_word_mask: bool = False,
+        seed: int = 0,
+        mask_token_id: int | None = None,
+        vocab_size: int | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(tokenizer, label_padding="inputs", **options)
+        probabilities = mlm_probability, mask_replace_prob, random_replace_prob
+        self._label = Masker(self._padder.settings, probabilities, whole_word_mask, seed, mask_token_id, vocab_size)
+
+
+class Parts(NamedTuple):
+    """What a collator of ours is made of, for loaders and checks. Another library's has none of them."""
+
+    padder: Padder | None = None
+    masker: Masker | None = None
+    packer: Packer | None = None
+
+
+@singledispatch
+def parts_of(collator: object) -> Parts:
+    return Parts()
+
+
+parts_of.register(Collator, lambda own: Parts(own._padder, own._label if isinstance(own._label, Masker) else None))
+padding_of.register(Collator, lambda own: replace(own._padder.settings.cost, multiple=own.pad_to_multiple_of))
