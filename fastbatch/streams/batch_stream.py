@@ -1,24 +1,23 @@
 """Length grouping for datasets that can only be iterated."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import count, islice
+from functools import partial
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from fastbatch._core.arguments import rank_among, round_up, whole_number
+from fastbatch._core.arguments import rank_among, whole_number
 from fastbatch._core.passes import SharedEpoch
 from fastbatch._core.plans import stream_key
 from fastbatch.planning.batches import BatchSpec
 from fastbatch.planning.cost import padding_of
 from fastbatch.planning.cursor import State
-from fastbatch.streams.mixture_stream import MixtureStream
-from fastbatch.streams.share import read_share
-from fastbatch.streams.sources import at_epoch, check_first_use, is_streaming_dataset, worker_share
-from fastbatch.table.source import row_length
-
-_BLOCK_ROWS = 256
+from fastbatch.streams.groups import Groups
+from fastbatch.streams.mixture_stream import MixtureStream, share_of, sources_of
+from fastbatch.streams.share import BLOCK_ROWS, Share, at_epoch, check_first_use, worker_turn
+from fastbatch.streams.upstream import is_streaming_dataset, split_of
+from fastbatch.table.source import Collate, Row
 
 
 class BatchStream(IterableDataset[Any]):
@@ -30,8 +29,8 @@ class BatchStream(IterableDataset[Any]):
 
     def __init__(
         self,
-        iterable: Iterable[Any],
-        collator: Callable[[list[Any]], Any],
+        iterable: Iterable[Row],
+        collator: Collate,
         batch_size: int | None = None,
         *,
         max_tokens: int | None = None,
@@ -45,84 +44,64 @@ class BatchStream(IterableDataset[Any]):
             raise TypeError(
                 f"collator must be callable, such as fb.Collator(tokenizer), not {type(collator).__name__}."
             )
-        self._source, self._collator, self._column = iterable, collator, column
         self._rank, self._world_size = rank_among(rank, world_size)
+        self._source = iterable if self._world_size == 1 else _split_by_rank(iterable, self._rank, self._world_size)
         self._spec = BatchSpec(batch_size, max_tokens, pad_to_multiple_of=padding_of(collator).multiple, seed=seed)
         self._buffer_size = whole_number("buffer_size, which must hold a batch,", buffer_size, batch_size or 1)
-        self._epoch = SharedEpoch()
-        self._used = False
-        if is_streaming_dataset(iterable):
-            self._source = self._split_by_rank(iterable)
-        elif isinstance(iterable, MixtureStream) and self._world_size > 1:
-            for name, source in iterable._sources.items():
-                if is_streaming_dataset(source) and getattr(source, "_distributed", None):
-                    raise ValueError(
-                        f"source {name!r} is already split by node, and a second split would lose rows. Remove that."
-                    )
+        self._collator, self._column, self._epoch, self._used = collator, column, SharedEpoch(), False
 
     def __setstate__(self, state: State) -> None:
         if "_options" in state:  # Pickled by the first release.
             state["_spec"] = BatchSpec(**state.pop("_options"), seed=state.pop("_seed"))
         vars(self).update(state)
 
-    def _split_by_rank(self, dataset: Any) -> Any:
-        from datasets.distributed import split_dataset_by_node
-
-        done = dataset._distributed
-        if self._world_size == 1 or (done and (done.rank, done.world_size) == (self._rank, self._world_size)):
-            return dataset
-        if done:
-            raise ValueError(
-                f"The dataset is already split for rank {done.rank} of {done.world_size}, and this is rank "
-                f"{self._rank} of {self._world_size}. Remove split_dataset_by_node: a second split would lose rows."
-            )
-        return split_dataset_by_node(dataset, self._rank, self._world_size)
-
     def set_epoch(self, epoch: int) -> None:
         """Chooses the next pass's epoch, also in workers. Without it, each pass moves on by one."""
         self._epoch.set(epoch)
 
     def __iter__(self) -> Iterator[Any]:
-        epoch = self._epoch.begin_pass()
-        worker, workers = worker_share()
+        return (self._collator(rows) for rows in self._groups(self._epoch.begin_pass()))
+
+    def _groups(self, epoch: int) -> Groups:
+        (worker, workers), source, seed = worker_turn(), self._source, self._spec.seed
         # Ranks take turns first, so that their shares differ by one row at most.
-        reader, readers = worker * self._world_size + self._rank, workers * self._world_size
-        return self._batches(self._share(epoch, reader, readers), stream_key(self._spec.seed, epoch, reader))
-
-    def _share(self, epoch: int, reader: int, readers: int) -> Iterator[tuple[int, Any]]:
-        source: Any = self._source
-        check_first_use(source, "The source", self._used)
-        self._used = True
+        turn = worker * self._world_size + self._rank, workers * self._world_size
+        rows, block = partial(self._rows, epoch), min(BLOCK_ROWS, self._buffer_size)
         if isinstance(source, MixtureStream):
-            yield from zip(count(reader, readers), source._share(epoch, reader, readers))
-        elif is_streaming_dataset(source) and source.num_shards > 1:
-            yield from enumerate(at_epoch(source, epoch))  # It gives each worker its own shards.
-        else:
-            if is_streaming_dataset(source):  # It is split by rank already.
-                reader, readers = worker_share()
-            block_rows = min(_BLOCK_ROWS, self._buffer_size)
-            yield from read_share(
-                lambda: iter(at_epoch(source, epoch)), reader, readers, block_rows, self._spec.seed, epoch
-            )
+            share = share_of(source, epoch, turn)
+        elif not is_streaming_dataset(source):
+            share = Share(rows, turn, seed, epoch, block)
+        elif source.num_shards > 1:  # It gives each worker its own shards.
+            share = Share(rows, (0, 1), None, epoch, block)
+        else:  # It is split by rank already.
+            share = Share(rows, (worker, workers), seed, epoch, block)
+        spec = replace(self._spec, seed=stream_key(seed, epoch, turn[0]))
+        return Groups(share, spec, self._buffer_size, self._column)
 
-    def _batches(self, rows: Iterator[tuple[int, Any]], key: int) -> Iterator[Any]:
-        held: list[tuple[Any, int]] = []
-        for turn in count():
-            held += [(row, self._length(row, number)) for number, row in islice(rows, self._buffer_size - len(held))]
-            more = len(held) == self._buffer_size
-            # While more rows come, a random remainder waits for them instead of making a short batch.
-            plan = replace(self._spec, drop_last=more, seed=key).planner([length for _, length in held]).plan(turn)
-            for batch in plan:
-                yield self._collator([held[i][0] for i in batch.tolist()])
-            if not more:
-                return
-            held = [held[i] for i in plan.dropped.tolist()]
+    def _rows(self, epoch: int) -> Iterable[Row]:
+        check_first_use(self._source, "The source", self._used)
+        self._used = True
+        return at_epoch(self._source, epoch)
 
-    def _length(self, row: Any, number: int) -> int:
-        length, limit = row_length(row, self._column, number), self._spec.max_tokens
-        if limit is not None and round_up(length, self._spec.pad_to_multiple_of or 1) > limit:
+
+def layout_of(stream: BatchStream) -> tuple[int, int, int]:
+    """Its rank, its number of ranks, and the size of its buffer."""
+    return stream._rank, stream._world_size, stream._buffer_size
+
+
+def _split_by_rank(source: Iterable[Row], rank: int, world_size: int) -> Iterable[Row]:
+    for name, part in sources_of(source).items() if isinstance(source, MixtureStream) else ():
+        if split_of(part):
             raise ValueError(
-                f"column {self._column!r}, row {number} of the stream has {length:,} tokens, which do not fit "
-                f"max_tokens={limit:,}. Raise max_tokens, or cut or filter such rows."
+                f"source {name!r} is already split by node, and a second split would lose rows. Remove that."
             )
-        return length
+    if (done := split_of(source)) and done != (rank, world_size):
+        raise ValueError(
+            f"The dataset is already split for rank {done[0]} of {done[1]}, and this is rank "
+            f"{rank} of {world_size}. Remove split_dataset_by_node: a second split would lose rows."
+        )
+    if is_streaming_dataset(source) and not done:
+        from datasets.distributed import split_dataset_by_node
+
+        source = split_dataset_by_node(source, rank, world_size)
+    return source

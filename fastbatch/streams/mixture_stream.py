@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import count
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from torch.utils.data import IterableDataset
@@ -11,14 +11,13 @@ from fastbatch._core.arguments import one_of, seed_number
 from fastbatch._core.passes import SharedEpoch
 from fastbatch._core.plans import MAX_MIXTURE, mix, stream_key
 from fastbatch.mixing import shares
-from fastbatch.streams.share import read_share
-from fastbatch.streams.sources import at_epoch, check_first_use, is_single_use, worker_share
+from fastbatch.streams.share import BLOCK_ROWS, Share, at_epoch, check_first_use, is_single_use, worker_turn
+from fastbatch.table.source import Row
 
 _END = object()
-_BLOCK_ROWS = 256
 
 
-class MixtureStream(IterableDataset[Any]):
+class MixtureStream(IterableDataset[Row]):
     """Rows of named iterables, untouched, evenly interleaved in proportion to `weights`.
 
     With `stop="first"` it ends when a source is asked for a row that it does not have, so no row repeats.
@@ -28,7 +27,7 @@ class MixtureStream(IterableDataset[Any]):
 
     def __init__(
         self,
-        sources: Mapping[str, Iterable[Any]],
+        sources: Mapping[str, Iterable[Row]],
         weights: Mapping[str, float],
         *,
         stop: Literal["first", "all", "never"] = "first",
@@ -37,38 +36,29 @@ class MixtureStream(IterableDataset[Any]):
         shares.check_sources(sources)
         self._stop = one_of("stop", stop, "first", "all", "never")
         self._seed = seed_number(seed)
-        self._weights = {
-            name: weight
-            for name, weight in zip(sources, shares.named_weights(weights, list(sources)), strict=True)
-            if weight
-        }
+        named = zip(sources, shares.named_weights(weights, list(sources)), strict=True)
+        self._weights = {name: weight for name, weight in named if weight}
         self._sources = {name: sources[name] for name in self._weights}
         for name, source in self._sources.items():
             if isinstance(source, (str, Mapping)) or not (
-                isinstance(source, Iterable) or hasattr(source, "__getitem__")
+                hasattr(source, "__iter__") or hasattr(source, "__getitem__")
             ):
                 raise ValueError(f"source {name!r} must be an iterable of rows, not {type(source).__name__}.")
             if is_single_use(source) and stop != "first":
                 raise ValueError(f'source {name!r} can be read only once. Pass a list or dataset, or stop="first".')
-        self._epoch = SharedEpoch()
-        self._used = False
+        self._epoch, self._used = SharedEpoch(), False
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the next pass's epoch, also in workers. Without it, each pass moves on by one."""
         self._epoch.set(epoch)
 
-    def __iter__(self) -> Iterator[Any]:
-        return self._share(self._epoch.begin_pass(), *worker_share())
+    def __iter__(self) -> Iterator[Row]:
+        return (row for _, row in share_of(self, self._epoch.begin_pass(), worker_turn()))
 
-    def _share(self, epoch: int, reader: int, readers: int) -> Iterator[Any]:
-        for name, source in self._sources.items():
-            check_first_use(source, f"source {name!r}", self._used)
+    def _mixed(self, epoch: int) -> Iterator[Row]:
+        for name, rows in self._sources.items():
+            check_first_use(rows, f"source {name!r}", self._used)
         self._used = True
-        return (
-            row for _, row in read_share(lambda: self._mixed(epoch), reader, readers, _BLOCK_ROWS, self._seed, epoch)
-        )
-
-    def _mixed(self, epoch: int) -> Iterator[Any]:
         every = {name: _Passes(source, epoch) for name, source in self._sources.items()}
         names = [name for name, source in every.items() if source.coming is not _END]
         if not names:
@@ -92,15 +82,23 @@ class MixtureStream(IterableDataset[Any]):
         period = MAX_MIXTURE - len(names)
         draws = np.cumsum([0, *(max(n, 1) for n in shares.apportion([self._weights[name] for name in names], period))])
         key = stream_key(self._seed, epoch, "turns")
-        for start in count(key % period, _BLOCK_ROWS):
-            positions = np.arange(start, start + _BLOCK_ROWS, dtype=np.int64) % draws[-1]
+        for start in count(key % period, BLOCK_ROWS):
+            positions = np.arange(start, start + BLOCK_ROWS, dtype=np.int64) % draws[-1]
             yield from mix(draws, np.ones(len(names), np.int64), key, positions)[0].tolist()
+
+
+def share_of(stream: MixtureStream, epoch: int, turn: tuple[int, int]) -> Share:
+    return Share(lambda: stream._mixed(epoch), turn, stream._seed, epoch)
+
+
+def sources_of(stream: MixtureStream) -> Mapping[str, Iterable[Row]]:
+    return stream._sources
 
 
 class _Passes:
     """Reads a source one row ahead, to know when it has served its last."""
 
-    def __init__(self, source: Iterable[Any], epoch: int) -> None:
+    def __init__(self, source: Iterable[Row], epoch: int) -> None:
         self._source, self._epoch, self._passes = source, epoch, 0
         self.restart()
 
@@ -112,6 +110,6 @@ class _Passes:
         self.coming = next(self._rows, _END)
         return self.coming is not _END
 
-    def take(self) -> Any:
+    def take(self) -> Row:
         row, self.coming = self.coming, next(self._rows, _END)
         return row

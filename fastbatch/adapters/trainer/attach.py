@@ -16,7 +16,7 @@ from fastbatch.adapters.trainer.telling import tell
 from fastbatch.adapters.trainer.unpadding import Unpadding, has_own_batches
 from fastbatch.models.packing import PackingCollator, fit
 from fastbatch.samplers.base import PlannedSampler, planner_of
-from fastbatch.streams.batch_stream import BatchStream
+from fastbatch.streams.batch_stream import BatchStream, layout_of
 from fastbatch.table.source import NoLengths
 from fastbatch.table.table import lengths_of
 from fastbatch.table.upstream import version_of
@@ -177,10 +177,10 @@ class _Training:
             dataset = BatchStream(
                 dataset, collator, column=self._column, rank=args.process_index, world_size=args.world_size, **options
             )
-        elif (dataset._rank, dataset._world_size) != (args.process_index, args.world_size):
+        elif layout_of(dataset)[:2] != (args.process_index, args.world_size):
             raise ValueError("The BatchStream is not for this trainer's ranks. Pass its rows as train_dataset instead.")
         if args.process_index == 0:
-            tell(f"fastbatch: grouping the stream by length, {dataset._buffer_size:,} rows at a time")
+            tell(f"fastbatch: grouping the stream by length, {layout_of(dataset)[2]:,} rows at a time")
         return stream_loader(trainer, dataset)
 
     def _check_options(self, known: tuple[str, ...]) -> None:

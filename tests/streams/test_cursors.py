@@ -1,0 +1,40 @@
+"""Every cursor, stopped anywhere, goes on in a new one from its state."""
+
+import json
+from itertools import islice
+
+import pytest
+from toys import Stream, named_rows
+
+import fastbatch as fb
+from fastbatch.planning.batches import BatchSpec
+from fastbatch.streams.groups import Groups
+from fastbatch.streams.mixture_stream import share_of
+from fastbatch.streams.share import Share
+
+ROWS = named_rows(41)
+
+
+def share():
+    return Share(lambda: Stream(ROWS, "shuffles"), (1, 2), seed=3, epoch=1, block=4)
+
+
+CURSORS = {
+    "a plan": lambda: iter(fb.BatchSampler(fb.lengths_of(ROWS), 4, rank=1, world_size=2)),
+    "a share": share,
+    "a mixture": lambda: share_of(
+        fb.MixtureStream({"a": ROWS, "b": ROWS[:3]}, {"a": 3, "b": 1}, stop="all"), 0, (0, 3)
+    ),
+    "groups": lambda: Groups(share(), BatchSpec(3), 7, "input_ids"),
+}
+
+
+@pytest.mark.parametrize("make", CURSORS.values(), ids=CURSORS)
+def test_a_state_at_every_place_gives_the_rest(make):
+    whole = list(make())
+    assert len(whole) > 4
+    for place in range(len(whole) + 1):
+        stopped, resumed = make(), make()
+        first = list(islice(stopped, place))
+        resumed.load_state_dict(json.loads(json.dumps(stopped.state_dict())))
+        assert first + list(resumed) == whole

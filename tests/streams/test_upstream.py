@@ -1,0 +1,32 @@
+"""Each private name of torch and `datasets` that streams lean on, so that an upgrade which moves one says so."""
+
+import datasets
+from datasets.distributed import split_dataset_by_node
+from torch.utils.data import DataLoader, get_worker_info
+
+from fastbatch.streams import upstream
+
+
+def streaming():
+    return datasets.Dataset.from_dict({"n": range(40)}).to_iterable_dataset(num_shards=4).shuffle(seed=0, buffer_size=9)
+
+
+def test_datasets_keeps_its_split_in_distributed():
+    assert upstream.split_of(streaming()) is None
+    assert upstream.split_of(split_dataset_by_node(streaming(), 1, 2)) == (1, 2)
+
+
+def test_datasets_keeps_its_epoch_in_epoch():
+    dataset, told = streaming(), streaming()
+    told.set_epoch(2)
+    assert list(upstream.later_by(dataset, 2)) == list(told) != list(dataset)
+
+
+def seen_with_and_without_hiding(_):
+    with upstream.worker_hidden():
+        hidden = get_worker_info()
+    return get_worker_info().id, hidden
+
+
+def test_torch_keeps_the_worker_in_worker_info():
+    assert list(DataLoader([0], num_workers=1, collate_fn=seen_with_and_without_hiding)) == [(0, None)]
