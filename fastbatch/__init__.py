@@ -13,7 +13,7 @@ _NAMES = {
     "table.ragged": "Ragged",
     "store.folders": "load save",
     "table.table": "Table lengths_of",
-    "adapters.trainer.attach": "attach",
+    "adapters.attach": "attach",
     "models.packing": "PackingCollator",
     "models.verify": "verify_packing",
     "models.unpad": "unpad",

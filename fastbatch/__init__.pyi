@@ -1,4 +1,4 @@
-from fastbatch.adapters.trainer.attach import attach as attach
+from fastbatch.adapters.attach import attach as attach
 from fastbatch.collators.kinds import CausalLMCollator as CausalLMCollator
 from fastbatch.collators.kinds import Collator as Collator
 from fastbatch.collators.kinds import MaskedLMCollator as MaskedLMCollator

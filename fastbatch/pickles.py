@@ -23,7 +23,7 @@ _MOVED = {
     "data.streams": "_core.passes",
     "data.table": "table.table",
     "hf": "models",
-    "hf.attach": "adapters.trainer.attach",
+    "hf.attach": "adapters.attach",
     "hf.packing": "models.packing",
     "hf.verify": "models.verify",
     "samplers.stream": "streams.batch_stream",

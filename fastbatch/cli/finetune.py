@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import transformers
 
-from fastbatch.adapters.trainer.attach import attach
+from fastbatch.adapters.attach import attach
 from fastbatch.cli.tokenizing import named_tokenizer, untruncated_lengths, word_tokenizer
 from fastbatch.collators.kinds import Collator
 from fastbatch.models.backbone import BackbonePatch

@@ -3,11 +3,10 @@
 from typing import Any
 
 from accelerate.utils import gather_object
-from torch.utils.data import DataLoader
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerState, TrainingArguments
 
 from fastbatch._core.plans import stream_key
-from fastbatch.adapters.trainer.planning import TrainingDraws, data_seed
+from fastbatch.adapters.trainer.loaders import TrainingLoader, data_seed
 from fastbatch.planning.cursor import State
 from fastbatch.samplers.state import check_identity, identity_of
 
@@ -19,15 +18,12 @@ _START_ANEW = "or pass ignore_data_skip=True to start the epoch anew"
 class EpochKeeper(TrainerCallback):
     """Trainer's own ways of passing the epoch on do not reach a batch sampler after a resume, or on several ranks."""
 
-    loader: DataLoader[Any]
+    def __init__(self, training: TrainingLoader) -> None:
+        self._training, self._epoch = training, 0
 
-    def __init__(self) -> None:
-        self._epoch = 0
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        draws: Any = self.loader.batch_sampler
-        self._epoch = 0
-        if not isinstance(draws, TrainingDraws):
+    def on_train_begin(self, args: TrainingArguments, state: Any, control: object, **_: object) -> None:
+        draws, self._epoch = self._training.draws, 0
+        if draws is None:
             return
         identity = identity_of(draws.planner)
         if args.world_size > 1 and any(other != identity for other in gather_object([identity])):
@@ -50,12 +46,12 @@ class EpochKeeper(TrainerCallback):
         # The place in the epoch follows from global_step, so only what the plan depends on is kept.
         state.stateful_callbacks[_STATE_NAME] = identity | layout
 
-    def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        draws: Any = self.loader.batch_sampler
-        source: Any = draws.sampler if isinstance(draws, TrainingDraws) else self.loader.dataset
+    def on_epoch_begin(self, args: TrainingArguments, state: TrainerState, control: object, **_: object) -> None:
+        draws, loader = self._training.draws, self._training.loader
+        source: Any = loader.dataset if draws is None else draws.sampler
         source.set_epoch(self._epoch)
-        assert self.loader.generator is not None
-        self.loader.generator.manual_seed(stream_key(data_seed(args), self._epoch, args.process_index))
+        assert loader.generator is not None
+        loader.generator.manual_seed(stream_key(data_seed(args), self._epoch, args.process_index))
         self._epoch += 1
 
 

@@ -11,10 +11,12 @@ from typing import Any, Literal
 import torch
 from torch.nn.functional import cross_entropy, nll_loss
 from torch.overrides import TorchFunctionMode
+from transformers import TrainerState
 
-from fastbatch.adapters.trainer.loading import TrainerCollator
-from fastbatch.adapters.trainer.models import LossItems, overridden
-from fastbatch.adapters.trainer.trial_rows import length_of, trial_rows
+from fastbatch._core.overriding import overridden
+from fastbatch.adapters.trainer.loaders import collating
+from fastbatch.adapters.trainer.steps import items_argument, loss_items
+from fastbatch.adapters.trainer.upstream import AUTOCAST_MARK, Trainer, on_device
 from fastbatch.collators.kinds import parts_of
 from fastbatch.models import upstream
 from fastbatch.models.directions import Directions, directed
@@ -24,7 +26,10 @@ from fastbatch.models.outputs import agree, mapped
 from fastbatch.models.state import State
 from fastbatch.models.traceless import memory_preserved, preserved, traceless
 from fastbatch.models.unpad import language_heads, without_logits
+from fastbatch.table.source import Row
+from fastbatch.training.trial_rows import length_of, trial_rows
 
+Loss = Callable[..., Any]
 _ASSUMED_STEPS = 1000
 
 
@@ -42,7 +47,7 @@ class Findings:
         return Findings(is_mean, self.skips_logits and other.skips_logits, self.by_rows and other.by_rows)
 
 
-def try_loss(trainer: Any, compute_loss: Callable[..., Any]) -> Findings:
+def try_loss(trainer: Trainer, compute_loss: Loss) -> Findings:
     """Leaves no trace on the model, the trainer or its collator. A loss that fails here fails in training too."""
     model, found = trainer.model, Findings()
     backbones = backbones_of(model)
@@ -79,7 +84,7 @@ def try_loss(trainer: Any, compute_loss: Callable[..., Any]) -> Findings:
             return found
 
 
-def _own_code(trainer: Any, compute_loss: Callable[..., Any]) -> list[Any]:
+def _own_code(trainer: Trainer, compute_loss: Loss) -> list[Callable[..., object]]:
     """The parts of the loss that the user wrote."""
     parts = [
         compute_loss,
@@ -90,17 +95,17 @@ def _own_code(trainer: Any, compute_loss: Callable[..., Any]) -> list[Any]:
     return [part for part in parts if part and not str(getattr(part, "__module__", "")).startswith(libraries)]
 
 
-def _names_logits(trainer: Any, compute_loss: Callable[..., Any]) -> bool:
+def _names_logits(trainer: Trainer, compute_loss: Loss) -> bool:
     """A loss that reads them only in some steps, or only if there are any, would pass the trial."""
 
-    def names(code: Any) -> bool:
+    def names(code: object) -> bool:
         constants = getattr(code, "co_consts", ())
         return "logits" in getattr(code, "co_names", ()) + constants or any(map(names, constants))
 
     return any(names(getattr(inspect.unwrap(part), "__code__", None)) for part in _own_code(trainer, compute_loss))
 
 
-def _near_the_end(trainer: Any) -> Any:
+def _near_the_end(trainer: Trainer) -> TrainerState:
     state = copy.copy(trainer.state)
     state.max_steps = state.max_steps or _ASSUMED_STEPS
     state.global_step, state.epoch = state.max_steps - 1, float(trainer.args.num_train_epochs)
@@ -108,25 +113,23 @@ def _near_the_end(trainer: Any) -> Any:
 
 
 class _Trial:
-    def __init__(self, trainer: Any, compute_loss: Callable[..., Any], rows: list[Any]) -> None:
+    def __init__(self, trainer: Trainer, compute_loss: Loss, rows: list[Row]) -> None:
         self._trainer, self._compute_loss, self._rows = trainer, compute_loss, rows
-        self._collate = TrainerCollator(trainer, trainer.data_collator, rows_are_pruned=False)
-        self._items = LossItems(trainer)
-        self._gains = _Gains()
+        self._collate, self._items, self._gains = collating(trainer), loss_items(trainer), _Gains()
 
-    def _collated(self, rows: list[Any]) -> Any:
-        return self._trainer._prepare_inputs(self._collate([copy.copy(row) for row in rows]))
+    def _collated(self, rows: list[Row]) -> dict[str, object]:
+        return on_device(self._trainer, self._collate([copy.copy(row) for row in rows]))
 
-    def _slopes(self, batch: Any) -> dict[Any, torch.Tensor]:
+    def _slopes(self, batch: dict[str, object]) -> dict[object, torch.Tensor]:
         """The loss, and its gradient by each gain."""
-        count = self._items.argument(batch, self._items.count(batch))
+        count = items_argument(self._trainer, batch, self._items.count(batch))
         with directed(Directions(changes=(self._gains.applied,), frozen=True)):
             loss = self._compute_loss(self._trainer.model, copy.copy(batch), num_items_in_batch=count)
         return {"loss": loss.detach().float(), **self._gains.slopes(loss)}
 
-    def _agree(self, found: dict[Any, torch.Tensor], expected: dict[Any, torch.Tensor]) -> bool:
+    def _agree(self, found: dict[object, torch.Tensor], expected: dict[object, torch.Tensor]) -> bool:
         model, device = self._trainer.model, self._trainer.args.device
-        with self._trainer.accelerator.autocast() if hasattr(model, "_original_forward") else nullcontext():
+        with self._trainer.accelerator.autocast() if hasattr(model, AUTOCAST_MARK) else nullcontext():
             tolerance = max(1e-4, 4 * rounding_of(backbones_of(model)[0], device))
         return found.keys() == expected.keys() and all(agree(found[k], v, tolerance) for k, v in expected.items())
 
@@ -187,7 +190,7 @@ class _Gains:
         self._at_padding: dict[State, torch.Tensor] = {}
         self._read: list[State] = []
 
-    def applied(self, backbone: State, output: Any, layout: Layout | None) -> Any:
+    def applied(self, backbone: State, output: object, layout: Layout | None) -> object:
         def scaled(name: str, values: torch.Tensor) -> torch.Tensor:
             if not values.is_floating_point() or "attentions" in name:
                 return values
@@ -202,10 +205,10 @@ class _Gains:
 
         return mapped(output, scaled)
 
-    def slopes(self, loss: torch.Tensor) -> dict[Any, torch.Tensor]:
+    def slopes(self, loss: torch.Tensor) -> dict[object, torch.Tensor]:
         weights = self._weights | self._at_padding
         found = torch.autograd.grad(loss, list(weights.values()), allow_unused=True)
-        slopes = {key: slope for key, slope in zip(weights, found, strict=True) if slope is not None}
+        slopes: dict[object, torch.Tensor] = {k: s for k, s in zip(weights, found, strict=True) if s is not None}
         self._read += [backbone for backbone in self._at_padding if slopes.pop(backbone, 0) != 0]
         return slopes
 
@@ -220,7 +223,7 @@ class _ClassWeights(TorchFunctionMode):
 
     seen = False
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         kwargs = kwargs or {}
         if func in (cross_entropy, nll_loss) and kwargs.get("weight") is not None:
             self.seen |= kwargs.get("reduction") == "mean"

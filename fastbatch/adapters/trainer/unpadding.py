@@ -1,22 +1,19 @@
 """strategy="unpadded": an unpadded model, and whatever else the trainer's loss is shown to allow."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
 from operator import and_
-from typing import Any
 
+import numpy as np
+import torch
 from accelerate.utils import gather_object
-from transformers import Trainer, TrainerCallback
+from transformers import TrainerCallback
 
-from fastbatch._core.arguments import Array
-from fastbatch.adapters.trainer import planning
-from fastbatch.adapters.trainer.loading import is_stream
-from fastbatch.adapters.trainer.loss_trial import Findings, try_loss
-from fastbatch.adapters.trainer.models import LossItems
-from fastbatch.adapters.trainer.savings import saved_share
-from fastbatch.adapters.trainer.telling import tell
+from fastbatch.adapters.trainer.loaders import TrainingLoader
+from fastbatch.adapters.trainer.loss_trial import Findings, Loss, try_loss
+from fastbatch.adapters.trainer.steps import loss_items
+from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.collators.kinds import parts_of
 from fastbatch.models.backbone import BackbonePatch
 from fastbatch.models.kinds import is_sharded, without_wrappers
@@ -24,36 +21,20 @@ from fastbatch.models.patch import patches_in
 from fastbatch.models.unpad import language_heads, method_of, unpad, without_logits
 from fastbatch.planning.batches import BatchSpec
 from fastbatch.planning.cost import padding_of
-from fastbatch.planning.plan import Plan
+from fastbatch.training.figures import counted, tell
+from fastbatch.training.loading import TrainingDraws, is_stream
+from fastbatch.training.steps import LossItems
 
 _COUNTED_BATCHES = 1000
 
 
-def has_own_batches(trainer: Any) -> bool:
-    """Whether the trainer's batches are anything but shuffled rows, so that ours would change its training."""
-    replaced = vars(trainer) | vars(trainer).get("_before_fastbatch", {})
-    args, dataset = trainer.args, trainer.train_dataset
-    return (
-        any(
-            replaced.get(name) is not None or getattr(type(trainer), name) is not getattr(Trainer, name)
-            for name in ("get_train_dataloader", "_get_train_sampler")
-        )
-        or getattr(args, "train_sampling_strategy", "random") != "random"
-        or getattr(args, "group_by_length", False)
-        or (dataset is not None and is_stream(dataset))
-    )
-
-
 class Unpadding(TrainerCallback):
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer, training: TrainingLoader) -> None:
         if parts_of(trainer.data_collator).packer:
             raise ValueError('Packed batches have no padding to take out. Leave out strategy="unpadded", or packing.')
-        self._trainer = trainer
-        self._draws: planning.TrainingDraws | None = None
-        self._found = Findings()
-        self._undo_for: Any = None
-        self._settled_for: tuple[Any, ...] = ()
-        self._line = ""
+        self._trainer, self._training, self._found, self._line = trainer, training, Findings(), ""
+        self._undo_for: torch.nn.Module | None = None
+        self._settled_for: tuple[object, ...] = ()
 
     @property
     def rows_may_move(self) -> bool:
@@ -61,28 +42,12 @@ class Unpadding(TrainerCallback):
         return self._found.is_mean or self._trainer.train_dataset is None
 
     def loss_items(self) -> LossItems:
-        return LossItems(self._trainer, by_rows=self._found.by_rows)
+        return loss_items(self._trainer, by_rows=self._found.by_rows)
 
-    def plan_by(self, draws: planning.TrainingDraws, stored_lengths: Array) -> None:
-        """Rows that were padded beforehand are stored longer than the plan takes them to be."""
-        step, spec = self._trainer.args.gradient_accumulation_steps, draws.planner.spec
-        assert isinstance(spec, BatchSpec)
-        if step % spec.micro_batches:
-            raise ValueError(
-                f"The sampler's micro_batches={spec.micro_batches} does not divide "
-                f'gradient_accumulation_steps={step}, so steps would trade rows. Use attach(strategy="unpadded").'
-            )
-        self._draws, self._spec, self._stored_lengths = draws, spec, stored_lengths
-        self._balance()
-
-    def _balance(self) -> None:
-        if self._draws is not None:
-            self._draws.replan(replace(self._spec, balanced=self._found.is_mean))
-
-    def start(self) -> Callable[..., Any]:
+    def start(self) -> Loss:
         """Unpads the model, and returns what stands in for `compute_loss`."""
         trainer = self._trainer
-        self._stock_loss = trainer.compute_loss
+        self._stock_loss: Loss = trainer.compute_loss
         # A model that is yet to be sharded cannot run.
         prepared_later = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or is_sharded(trainer.model)
         self._unpad()
@@ -94,20 +59,20 @@ class Unpadding(TrainerCallback):
         if self._undo_for is not None:
             unpad(self._undo_for, method="off")
 
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
+    def on_train_begin(self, *_: object, **__: object) -> None:
         """The model and the loss may have changed since `attach`. Several ranks always try the loss again."""
         self._unpad()
         if self._trainer.args.world_size > 1 or self._settled_for != self._subjects():
             self._settle()
 
-    def _loss(self) -> Callable[..., Any]:
-        own: Callable[..., Any] = self._trainer.compute_loss
+    def _loss(self) -> Loss:
+        own: Loss = self._trainer.compute_loss
         return self._stock_loss if own == self._compute_loss else own
 
-    def _subjects(self) -> tuple[Any, ...]:
+    def _subjects(self) -> tuple[object, ...]:
         trainer = self._trainer
         patches = patches_in(trainer.model, BackbonePatch)
-        return self._loss(), trainer.compute_loss_func, trainer.data_collator, patches, self._draws
+        return self._loss(), trainer.compute_loss_func, trainer.data_collator, patches, self._training.draws
 
     def _unpad(self) -> None:
         model = self._trainer.model
@@ -127,7 +92,8 @@ class Unpadding(TrainerCallback):
         if self._settled_for == self._subjects():  # The first trial was before mixed precision, and so the sharper.
             found &= self._found
         self._found, self._settled_for = found, self._subjects()
-        self._balance()
+        if (draws := self._training.draws) is not None and isinstance(spec := draws.planner.spec, BatchSpec):
+            draws.plan_by(replace(spec, balanced=found.is_mean).planner(draws.planner.sizes, trainer.args.world_size))
         if trainer.args.process_index == 0 and (line := self._described(backbones)) != self._line:
             tell(line)
             self._line = line
@@ -139,7 +105,7 @@ class Unpadding(TrainerCallback):
             return False
         return not is_sharded(model) or hasattr(model, "reshard")
 
-    def _compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def _compute_loss(self, model: torch.nn.Module, inputs: object, *args: object, **kwargs: object) -> object:
         if self._found.skips_logits and self._trainer.model.training:
             try:
                 with without_logits(language_heads(self._trainer.model)):
@@ -157,8 +123,8 @@ class Unpadding(TrainerCallback):
         return self._stock_loss(model, inputs, *args, **kwargs)
 
     def _described(self, backbones: list[BackbonePatch]) -> str:
-        plan = None if self._draws is None else self._draws.sampler.plan(0)
-        parts = ["fastbatch: the trainer's own batches" if plan is None else planning.counted(plan)]
+        draws = self._training.draws
+        parts = ["fastbatch: the trainer's own batches" if draws is None else counted(draws.sampler.plan(0))]
         backbones = [patch for patch in backbones if not patch.state.stock_in_trial]
         served = [(patch, method) for patch in backbones if (method := patch.state.method) is not None]
         if not served:
@@ -166,10 +132,10 @@ class Unpadding(TrainerCallback):
             parts.append("the model is checked at its first step" if unchecked else "the model keeps its padding")
         else:
             names = " and ".join(dict.fromkeys(f'"{method.name}"' for _, method in served))
-            parts.append(f"unpadded by {names}{self._saving(served[0][0], plan)}")
+            parts.append(f"unpadded by {names}{'' if draws is None else self._saving(served[0][0], draws)}")
         if self._found.skips_logits:
             parts.append("logits only where there is a label")
-        if self._draws is not None and self._draws.planner.world_size > 1:
+        if draws is not None and draws.planner.world_size > 1:
             parts.append(
                 "ranks get like numbers of tokens"
                 if self._found.is_mean
@@ -177,13 +143,12 @@ class Unpadding(TrainerCallback):
             )
         return "; ".join(parts)
 
-    def _saving(self, backbone: BackbonePatch, plan: Plan | None) -> str:
-        if self._draws is None or plan is None:
-            return ""
-        trainer, planner, collator = self._trainer, self._draws.planner, self._trainer.data_collator
-        least = padding_of(collator).fixed
-        stored = self._stored_lengths
-        batches = [(planner.sizes[rows], max(int(stored[rows].max()), least)) for rows in plan[:_COUNTED_BATCHES]]
-        share = saved_share(backbone, trainer.args.device, batches, self._spec.pad_to_multiple_of or 1)
+    def _saving(self, backbone: BackbonePatch, draws: TrainingDraws) -> str:
+        plan, cost, padded, computed = draws.sampler.plan(0), padding_of(self._trainer.data_collator), 0, 0
+        for rows in plan[:_COUNTED_BATCHES]:
+            mask = (
+                np.arange(cost.width(int(self._training.stored_lengths[rows].max()))) < draws.planner.sizes[rows, None]
+            )
+            padded, computed = padded + mask.size, computed + backbone.tokens_computed(mask, self._trainer.args.device)
         scope = f" in the first {_COUNTED_BATCHES:,} batches" if len(plan) > _COUNTED_BATCHES else ""
-        return f", which saves {share:.1%} of the input tokens{scope}"
+        return f", which saves {1 - computed / padded if padded else 0:.1%} of the input tokens{scope}"

@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from fastbatch._core.plans import sample, stream_key
 from fastbatch.collators.settings import IGNORED_LABEL
+from fastbatch.table.source import Row
 from fastbatch.table.sources import source_of
 
 _FEWEST, _MOST = 4, 16
@@ -15,7 +15,7 @@ _FEWEST, _MOST = 4, 16
 _POOL, _SLOW_POOL = 1024, 256
 
 
-def trial_rows(dataset: Any, batch_size: int) -> tuple[list[Any], bool]:
+def trial_rows(dataset: object, batch_size: int) -> tuple[list[Row], bool]:
     """The same rows on every rank, and whether they have the labels to tell one kind of mean from another.
 
     Half are pairs with the rarest labels: class weights show only between labels, and a supervised contrastive
@@ -41,11 +41,11 @@ def trial_rows(dataset: Any, batch_size: int) -> tuple[list[Any], bool]:
     return [pool[row] for row in [*chosen, *others][:count]], len(frequency) != 1
 
 
-def length_of(row: Any) -> int:
+def length_of(row: Row) -> int:
     return len(row.get("input_ids", ())) if isinstance(row, Mapping) else 0
 
 
-def _labels_of(row: Any) -> set[float]:
+def _labels_of(row: Row) -> set[float]:
     found = next((row[name] for name in ("labels", "label") if name in row), ()) if isinstance(row, Mapping) else ()
     values = np.ravel(found if hasattr(found, "__len__") else [found])
     return set(values.tolist()) - {IGNORED_LABEL} if values.dtype.kind in "biuf" else set()

@@ -1,0 +1,29 @@
+"""The one line that puts fastbatch into a trainer."""
+
+from importlib import import_module
+
+from fastbatch.samplers.base import PlannedSampler
+
+# Each trainer's class, and the module here whose `attach` serves it. A subclass goes by its nearest base.
+_ADAPTERS = {"transformers.trainer.Trainer": "trainer.attach"}
+
+
+def attach(
+    trainer: object, sampler: PlannedSampler | None = None, *, column: str = "input_ids", **sampler_options: object
+) -> None:
+    """Makes a `Trainer`, or a subclass, train and evaluate on batches of like length.
+
+    Pass one of our samplers, or options for `BatchSampler` (for an iterable dataset, `BatchStream`). The
+    batch size, seed and ranks are the trainer's. With `max_tokens` there is no batch size unless you pass one.
+    `strategy="unpadded"` keeps random batches instead, and takes the padding out inside the model.
+    """
+    kinds = (f"{kind.__module__}.{kind.__name__}" for kind in type(trainer).__mro__)
+    if (adapter := next(filter(None, map(_ADAPTERS.get, kinds)), None)) is None:
+        raise TypeError(f"attach takes a transformers.Trainer, not {type(trainer).__name__}.")
+    if sampler is not None and not isinstance(sampler, PlannedSampler):
+        raise TypeError(
+            f"sampler must be a BatchSampler, PackingSampler or ShapeSampler, not {type(sampler).__name__}."
+        )
+    if sampler is not None and sampler_options:
+        raise ValueError(f"Pass a sampler or options for one, not both: give {list(sampler_options)} to the sampler.")
+    import_module(f"fastbatch.adapters.{adapter}").attach(trainer, sampler, column, sampler_options)

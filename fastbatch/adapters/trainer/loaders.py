@@ -1,0 +1,172 @@
+"""Trainer's loaders, from its arguments. They are kept from accelerate, which would shard them again."""
+
+from dataclasses import fields, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+from transformers import TrainingArguments
+from transformers.trainer_utils import seed_worker
+
+from fastbatch._core.arguments import Array, whole_number
+from fastbatch.adapters.trainer import upstream
+from fastbatch.adapters.trainer.upstream import Trainer
+from fastbatch.collators.kinds import parts_of
+from fastbatch.models.packing import PackingCollator, fit
+from fastbatch.planning.batches import USUAL_PIECES, BatchSpec
+from fastbatch.planning.cost import padding_of
+from fastbatch.planning.packs import PackSpec
+from fastbatch.planning.planner import Planner
+from fastbatch.streams.batch_stream import BatchStream, layout_of
+from fastbatch.table.source import Collate, Row
+from fastbatch.table.sources import source_of
+from fastbatch.table.upstream import version_of
+from fastbatch.training.agreement import capacity_of, check_agreement, refuse_fixed_widths
+from fastbatch.training.figures import describe, real_lengths, tell
+from fastbatch.training.loading import Collating, Loader, TrainingDraws, is_stream
+
+_OPTIONS = [field.name for field in fields(BatchSpec) if field.name not in ("pieces", "balanced")]
+_STREAM_OPTIONS = ["batch_size", "max_tokens", "buffer_size", "seed"]
+
+
+def data_seed(args: TrainingArguments) -> int:
+    return args.seed if args.data_seed is None else args.data_seed
+
+
+def collating(trainer: Trainer, collate: Collate | None = None) -> Collating:
+    """The trainer's collator, or this one, after the removal of unused columns."""
+    masker, wanted = parts_of(trainer.data_collator).masker, None
+    if trainer.args.remove_unused_columns:
+        wanted = frozenset([*upstream.model_columns(trainer), *(["special_tokens_mask"] if masker else [])])
+    return Collating(collate or trainer.data_collator, wanted, masker)
+
+
+def loader_options(args: TrainingArguments, training: bool) -> dict[str, Any]:
+    names = "num_workers", "persistent_workers", "prefetch_factor", "multiprocessing_context"
+    options: dict[str, Any] = {name: getattr(args, f"dataloader_{name}", None) for name in names}
+    if training:
+        options["in_order"] = getattr(args, "dataloader_in_order", True)
+        options["worker_init_fn"] = partial(seed_worker, num_workers=options["num_workers"], rank=args.process_index)
+    # A generator of its own keeps loading from moving the one that dropout draws on.
+    pins = args.dataloader_pin_memory and torch.accelerator.is_available()
+    return options | {"pin_memory": pins, "generator": torch.Generator()}
+
+
+def identity(trainer: Trainer, dataset: Any) -> tuple[object, ...]:
+    """A loader is made anew when this changes. Its dataset must be held, so that no id is used again."""
+    return id(dataset), None if is_stream(dataset) else len(dataset), version_of(dataset), trainer.data_collator
+
+
+class TrainingLoader:
+    """Stands in for `get_train_dataloader`. `planner` is that of a sampler of the user's."""
+
+    loader: Loader
+    # None for a stream.
+    draws: TrainingDraws | None = None
+    # Rows that were padded beforehand are stored longer than "unpadded" takes them to be.
+    stored_lengths: Array
+
+    def __init__(self, trainer: Trainer, planner: Planner | None, column: str, options: dict[str, Any]) -> None:
+        self._trainer, self._planner, self._column, self._options = trainer, planner, column, options
+        self.strategy = options.get("strategy") if planner is None else getattr(planner.spec, "strategy", None)
+        self._made_for: tuple[object, ...] = ()
+
+    def get_train_dataloader(self) -> Loader:
+        trainer, args, dataset = self._trainer, self._trainer.args, self._trainer.train_dataset
+        if dataset is None:
+            raise ValueError("Training needs a train_dataset.")
+        # A search for the batch size or other arguments changes these between runs.
+        loading = [value for name, value in vars(args).items() if name.startswith("dataloader_")]
+        sizes = upstream.batch_size(trainer), args.gradient_accumulation_steps
+        if (made_for := (*identity(trainer, dataset), sizes, data_seed(args), loading)) != self._made_for:
+            known = [] if isinstance(dataset, BatchStream) else _STREAM_OPTIONS if is_stream(dataset) else _OPTIONS
+            if unknown := [name for name in self._options if name not in known]:
+                raise TypeError(f"attach has no option {unknown[0]!r} for this dataset. It takes {known}.")
+            if isinstance(trainer.data_collator, PackingCollator):
+                fit(trainer.data_collator, trainer.model)
+            self.loader = self._stream_loader(dataset) if is_stream(dataset) else self._planned_loader(dataset)
+            self._made_for, self._dataset = made_for, dataset
+        return self.loader
+
+    def _with_defaults(self) -> dict[str, Any]:
+        """The trainer's seed, and its batch size unless there is a token budget."""
+        size = {"batch_size": upstream.batch_size(self._trainer)} if self._options.get("max_tokens") is None else {}
+        return {"seed": data_seed(self._trainer.args), **size, **self._options}
+
+    def _stream_loader(self, stream: Any) -> Loader:
+        trainer, args = self._trainer, self._trainer.args
+        if self._planner is not None or args.max_steps <= 0:
+            raise ValueError("An iterable dataset takes no sampler, and needs max_steps in the training arguments.")
+        if not isinstance(stream, BatchStream):
+            refuse_fixed_widths(trainer.data_collator, self._options.get("max_tokens"))
+            options = self._with_defaults() | {"rank": args.process_index, "world_size": args.world_size}
+            stream = BatchStream(stream, collating(trainer), column=self._column, **options)
+        *ranks, buffer_size = layout_of(stream)
+        if ranks != [args.process_index, args.world_size]:
+            raise ValueError("The BatchStream is not for this trainer's ranks. Pass its rows as train_dataset instead.")
+        if args.process_index == 0:
+            tell(f"fastbatch: grouping the stream by length, {buffer_size:,} rows at a time")
+        self.draws = None
+        return DataLoader(stream, batch_size=None, collate_fn=_as_it_is, **loader_options(args, training=True))
+
+    def _planned_loader(self, dataset: Any) -> Loader:
+        trainer, args = self._trainer, self._trainer.args
+        planner = (
+            self._from_options(dataset) if self._planner is None else self._from_sampler(self._planner, len(dataset))
+        )
+        check_agreement(planner.spec, trainer.data_collator)
+        if self.strategy == "split" and not getattr(args, "dataloader_in_order", True):
+            raise ValueError('strategy="split" needs dataloader_in_order=True, or steps would trade their rows.')
+        if len(dataset) and not planner.batches:
+            raise ValueError(f"All {len(dataset):,} rows would be dropped. Use smaller batches, or turn drop_last off.")
+        self.draws = TrainingDraws(planner, args.process_index, args.gradient_accumulation_steps)
+        loader = collating(trainer).loader(dataset, self.draws, **loader_options(args, training=True))
+        if args.process_index == 0 and self.strategy != "unpadded":
+            tell(describe(planner, self.draws.sampler.plan(0), trainer.data_collator))
+        return loader
+
+    def _from_options(self, dataset: object) -> Planner:
+        args, collator, source = self._trainer.args, self._trainer.data_collator, source_of(dataset)
+        options = {"drop_last": args.dataloader_drop_last, **self._with_defaults()}
+        lengths = self.stored_lengths = source.sizes(self._column)
+        if (capacity := capacity_of(collator)) and not {"strategy", "max_tokens", "micro_batches"} & set(options):
+            return PackSpec(capacity, **options).planner(lengths, args.world_size)
+        options.setdefault("pad_to_multiple_of", padding_of(collator).multiple)
+        accumulated = args.gradient_accumulation_steps
+        if self.strategy == "split":
+            pieces = options.get("micro_batches", USUAL_PIECES if accumulated == 1 else accumulated)
+            options["pieces"] = whole_number(
+                "micro_batches, with this gradient_accumulation_steps,", pieces, accumulated
+            )
+        if self.strategy == "unpadded":
+            if "micro_batches" in options:
+                raise ValueError(
+                    'strategy="unpadded" takes its steps from gradient_accumulation_steps, not micro_batches.'
+                )
+            lengths = real_lengths(source, self._column, lengths)
+        if self.strategy in ("split", "unpadded"):
+            options["micro_batches"] = accumulated
+        return BatchSpec(**options).planner(lengths, args.world_size)
+
+    def _from_sampler(self, planner: Planner, rows: int) -> Planner:
+        """Its batches for the trainer's ranks, whatever ranks it was made for."""
+        args, self.stored_lengths = self._trainer.args, planner.sizes
+        if len(planner.sizes) != rows:
+            raise ValueError(
+                f"The sampler has {len(planner.sizes):,} rows and trainer.train_dataset has {rows:,}. "
+                "Build it from fb.lengths_of(trainer.train_dataset)."
+            )
+        step = args.gradient_accumulation_steps
+        if isinstance(planner.spec, BatchSpec) and self.strategy == "unpadded" and step % planner.spec.micro_batches:
+            raise ValueError(
+                f"The sampler's micro_batches={planner.spec.micro_batches} does not divide "
+                f'gradient_accumulation_steps={step}, so steps would trade rows. Use attach(strategy="unpadded").'
+            )
+        spec = replace(planner.spec, drop_last=planner.spec.drop_last or args.dataloader_drop_last)
+        same = (planner.spec, planner.world_size) == (spec, args.world_size)
+        return planner if same else spec.planner(planner.sizes, args.world_size)
+
+
+def _as_it_is(batch: Row) -> Row:
+    return batch

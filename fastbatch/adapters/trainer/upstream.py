@@ -1,0 +1,35 @@
+"""The private names of Trainer and accelerate that we lean on. `tests/adapters/test_upstream.py` pins each."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+import transformers
+
+if TYPE_CHECKING:
+
+    class Trainer(transformers.Trainer):
+        model: torch.nn.Module  # Never None once it is set up.
+else:
+    Trainer = transformers.Trainer
+
+MAKES_SAMPLER, COUNTS_ITEMS = "_get_train_sampler", "_get_num_items_in_batch"
+# accelerate leaves this on a model whose `forward` it has put under autocast.
+AUTOCAST_MARK = "_original_forward"
+
+
+def batch_size(trainer: Trainer) -> int:
+    """A search for the batch size changes this, and not the arguments."""
+    return trainer._train_batch_size
+
+
+def model_columns(trainer: Trainer) -> list[str]:
+    trainer._set_signature_columns_if_needed()
+    return list(trainer._signature_columns or ())
+
+
+def on_device(trainer: Trainer, batch: Any) -> dict[str, Any]:
+    return trainer._prepare_inputs(batch)
+
+
+def set_syncing(trainer: Trainer, syncing: bool) -> None:
+    trainer.accelerator.gradient_state._set_sync_gradients(syncing)

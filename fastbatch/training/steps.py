@@ -1,0 +1,84 @@
+"""Making a step's gradient that of the mean over all its rows or label tokens, however they are batched."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fastbatch.collators.settings import IGNORED_LABEL
+
+# Every rank's tensor of one shape, joined along the first axis.
+Gather = Callable[[torch.Tensor], torch.Tensor]
+
+
+class MicroBatches(list[Any]):
+    """Several batches where a loop expects one."""
+
+
+def rows_in(batch: Iterable[object]) -> int:
+    values = batch.values() if isinstance(batch, Mapping) else batch
+    return next((len(value) for value in values if isinstance(value, torch.Tensor) and value.ndim), 1)
+
+
+@dataclass(frozen=True)
+class LossItems:
+    """What a batch's loss is a mean, or else a sum, over: its label tokens, or its rows."""
+
+    shifts: bool = False
+    by_row: bool = False
+    sums: bool = False
+
+    def count(self, batch: Iterable[object]) -> int:
+        labels = batch.get("shift_labels", batch.get("labels")) if isinstance(batch, Mapping) else None
+        if self.by_row or not isinstance(labels, torch.Tensor):
+            return rows_in(batch)
+        if self.shifts and labels.ndim > 1 and "shift_labels" not in batch:
+            labels = labels[..., 1:]
+        return int(labels.ne(IGNORED_LABEL).sum())
+
+
+@dataclass
+class Share:
+    """A batch, and what its own mean loss is to be multiplied by."""
+
+    batch: Any
+    items: int
+    weight: float = 0.0
+
+
+class StepWeights:
+    """Without `gather`, there is one rank."""
+
+    def __init__(self, gather: Gather | None = None) -> None:
+        self._gather = gather
+        self._last_batch: object = None
+
+    def weigh(self, draws: Iterable[object], items: LossItems, device: torch.device) -> list[list[Share]]:
+        """The shares of each of one step's draws. All ranks call this together, and get equally many draws."""
+        batches = (draw if isinstance(draw, MicroBatches) else MicroBatches([draw]) for draw in draws)
+        step = [[Share(batch, items.count(batch)) for batch in draw] for draw in batches]
+        shares = [share for draw in step for share in draw]
+        self._last_batch = shares[-1].batch if shares else self._last_batch
+        figures = [[sum(share.items for share in shares), len(step), self._last_batch is None]]
+        if self._gather is not None:
+            figures = self._gather(torch.tensor(figures, device=device)).tolist()
+        totals, lengths, starved = zip(*figures, strict=True)
+        if max(lengths) and any(starved):
+            raise ValueError(f"Rank {starved.index(1)} got no rows from the stream. Use fewer ranks, or more shards.")
+        for share in shares:
+            # Ranks' gradients are averaged, which their number undoes.
+            share.weight = 1.0 if items.sums else share.items * len(totals) / max(sum(totals), 1)
+        # A rank whose stream has ended keeps the others company at no weight, or they would wait for ever.
+        return step + [[Share(self._last_batch, 0)] for _ in range(max(lengths) - len(step))]
+
+
+@contextmanager
+def gradients_for(share: Share, model: torch.nn.Module) -> Iterator[None]:
+    """None for a share of no weight: a mean over no labels is NaN. Its pass must still run, for the other ranks."""
+    with ExitStack() as hooks:
+        for weight in () if share.weight else model.parameters():
+            if weight.requires_grad:
+                hooks.enter_context(weight.register_hook(torch.zeros_like))
+        yield
