@@ -4,23 +4,24 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from families import LONG, VERSION_5, batch_of, error_of, loss_on_real_tokens, pair, passes_of, small, tokens_of
+from families import (
+    FLAT,
+    LONG,
+    OTHERS,
+    VERSION_5,
+    backbone,
+    batch_of,
+    error_of,
+    loss_on_real_tokens,
+    pair,
+    passes_of,
+    small,
+    tokens_of,
+)
 
 import fastbatch as fb
 
 pytestmark = pytest.mark.filterwarnings("error:fastbatch")
-
-FLAT = (
-    *("bert", "distilbert", "roberta", "xlm-roberta", "electra", "albert", "modernbert", "esm", "gpt2", "gpt_neox"),
-    *("opt", "llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "smollm3", "granite", "mixtral"),
-    *("qwen3_moe", "qwen2_moe"),
-)
-OTHERS = ("mpnet", "deberta-v2", "mobilebert", "bloom", "lfm2", "mamba", "t5", "falcon", "llama4_text")
-
-
-def backbone(family, **options):
-    model = small(family, **options)
-    return model.get_encoder() if family == "t5" else model
 
 
 @pytest.mark.parametrize("family", FLAT + OTHERS)

@@ -8,7 +8,7 @@ import plain_kernels
 import pytest
 import torch
 import transformers
-from families import VERSION_5, batch_of, gradient_of, loss_on_real_tokens, relative, small, tokens_of
+from families import VERSION_5, batch_of, gradient, relative, rounds_no_worse_than_stock, small, tokens_of
 from torch.nn.attention import varlen as torch_varlen
 from transformers import modeling_flash_attention_utils as flash_utils
 
@@ -60,19 +60,6 @@ def with_flash(model):
     model = copy.deepcopy(model)
     model.config._attn_implementation_internal = "flash_attention_2"
     return model
-
-
-def gradient(model, batch, dtype=None):
-    model.zero_grad()
-    with torch.autocast(batch["input_ids"].device.type, dtype, enabled=dtype is not None):
-        loss = loss_on_real_tokens(model, batch)
-    loss.backward()
-    return gradient_of(model).float()
-
-
-def rounds_no_worse_than_stock(stock, ours, batch, dtype=torch.bfloat16):
-    exact = gradient(stock, batch)
-    return relative(gradient(ours, batch, dtype), exact) < 1.5 * relative(gradient(stock, batch, dtype), exact) < 0.1
 
 
 def test_the_stand_in_takes_the_real_kernels_arguments():

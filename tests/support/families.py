@@ -11,6 +11,12 @@ VERSION_5 = int(transformers.__version__.split(".")[0]) >= 5
 LENGTHS = (21, 4, 13, 2, 9, 13)
 # Uneven enough for "groups" to pay under "auto".
 LONG = (150, 9, 70, 12, 3, 31)
+FLAT = (
+    *("bert", "distilbert", "roberta", "xlm-roberta", "electra", "albert", "modernbert", "esm", "gpt2", "gpt_neox"),
+    *("opt", "llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "smollm3", "granite", "mixtral"),
+    *("qwen3_moe", "qwen2_moe"),
+)
+OTHERS = ("mpnet", "deberta-v2", "mobilebert", "bloom", "lfm2", "mamba", "t5", "falcon", "llama4_text")
 _SIZES = {
     ("vocab_size",): 64,
     ("hidden_size", "embedding_size", "word_embed_proj_dim", "pooler_hidden_size"): 32,
@@ -45,6 +51,11 @@ def small(family, head="", attention=None, **changes):
     transformers.set_seed(0)
     attention = attention or ("eager" if family == "gemma2" else None)
     return getattr(transformers, f"AutoModel{head}").from_config(config, attn_implementation=attention).train()
+
+
+def backbone(family, **options):
+    model = small(family, **options)
+    return model.get_encoder() if family == "t5" else model
 
 
 def batch_of(model, side="right", lengths=LENGTHS, width=None, seed=0):
@@ -86,6 +97,19 @@ def error_of(stock, ours, batch, loss=own_loss):
         value.backward()
         results.append((value, gradient_of(model)))
     return max(relative(found, expected) for found, expected in zip(*results, strict=True))
+
+
+def gradient(model, batch, dtype=None):
+    model.zero_grad()
+    with torch.autocast(batch["input_ids"].device.type, dtype, enabled=dtype is not None):
+        loss = loss_on_real_tokens(model, batch)
+    loss.backward()
+    return gradient_of(model).float()
+
+
+def rounds_no_worse_than_stock(stock, ours, batch, dtype=torch.bfloat16):
+    exact = gradient(stock, batch)
+    return relative(gradient(ours, batch, dtype), exact) < 1.5 * relative(gradient(stock, batch, dtype), exact) < 0.1
 
 
 def pair(model, **options):
