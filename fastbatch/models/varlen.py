@@ -1,8 +1,11 @@
 """torch's variable-length attention kernel, where it serves and has shown that it is right."""
 
 import functools
+import inspect
 import warnings
+from importlib import import_module
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -12,7 +15,10 @@ from fastbatch.models.masks import UNLIMITED, Reach
 from fastbatch.models.outputs import agree
 from fastbatch.models.traceless import own_graph
 
-DEVICES = ("cuda",) if find_spec("torch.nn.attention.varlen") else ()
+_MODULE = "torch.nn.attention.varlen"
+DEVICES = ("cuda",) if find_spec(_MODULE) else ()
+# torch 2.11's kernel takes grouped keys unasked, and has no such argument.
+TAKES_ENABLE_GQA = bool(DEVICES) and "enable_gqa" in inspect.signature(import_module(_MODULE).varlen_attn).parameters
 _DTYPES = (torch.float16, torch.bfloat16)
 _TRIAL_BOUNDS = (0, 19, 26, 27)
 _TRIAL_WINDOW = 3
@@ -39,9 +45,10 @@ def attend(
 
     # Under autocast, rotary embeddings leave queries and keys in float32.
     query, key, value = (part.to(_dtype_of(parts[2])) for part in parts)
-    bounds, grouped = bounds.to(query.device), query.shape[1] != key.shape[1]
+    bounds = bounds.to(query.device)
+    grouped: dict[str, Any] = {"enable_gqa": query.shape[1] != key.shape[1]} if TAKES_ENABLE_GQA else {}
     attended = varlen_attn(
-        query, key, value, bounds, bounds, longest, longest, scale=scale, window_size=(*reach,), enable_gqa=grouped
+        query, key, value, bounds, bounds, longest, longest, scale=scale, window_size=(*reach,), **grouped
     )
     assert isinstance(attended, torch.Tensor)
     return attended

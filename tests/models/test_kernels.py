@@ -40,6 +40,7 @@ def use_varlen(monkeypatch):
         return calls
 
     monkeypatch.setattr(varlen, "DEVICES", ("cpu",))
+    monkeypatch.setattr(varlen, "TAKES_ENABLE_GQA", True)
     varlen.passes_trial.cache_clear()
     yield use
     varlen.passes_trial.cache_clear()
@@ -64,7 +65,8 @@ def with_flash(model):
 
 def test_the_stand_in_takes_the_real_kernels_arguments():
     ours, theirs = (inspect.signature(module.varlen_attn).parameters for module in (plain_kernels, torch_varlen))
-    assert all(theirs[name].kind == parameter.kind for name, parameter in ours.items())
+    assert ours.keys() - theirs.keys() == (set() if varlen.TAKES_ENABLE_GQA else {"enable_gqa"})
+    assert all(theirs[name].kind == ours[name].kind for name in ours.keys() & theirs.keys())
     assert list(ours)[:7] == list(theirs)[:7]
     assert theirs["window_size"].default == (-1, -1)
 
@@ -72,6 +74,17 @@ def test_the_stand_in_takes_the_real_kernels_arguments():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_varlen_gets_the_real_tokens_alone(use_varlen, family):
     calls, stock = use_varlen(), small(family)
+    ours, batch = fb.unpad(copy.deepcopy(stock), method="flat"), batch_of(stock, lengths=LENGTHS)
+    assert rounds_no_worse_than_stock(stock, ours, batch)
+    assert calls[-2:] == [sum(LENGTHS)] * 2
+
+
+def test_varlen_without_enable_gqa_is_used(use_varlen, monkeypatch):
+    def older(*args, scale, window_size):
+        return plain_kernels.varlen_attn(*args, scale=scale, window_size=window_size, enable_gqa=True)
+
+    calls, stock = use_varlen(older), small("llama")
+    monkeypatch.setattr(varlen, "TAKES_ENABLE_GQA", False)
     ours, batch = fb.unpad(copy.deepcopy(stock), method="flat"), batch_of(stock, lengths=LENGTHS)
     assert rounds_no_worse_than_stock(stock, ours, batch)
     assert calls[-2:] == [sum(LENGTHS)] * 2
