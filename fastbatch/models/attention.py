@@ -10,6 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from fastbatch.models import upstream, varlen
+from fastbatch.models.call import Arguments, Forward
 from fastbatch.models.compiling import uncompiled
 from fastbatch.models.layout import chosen, spread
 from fastbatch.models.masks import UNLIMITED, RowMask, Unsupported, row_mask
@@ -75,9 +76,7 @@ def _over_padded_rows(attend: Attend, parts: list[torch.Tensor], mask: RowMask) 
     return chosen(attend(padded, allowed, False).flatten(0, 1), mask.places)
 
 
-def _sdpa(
-    options: dict[str, Any], parts: list[torch.Tensor], allowed: torch.Tensor | None, causal: bool
-) -> torch.Tensor:
+def _sdpa(options: Arguments, parts: list[torch.Tensor], allowed: torch.Tensor | None, causal: bool) -> torch.Tensor:
     query, key, value = parts
     repeats = query.shape[1] // key.shape[1]
     if repeats > 1 and not query.is_cpu:  # Only flash attention takes grouped keys there, and it takes no mask.
@@ -95,7 +94,7 @@ def _sdpa(
 
 
 def _eager(
-    module: nn.Module, options: dict[str, Any], parts: list[torch.Tensor], allowed: torch.Tensor | None, causal: bool
+    module: nn.Module, options: Arguments, parts: list[torch.Tensor], allowed: torch.Tensor | None, causal: bool
 ) -> torch.Tensor:
     query, scores = parts[0], None
     if allowed is None and causal:
@@ -113,11 +112,11 @@ def _flash(
     key: torch.Tensor,
     value: torch.Tensor,
     mask: RowMask,
-    options: dict[str, Any],
+    options: Arguments,
 ) -> torch.Tensor:
     name, longest, bounds = mask.line.stock_attention, mask.line.layout.groups[0].width, mask.bounds.to(query.device)
     lengths = {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}
-    flash: Callable[..., Any] = AttentionInterface()[name]
+    flash: Forward = AttentionInterface()[name]
     with upstream.attention_named(name, [module.config]):  # It finds its kernel by that name.
         attended: torch.Tensor = flash(module, query, key, value, None, **options | lengths)[0]
     return attended
@@ -130,7 +129,7 @@ class AttentionPatch(Patch):
         """torch.compile knows a method by its code but an object by its identity, and would compile each layer."""
         return self.__call__
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         config = self.module.config
         if upstream.attention_name(config) != NAME and any(isinstance(v, RowMask) for v in (*args, *kwargs.values())):
             with upstream.attention_named(NAME, [config]):

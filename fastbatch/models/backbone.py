@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from fastbatch.models import directions, upstream
 from fastbatch.models.cache import DeferredCache
-from fastbatch.models.call import Call, call_of
-from fastbatch.models.check import StockFails, Verdict, check
+from fastbatch.models.call import Arguments, Call, call_of
+from fastbatch.models.choosing import StockFails, Verdict, choose
 from fastbatch.models.compiling import is_recording, only_callees_compiled, uncompiled
 from fastbatch.models.kinds import is_sharded, steady_width, token_embeddings
 from fastbatch.models.layout import HostMask, Layout, on_host
 from fastbatch.models.methods import Job, Method
-from fastbatch.models.noise import noise_as_if_padded
 from fastbatch.models.outputs import tensors_in, with_fields
 from fastbatch.models.patch import Patch
 from fastbatch.models.state import State
@@ -28,17 +28,19 @@ class _Unpadded(NamedTuple):
     job: Job
     layout: Layout
     verdict: Verdict
-    arguments: dict[str, Any]
+    arguments: Arguments
     as_tuple: bool
 
 
 class BackbonePatch(Patch):
+    module: PreTrainedModel
+
     def __init__(self, module: nn.Module, wanted: str) -> None:
         super().__init__(module)
         self.state = State(type(module).__name__, wanted)
 
     @only_callees_compiled
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         if not self.active:
             return self.stock(*args, **kwargs)
         with upstream.lock_of(self.module.config), torch.no_grad() if directions.current().frozen else nullcontext():
@@ -59,8 +61,8 @@ class BackbonePatch(Patch):
 
     @uncompiled
     def _prepare(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any], _Unpadded | None]:
+        self, args: tuple[object, ...], kwargs: Arguments
+    ) -> tuple[tuple[object, ...], Arguments, _Unpadded | None]:
         args = tuple(value.made if isinstance(value, DeferredCache) else value for value in args)
         kwargs = {name: value.made if isinstance(value, DeferredCache) else value for name, value in kwargs.items()}
         arguments = self.by_name(args, kwargs)
@@ -68,7 +70,7 @@ class BackbonePatch(Patch):
             return args, kwargs, None
         return args, kwargs, self._unpadded(arguments)
 
-    def _unpadded(self, arguments: dict[str, Any]) -> _Unpadded | None:
+    def _unpadded(self, arguments: Arguments) -> _Unpadded | None:
         state, told, config = self.state, directions.current(), self.module.config
         call, as_tuple = self._call_of(arguments, told)
         if call is None:
@@ -93,7 +95,7 @@ class BackbonePatch(Patch):
         if layout.width > steady_width(config) and (verdict.method.name != "flat" or not mask[:, -1].any()):
             state.tell(f"{state.name} keeps the padding of batches so wide that its rotary frequencies depend on it.")
             return None
-        job = verdict.method.job(self.module, call.without_cache(verdict.cache), layout, next(iter(context_mask), None))
+        job = verdict.method.job(self.module, call.without_cache(verdict.cache), layout, *context_mask)
         return _Unpadded(job, layout, verdict, arguments, as_tuple)
 
     def _note_unfit(self, mask: Any, told: directions.Directions) -> None:
@@ -102,7 +104,7 @@ class BackbonePatch(Patch):
         if told.fetched and mask is not None and getattr(mask, "ndim", None) != 2:
             self.state.tell(f"{self.state.name} keeps its padding, because it is given ready-made attention masks.")
 
-    def _call_of(self, arguments: dict[str, Any], told: directions.Directions) -> tuple[Call | None, bool]:
+    def _call_of(self, arguments: Arguments, told: directions.Directions) -> tuple[Call | None, bool]:
         config, changed = self.module.config, {}
         if arguments.get("attention_mask") is None and told.implied_mask and told.implied_mask[0] is self.state:
             changed["attention_mask"] = told.implied_mask[1]
@@ -129,7 +131,7 @@ class BackbonePatch(Patch):
         state, key = self.state, self._key(call, as_tuple)
         if key not in state.verdicts:
             try:
-                state.verdicts[key] = check(self.module, self.stock, call, state.wanted, as_tuple)
+                state.verdicts[key] = choose(self.module, self.stock, call, state.wanted, as_tuple)
             except StockFails as error:
                 state.verdicts[key] = Verdict(None, str(error))
         state.latest = verdict = state.verdicts[key]
@@ -137,7 +139,7 @@ class BackbonePatch(Patch):
             state.refuse(verdict.reason)
         return verdict
 
-    def _key(self, call: Call, as_tuple: bool) -> tuple[Any, ...]:
+    def _key(self, call: Call, as_tuple: bool) -> tuple[object, ...]:
         """Everything that could change a verdict."""
         config, device = self.module.config, call.inputs.device
         settings = vars(config) | call.options
@@ -167,16 +169,16 @@ class BackbonePatch(Patch):
             return
         try:
             with upstream.lock_of(self.module.config):
-                self.state.verdicts[key] = check(self.module, self.stock, call, self.state.wanted, as_tuple)
+                self.state.verdicts[key] = choose(self.module, self.stock, call, self.state.wanted, as_tuple)
         except StockFails:
             return  # It needs other inputs, which its first call will bring.
         self._verdict(call, as_tuple)
 
     @uncompiled
-    def _around(self, arguments: dict[str, Any], layout: Layout) -> AbstractContextManager[Any]:
-        with ExitStack() as setting:
-            setting.enter_context(noise_as_if_padded(self.module, arguments["attention_mask"].shape[1], layout.width))
-            return setting.pop_all()
+    def _around(self, arguments: Arguments, layout: Layout) -> AbstractContextManager[object]:
+        setting, width = ExitStack(), arguments["attention_mask"].shape[1]
+        setting.enter_context(upstream.noise_as_if_padded(token_embeddings(self.module), width, layout.width))
+        return setting
 
     @uncompiled
     def _finish(self, unpadded: _Unpadded, outputs: list[Any]) -> Any:
@@ -188,7 +190,7 @@ class BackbonePatch(Patch):
             output = with_fields(output, **{form.field: cache})
         return output.to_tuple() if unpadded.as_tuple else output
 
-    def _locked_stock(self, arguments: dict[str, Any]) -> Any:
+    def _locked_stock(self, arguments: Arguments) -> Any:
         with upstream.lock_of(self.module.config):
             return self.stock(**arguments)
 

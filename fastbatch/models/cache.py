@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fastbatch.models.call import Arguments
+
 _FIELDS = ("cache", "past_key_values", "cache_params")
 
 
@@ -25,7 +27,7 @@ class DeferredCache:
     """Without it, a decoding loop would pass None on, and silently lose its prompt."""
 
     def __init__(
-        self, form: CacheForm, stock: Callable[[dict[str, Any]], Any], arguments: dict[str, Any], device: torch.device
+        self, form: CacheForm, stock: Callable[[Arguments], Any], arguments: Arguments, device: torch.device
     ) -> None:
         self._form, self._stock, self._has_gradients = form, stock, torch.is_grad_enabled()
         # A decoding loop may write the next token into the same tensors.

@@ -1,10 +1,14 @@
 """A backbone's arguments, sorted by what each has an entry for."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+# What transformers' `forward` methods take and give has no type that says more.
+Arguments = dict[str, Any]
+Forward = Callable[..., Any]
 _BY_ROW = ("encoder_hidden_states", "encoder_attention_mask")
 
 
@@ -14,7 +18,7 @@ class Call:
     tokens: dict[str, torch.Tensor]
     # What a decoder attends to.
     context: dict[str, torch.Tensor]
-    options: dict[str, Any]
+    options: Arguments
 
     @property
     def mask(self) -> torch.Tensor:
@@ -32,14 +36,14 @@ class Call:
     def without_cache(self, makes_one: object) -> "Call":
         return replace(self, options=self.options | {"use_cache": False}) if makes_one else self
 
-    def arguments(self) -> dict[str, Any]:
-        arguments: dict[str, Any] = self.tokens | self.context | self.options
+    def arguments(self) -> Arguments:
+        arguments: Arguments = self.tokens | self.context | self.options
         if "position_ids" in self.tokens and self.tokens["position_ids"].ndim == 3:
             arguments["position_ids"] = self.tokens["position_ids"].movedim(2, 0)
         return arguments
 
 
-def call_of(arguments: dict[str, Any]) -> Call | None:
+def call_of(arguments: Arguments) -> Call | None:
     """None for what only the stock model can run: a cache, a mask over pairs, attention weights, unknown tensors."""
     mask = arguments.get("attention_mask")
     if not isinstance(mask, torch.Tensor) or mask.ndim != 2 or mask.requires_grad or not mask.numel():
@@ -66,7 +70,7 @@ def call_of(arguments: dict[str, Any]) -> Call | None:
     return call if has_one_input and not call.options.get("output_attentions") else None
 
 
-def is_plain(value: Any) -> bool:
+def is_plain(value: object) -> bool:
     """Whether a value is the same for all rows and tokens."""
     if isinstance(value, (list, tuple)):
         return all(isinstance(item, int) for item in value)

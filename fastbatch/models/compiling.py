@@ -1,12 +1,11 @@
 """Keeping what changes with each batch away from torch.compile, which would compile it anew each time."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
 
 import torch
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 def uncompiled(function: Function) -> Function:
@@ -21,11 +20,6 @@ def only_callees_compiled(function: Function) -> Function:
 def constant(function: Function) -> Function:
     """It is called while compiling, and its result stands in the graph."""
     return cast(Function, torch.compiler.assume_constant_result(function))
-
-
-def eagerly() -> AbstractContextManager[Any]:
-    """Also for layers that were compiled one by one. A trial's shapes would use up their recompilations."""
-    return cast(AbstractContextManager[Any], torch.compiler.set_stance("force_eager"))
 
 
 def is_recording() -> bool:

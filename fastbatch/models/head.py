@@ -8,7 +8,7 @@ from torch import nn
 
 from fastbatch.collators.settings import IGNORED_LABEL
 from fastbatch.models import labels as labelling
-from fastbatch.models.call import is_plain
+from fastbatch.models.call import Arguments, Forward, is_plain
 from fastbatch.models.directions import Directions, directed
 from fastbatch.models.kinds import (
     backbones_of,
@@ -30,7 +30,7 @@ _TRIAL_WIDTH = 6
 class Steering(NamedTuple):
     """How one call of the stock `forward` is made, and what is done to its output."""
 
-    arguments: dict[str, Any]
+    arguments: Arguments
     directions: Directions
     finish: Callable[[Any], Any] | None = None
 
@@ -51,14 +51,14 @@ class Head:
     def __init__(self, backbone: State) -> None:
         self.backbone = backbone
 
-    def steer(self, module: nn.Module, stock: Callable[..., Any], arguments: dict[str, Any]) -> Steering:
+    def steer(self, module: nn.Module, stock: Forward, arguments: Arguments) -> Steering:
         raise NotImplementedError
 
 
 class Answers(Head):
     """The stock softmax runs over padded places too, so its gradient cannot be had without computing them."""
 
-    def steer(self, module: nn.Module, stock: Callable[..., Any], arguments: dict[str, Any]) -> Steering:
+    def steer(self, module: nn.Module, stock: Forward, arguments: Arguments) -> Steering:
         mask = arguments.get("attention_mask")
         if self.backbone.wanted == "auto" or not isinstance(mask, torch.Tensor) or mask.ndim != 2:
             return Steering(arguments, Directions(permits=(lambda *_: False,)))
@@ -84,7 +84,7 @@ class TokenLabels(Head):
         self._can_skip: dict[frozenset[str], bool] = {}
         self.passes_without_logits = 0
 
-    def steer(self, module: Any, stock: Callable[..., Any], arguments: dict[str, Any]) -> Steering:
+    def steer(self, module: Any, stock: Forward, arguments: Arguments) -> Steering:
         shifted = arguments.get("shift_labels")
         labels = arguments.get("labels") if shifted is None else shifted
         if not isinstance(labels, torch.Tensor) or labels.ndim != 2 or labels.is_floating_point() or not labels.numel():
@@ -94,7 +94,7 @@ class TokenLabels(Head):
         self.passes_without_logits += skips
         return self._steer(module, arguments, labels, skips)
 
-    def _steer(self, module: Any, arguments: dict[str, Any], labels: torch.Tensor, skips: bool) -> Steering:
+    def _steer(self, module: Any, arguments: Arguments, labels: torch.Tensor, skips: bool) -> Steering:
         targets = labelling.targets_of(labels, self._shifts and arguments.get("shift_labels") is None)
         masks: list[Any] = [arguments.get("attention_mask"), arguments.get("decoder_attention_mask")]
         implied: tuple[State, torch.Tensor] | None = None
@@ -128,9 +128,7 @@ class TokenLabels(Head):
         )
         return False
 
-    def _passes_trial(
-        self, module: Any, stock: Callable[..., Any], arguments: dict[str, Any], labels: torch.Tensor
-    ) -> bool:
+    def _passes_trial(self, module: Any, stock: Forward, arguments: Arguments, labels: torch.Tensor) -> bool:
         options = {name: value for name, value in arguments.items() if is_plain(value)}
         kind = frozenset(f"{name}={value is not False}" for name, value in options.items())
         if kind not in self._can_skip:
@@ -144,9 +142,9 @@ class TokenLabels(Head):
     def _skips_rightly(
         self,
         module: Any,
-        stock: Callable[..., Any],
-        options: dict[str, Any],
-        given: dict[str, Any],
+        stock: Forward,
+        options: Arguments,
+        given: Arguments,
         device: torch.device,
     ) -> bool:
         try:

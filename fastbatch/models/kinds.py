@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from fastbatch.models.upstream import COMPILED
+
 
 def without_wrappers(model: Any) -> Any:
     """The model inside data parallelism and torch.compile."""
     if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         return without_wrappers(model.module)
-    return without_wrappers(model._orig_mod) if hasattr(model, "_orig_mod") else model
+    return without_wrappers(getattr(model, COMPILED)) if hasattr(model, COMPILED) else model
 
 
 def unwrapped(model: Any) -> Any:
@@ -21,11 +23,11 @@ def unwrapped(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
-def has_head(model: Any, *suffixes: str) -> bool:
+def has_head(model: object, *suffixes: str) -> bool:
     return any(kind.__name__.endswith(suffixes) for kind in type(model).__mro__)
 
 
-def shifts_labels(model: Any) -> bool:
+def shifts_labels(model: object) -> bool:
     config = getattr(model, "config", None)
     # The decoders of BART and its kin take labels that are already shifted, also without their encoder.
     if getattr(config, "is_encoder_decoder", False) or hasattr(config, "decoder_layers"):
@@ -76,7 +78,7 @@ def is_sharded(module: nn.Module) -> bool:
 def token_embeddings(backbone: Any) -> Any:
     try:
         return backbone.get_input_embeddings()
-    except NotImplementedError:
+    except (NotImplementedError, AttributeError):
         return next((part for part in backbone.modules() if isinstance(part, nn.Embedding)), None)
 
 

@@ -8,6 +8,7 @@ import torch
 from torch.nn.functional import pad
 
 from fastbatch.collators.settings import IGNORED_LABEL
+from fastbatch.models.call import Arguments
 from fastbatch.models.layout import HostMask, Layout, chosen, spread
 from fastbatch.models.outputs import mapped, with_fields
 from fastbatch.models.state import State
@@ -69,7 +70,7 @@ class LabelledOnly:
         return mapped(with_fields(output, logits=None) if "logits" in output else output, restored)
 
 
-def answers_among_real_tokens(arguments: dict[str, Any]) -> tuple[dict[str, Any], Callable[[Any], Any]]:
+def answers_among_real_tokens(arguments: Arguments) -> tuple[Arguments, Callable[[Any], Any]]:
     """For question answering: the arguments without the answers, and how to get each row's loss as it is alone."""
     sides, mask = ("start", "end"), arguments["attention_mask"]
     answers = [arguments.get(f"{side}_positions") for side in sides]

@@ -1,12 +1,12 @@
 """What stands in for an attention mask while a batch runs as one line."""
 
-from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from fastbatch.models.call import Forward
 from fastbatch.models.compiling import uncompiled
 from fastbatch.models.layout import Group, Layout
 
@@ -86,7 +86,7 @@ class RowMask:
 
 
 @uncompiled
-def row_mask(mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> RowMask | object:
+def row_mask(mask_function: Forward, local_size: int | None = None, **_: object) -> RowMask | object:
     """transformers calls this to make each kind of mask. Its rule is what the stock attention would obey.
 
     A kind that is neither full nor a sliding window gives something that fails only if a layer uses it.

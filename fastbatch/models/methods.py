@@ -11,11 +11,10 @@ import numpy as np
 import torch
 
 from fastbatch.models import attention, upstream
-from fastbatch.models.call import Call
+from fastbatch.models.call import Arguments, Call
 from fastbatch.models.kinds import has_pooler, token_embeddings
 from fastbatch.models.layout import Costs, HostMask, Layout, Margin, chosen
 from fastbatch.models.masks import LINE, Line, Unsupported
-from fastbatch.models.noise import noise_as_if_padded
 from fastbatch.models.outputs import merged, with_fields
 
 
@@ -41,7 +40,7 @@ POSITIONS = {"columns": _columns, "real tokens": _real_tokens, "after the pad id
 class Job(NamedTuple):
     """Passes through the stock backbone, what must hold around them, and how their outputs become one."""
 
-    passes: list[dict[str, Any]]
+    passes: list[Arguments]
     setting: AbstractContextManager[None]
     finish: Callable[[list[Any]], Any]
 
@@ -62,7 +61,7 @@ class Method(ABC):
         """How many tokens go through the backbone."""
 
     @abstractmethod
-    def job(self, backbone: Any, call: Call, layout: Layout, context_mask: HostMask | None) -> Job: ...
+    def job(self, backbone: Any, call: Call, layout: Layout, context_mask: HostMask | None = None) -> Job: ...
 
     @abstractmethod
     def restored(self, layout: Layout, name: str, parts: list[torch.Tensor]) -> torch.Tensor:
@@ -101,7 +100,7 @@ class Flat(Method):
     def computed(self, layout: Layout) -> int:
         return layout.tokens
 
-    def job(self, backbone: Any, call: Call, layout: Layout, context_mask: HostMask | None) -> Job:
+    def job(self, backbone: Any, call: Call, layout: Layout, context_mask: HostMask | None = None) -> Job:
         tokens = {name: layout.line(value) for name, value in self._tokens(backbone, call).items()}
         arguments = Call(tokens, {}, call.options).arguments()
         line = Line(layout, call.mask, upstream.attention_name(backbone.config), self.use_kernel, frozenset(arguments))
@@ -152,11 +151,11 @@ class Groups(Method):
     def computed(self, layout: Layout) -> int:
         return layout.slots
 
-    def job(self, backbone: Any, call: Call, layout: Layout, context_mask: HostMask | None) -> Job:
+    def job(self, backbone: Any, call: Call, layout: Layout, context_mask: HostMask | None = None) -> Job:
         tokens = self._tokens(backbone, call)
         tokens = {name: chosen(value.flatten(0, 1), layout.indices.sources) for name, value in tokens.items()}
         if self.embeds_once:
-            with noise_as_if_padded(backbone, layout.slots, layout.width):
+            with upstream.noise_as_if_padded(token_embeddings(backbone), layout.slots, layout.width):
                 tokens["inputs_embeds"] = token_embeddings(backbone)(tokens.pop("input_ids")[None]).squeeze(0)
         grouped = {name: layout.grouped(value) for name, value in tokens.items()}
         passes = [

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from fastbatch.models.call import Arguments
 from fastbatch.models.compiling import is_recording, only_callees_compiled, uncompiled
 from fastbatch.models.directions import Directions, directed
 from fastbatch.models.head import Head, Steering
@@ -17,23 +18,23 @@ class OuterPatch(Patch):
     def __init__(self, module: nn.Module, head: Head | None, is_tried: bool) -> None:
         super().__init__(module)
         self.head = head
-        self._trials: dict[tuple[Any, ...], ReadingTrial] | None = {} if is_tried else None
+        self._trials: dict[tuple[object, ...], ReadingTrial] | None = {} if is_tried else None
 
     @only_callees_compiled
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         if not self.active:
             return self.stock(*args, **kwargs)
         return self._steered(args, kwargs, self._tried(args, kwargs))
 
     @only_callees_compiled
-    def _steered(self, args: tuple[Any, ...], kwargs: dict[str, Any], tried: Directions) -> Any:
+    def _steered(self, args: tuple[object, ...], kwargs: Arguments, tried: Directions) -> Any:
         args, steering, setting = self._steer(args, kwargs, tried)
         with setting:
             output = self.stock(*args, **steering.arguments)
         return self._finish(steering, output)
 
     @uncompiled
-    def _tried(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Directions:
+    def _tried(self, args: tuple[object, ...], kwargs: Arguments) -> Directions:
         if self._trials is None or is_recording():
             return Directions()
         # One rank's batch may lack an argument that another's has.
@@ -44,8 +45,8 @@ class OuterPatch(Patch):
 
     @uncompiled
     def _steer(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], tried: Directions
-    ) -> tuple[tuple[Any, ...], Steering, AbstractContextManager[Any]]:
+        self, args: tuple[object, ...], kwargs: Arguments, tried: Directions
+    ) -> tuple[tuple[object, ...], Steering, AbstractContextManager[object]]:
         arguments = self.by_name(args, kwargs)
         steering = Steering(kwargs, Directions())
         if self.head is not None and arguments is not None:

@@ -17,6 +17,7 @@ from fastbatch.collators.kinds import Collator, MaskedLMCollator, Parts, parts_o
 from fastbatch.collators.packing import Head, Layout, Packer
 from fastbatch.collators.settings import Tokenizer
 from fastbatch.models import upstream
+from fastbatch.models.call import Arguments
 from fastbatch.models.kinds import has_head, shifts_labels, unwrapped
 from fastbatch.models.verify import verify_packing
 from fastbatch.table.rows import columns_of
@@ -110,7 +111,7 @@ class PackingCollator:
         assert padder is not None
         self._packer = Packer(padder, parts_of(masking).masker, head)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: Arguments) -> None:
         if "_packer" not in state:  # Pickled by the first release.
             self._join(state.pop("_padder"), state.pop("_masking"), state.pop("_head"))
         vars(self).update(state)

@@ -2,13 +2,13 @@
 
 import copy
 import inspect
-from collections.abc import Callable
 from functools import partial
 from types import MethodType
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 
+from fastbatch.models.call import Arguments, Forward
 from fastbatch.models.upstream import REPLICATE
 
 _KEY = "fastbatch_patch"
@@ -24,7 +24,7 @@ class Patch:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.active = True
-        self._earlier: Callable[..., Any] | None = vars(module).get("forward")
+        self._earlier: Forward | None = vars(module).get("forward")
         parameters = inspect.signature(self.__wrapped__).parameters.values()
         self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
         self._install()
@@ -58,16 +58,16 @@ class Patch:
         return module
 
     @property
-    def __wrapped__(self) -> Callable[..., Any]:
+    def __wrapped__(self) -> Forward:
         """The stock `forward`, under the name where `inspect.signature` looks for it."""
         return self._earlier or MethodType(type(self.module).forward, self.module)
 
     @property
-    def stock(self) -> Callable[..., Any]:
+    def stock(self) -> Forward:
         """No method, whose one frame torch.compile would compile for every kind of module, up to its limit."""
         return self._earlier or partial(type(self.module).forward, self.module)
 
-    def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    def by_name(self, args: tuple[object, ...], kwargs: Arguments) -> Arguments | None:
         """A call's arguments, or None if they cannot all be named."""
         named = dict(zip(self._positional, args, strict=False))
         return named | kwargs if len(named) == len(args) and named.keys().isdisjoint(kwargs) else None

@@ -1,14 +1,13 @@
 """A few made-up rows in the form of the user's call, and ways to see what their outputs depend on."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import nn
 
-from fastbatch.models.call import Call
+from fastbatch.models.call import Arguments, Call
 from fastbatch.models.kinds import token_embeddings
 
 _WIDTH = 40
@@ -17,27 +16,29 @@ _ROWS = ((1, False), (0.55, True), (0.2, False), (0.13, True))
 _FIRST_WORD, _MARKERS = 5, 3
 
 
-def made_up_ids(backbone: Any, shape: Sequence[int]) -> torch.Tensor:
+def made_up_ids(backbone: nn.Module, shape: Sequence[int]) -> torch.Tensor:
     """The same on every rank, so that all come to one verdict. No marker and no special token is among them."""
     words = _words(backbone)[_MARKERS:]
     return words[torch.randint(len(words), tuple(shape), generator=torch.Generator().manual_seed(0))]
 
 
-def _special_ids(backbone: Any) -> list[int]:
-    ids = (value for name, value in vars(backbone.config).items() if name.endswith(("_token_id", "_index")))
+def _special_ids(backbone: nn.Module) -> list[int]:
+    settings = getattr(getattr(backbone, "config", None), "__dict__", {})
+    ids = (value for name, value in settings.items() if name.endswith(("_token_id", "_index")))
     return sorted({value for value in ids if isinstance(value, int) and 0 <= value < _vocabulary(backbone)})
 
 
-def _vocabulary(backbone: Any) -> int:
-    return int(getattr(token_embeddings(backbone), "num_embeddings", None) or backbone.config.vocab_size)
+def _vocabulary(backbone: nn.Module) -> int:
+    stated = getattr(getattr(backbone, "config", None), "vocab_size", 100)
+    return int(getattr(token_embeddings(backbone), "num_embeddings", None) or stated)
 
 
-def _words(backbone: Any) -> torch.Tensor:
+def _words(backbone: nn.Module) -> torch.Tensor:
     size, special = min(_vocabulary(backbone), 5000), _special_ids(backbone)
     return torch.tensor([i for i in range(min(_FIRST_WORD, size // 4), size) if i not in special])
 
 
-def probe_like(backbone: Any, call: Call, both_sides: bool = True) -> Call:
+def probe_like(backbone: nn.Module, call: Call, both_sides: bool = True) -> Call:
     device, generator = call.inputs.device, torch.Generator().manual_seed(0)
     limit = (getattr(backbone.config, "max_position_embeddings", None) or 0) - 3
     width = min(_WIDTH, limit) if limit > 0 else _WIDTH
@@ -74,7 +75,7 @@ def probe_like(backbone: Any, call: Call, both_sides: bool = True) -> Call:
 
 
 @contextmanager
-def disturbed(backbone: Any, call: Call, *changes: tuple[torch.Tensor, torch.Tensor]) -> Iterator[Call]:
+def disturbed(backbone: nn.Module, call: Call, *changes: tuple[torch.Tensor, torch.Tensor]) -> Iterator[Call]:
     """For each (places, amount), adds that much of a fixed vector to the tokens' embeddings at those places.
 
     The places get an id of their own, by which they are found wherever a method or the model has moved them.
@@ -93,7 +94,7 @@ def disturbed(backbone: Any, call: Call, *changes: tuple[torch.Tensor, torch.Ten
     for marker, (where, _) in zip(markers, changes, strict=True):
         ids = ids.masked_fill(where.to(ids.device), marker)
 
-    def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: torch.Tensor) -> torch.Tensor:
+    def hook(_: nn.Module, args: tuple[object, ...], kwargs: Arguments, output: torch.Tensor) -> torch.Tensor:
         looked_up = next(iter((*args, *kwargs.values())))
         return changed(output, [looked_up == marker for marker in markers])
 
@@ -117,11 +118,11 @@ def awakened(backbone: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def first_layer_inputs(backbone: nn.Module) -> Iterator[list[torch.Tensor]]:
-    """What reaches the first layer has gathered next to no rounding, so that an error in it shows in any dtype."""
     found: list[torch.Tensor] = []
     stacks = [part for part in backbone.modules() if isinstance(part, nn.ModuleList) and len(part)]
-    if not stacks:
-        yield found
-        return
-    with max(stacks, key=len)[0].register_forward_pre_hook(lambda _, args: found.extend(args[:1])):
+    with ExitStack() as hooks:
+        if stacks:
+            hooks.enter_context(
+                max(stacks, key=len)[0].register_forward_pre_hook(lambda _, args: found.extend(args[:1]))
+            )
         yield found

@@ -1,7 +1,7 @@
 """Trying, before any step, whether what a model builds on its backbones reads their padded places."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from functools import partial
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from fastbatch.models.call import Forward
 from fastbatch.models.directions import Directions, directed
 from fastbatch.models.kinds import backbones_of, has_other_ranks, rounding_of
 from fastbatch.models.layout import Layout
@@ -30,7 +31,7 @@ class ReadingTrial:
         self._harmless: dict[tuple[State, bool], bool] = {}
         self._due, self._calls = True, 0
 
-    def directions(self, model: nn.Module, run: Callable[..., Any], arguments: Any) -> Directions:
+    def directions(self, model: nn.Module, run: Forward, arguments: Any) -> Directions:
         self._calls += 1
         if self._calls in _CALLS_TRIED_ON_RANKS if has_other_ranks() else self._due:
             self._try(model, run, arguments)
@@ -42,7 +43,7 @@ class ReadingTrial:
         self._due |= harmless is None
         return bool(harmless)
 
-    def _try(self, model: nn.Module, run: Callable[..., Any], arguments: Any) -> None:
+    def _try(self, model: nn.Module, run: Forward, arguments: Any) -> None:
         device = next((tensor.device for _, tensor in tensors_in(arguments)), torch.device("cpu"))
         met: list[tuple[State, Layout]] = []
         outputs = []

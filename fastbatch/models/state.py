@@ -2,9 +2,9 @@
 
 import warnings
 from dataclasses import dataclass, field
-from typing import Any
 
-from fastbatch.models.check import Verdict
+from fastbatch.models.call import Arguments
+from fastbatch.models.choosing import Verdict
 from fastbatch.models.methods import Method
 
 
@@ -14,7 +14,7 @@ class State:
 
     name: str
     wanted: str
-    verdicts: dict[tuple[Any, ...], Verdict] = field(default_factory=dict)
+    verdicts: dict[tuple[object, ...], Verdict] = field(default_factory=dict)
     latest: Verdict | None = None
     # Why it takes the stock path from now on.
     given_up: str = ""
@@ -23,7 +23,7 @@ class State:
     watched_passes: int = 0
     told: set[str] = field(default_factory=set)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> Arguments:
         """A pickle may be opened under other libraries, so it is checked again."""
         return vars(self) | {"verdicts": {}, "latest": None}
 

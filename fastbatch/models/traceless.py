@@ -5,13 +5,11 @@ import random
 from collections import deque
 from collections.abc import Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from fastbatch.models.compiling import eagerly
 from fastbatch.models.kinds import backbones_of, is_sharded
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
@@ -30,7 +28,8 @@ def traceless(model: nn.Module, device: torch.device, in_eval: Iterable[nn.Modul
         module.training = False
     try:
         devices = [] if device.type == "cpu" else [device]
-        with torch.random.fork_rng(devices, device_type=device.type), torch.no_grad(), eagerly():
+        eager = torch.compiler.set_stance("force_eager")  # A trial's shapes would use up a layer's recompilations.
+        with torch.random.fork_rng(devices, device_type=device.type), torch.no_grad(), eager:
             yield
     finally:
         torch.set_autocast_cache_enabled(caches_casts)
@@ -54,7 +53,7 @@ def memory_preserved(model: nn.Module) -> Iterator[None]:
     with ExitStack() as restoring:
         for weight in frozen:
             if type(weight) is nn.Parameter and not weight.is_inference():
-                restoring.callback(_write, weight, weight.data.clone())
+                restoring.callback(lambda own, value: own.data.copy_(value), weight, weight.data.clone())
         for module in model.modules():
             if module not in inside and _may_be_the_users(module):
                 restoring.enter_context(preserved(module, _OF_EVERY_MODULE))
@@ -69,12 +68,8 @@ def _may_be_the_users(module: nn.Module) -> bool:
     return not isinstance(module, nn.Linear) and not sources <= {"torch", "transformers", "builtins"}
 
 
-def _write(weight: nn.Parameter, value: torch.Tensor) -> None:
-    weight.data.copy_(value)
-
-
 @contextmanager
-def preserved(owner: Any, left_alone: Container[str] = ()) -> Iterator[None]:
+def preserved(owner: object, left_alone: Container[str] = ()) -> Iterator[None]:
     """Puts an object's attributes back afterwards, with what its lists, dicts and tensors held."""
     attributes = getattr(owner, "__dict__", {})
     before = dict(attributes)
@@ -87,7 +82,7 @@ def preserved(owner: Any, left_alone: Container[str] = ()) -> Iterator[None]:
         attributes.update(before)
 
 
-def _own_copy(value: Any) -> Any:
+def _own_copy(value: object) -> object:
     if isinstance(value, torch.Generator):
         return value.clone_state()
     if isinstance(value, torch.Tensor):

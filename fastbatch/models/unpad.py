@@ -1,13 +1,13 @@
 """Taking the padding out inside a model."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Literal, TypeVar, cast
 
 from torch import nn
 
 from fastbatch._core.arguments import one_of
+from fastbatch._core.overriding import all_overridden
 from fastbatch.models import upstream
 from fastbatch.models.attention import AttentionPatch
 from fastbatch.models.backbone import BackbonePatch
@@ -17,8 +17,6 @@ from fastbatch.models.outer import OuterPatch
 from fastbatch.models.patch import Patch, patches_in
 
 Model = TypeVar("Model", bound=nn.Module)
-
-
 Choice = Literal["auto", "flat", "groups", "off"]
 
 
@@ -58,17 +56,9 @@ def language_heads(model: nn.Module) -> list[TokenLabels]:
     return [head for head in heads if isinstance(head, TokenLabels) and head.has_vocabulary]
 
 
-@contextmanager
-def without_logits(heads: list[TokenLabels]) -> Iterator[None]:
+def without_logits(heads: list[TokenLabels]) -> AbstractContextManager[None]:
     """`keep_logits=False`, for a while."""
-    before = [head.keep_logits for head in heads]
-    for head in heads:
-        head.keep_logits = False
-    try:
-        yield
-    finally:
-        for head, keeps in zip(heads, before, strict=True):
-            head.keep_logits = keeps
+    return all_overridden(heads, keep_logits=False)
 
 
 def _masked_backbones(root: nn.Module) -> list[nn.Module]:

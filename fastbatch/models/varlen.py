@@ -5,11 +5,11 @@ import inspect
 import warnings
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from fastbatch.models.call import Arguments
 from fastbatch.models.compiling import constant
 from fastbatch.models.masks import UNLIMITED, Reach
 from fastbatch.models.outputs import agree
@@ -46,7 +46,7 @@ def attend(
     # Under autocast, rotary embeddings leave queries and keys in float32.
     query, key, value = (part.to(_dtype_of(parts[2])) for part in parts)
     bounds = bounds.to(query.device)
-    grouped: dict[str, Any] = {"enable_gqa": query.shape[1] != key.shape[1]} if TAKES_ENABLE_GQA else {}
+    grouped: Arguments = {"enable_gqa": query.shape[1] != key.shape[1]} if TAKES_ENABLE_GQA else {}
     attended = varlen_attn(
         query, key, value, bounds, bounds, longest, longest, scale=scale, window_size=(*reach,), **grouped
     )

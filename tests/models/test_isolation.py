@@ -56,6 +56,14 @@ def test_verify_packing_raises_on_set_ups_that_leak(dtype):
             fb.verify_packing(model, collator)
 
 
+def test_verify_packing_does_not_take_the_rounding_of_autocast_for_a_leak():
+    model = tiny("ForCausalLM", "llama", hidden_size=256)
+    model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)  # As accelerate does.
+    fb.verify_packing(model, fb.PackingCollator())
+    with pytest.raises(ValueError, match="Packing leaks"):
+        fb.verify_packing(model, transformers.DataCollatorWithFlattening())
+
+
 @pytest.mark.parametrize(
     ("head", "family", "changes"),
     [
