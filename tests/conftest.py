@@ -49,3 +49,9 @@ def tokenizer_of():
         return found
 
     return tokenizer
+
+
+@pytest.fixture
+def no_accelerator(monkeypatch):
+    """Beside a GPU, `unpad` expects a model on the CPU to be moved, and puts its check off until the first call."""
+    monkeypatch.setattr("torch.accelerator.is_available", lambda: False)

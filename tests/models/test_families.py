@@ -21,7 +21,7 @@ from families import (
 
 import fastbatch as fb
 
-pytestmark = pytest.mark.filterwarnings("error:fastbatch")
+pytestmark = [pytest.mark.filterwarnings("error:fastbatch"), pytest.mark.usefixtures("no_accelerator")]
 
 
 @pytest.mark.parametrize("family", FLAT + OTHERS)
