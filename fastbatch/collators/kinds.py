@@ -12,8 +12,8 @@ from fastbatch.collators.packing import Packer
 from fastbatch.collators.padder import Padder
 from fastbatch.collators.settings import Settings, Tokenizer
 from fastbatch.planning.cost import padding_of
-from fastbatch.table.rows import columns_of
 from fastbatch.table.source import Columns, Row
+from fastbatch.table.sources import columns_of
 
 
 class Collator:

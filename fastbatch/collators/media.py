@@ -7,9 +7,8 @@ import numpy as np
 from fastbatch._core.cells import cells_of
 from fastbatch._core.fill import ONES, VALUES
 from fastbatch._core.lists import read_tokens
-from fastbatch.collators.arrays import Arrays
 from fastbatch.collators.batch import Draft
-from fastbatch.collators.values import Values
+from fastbatch.collators.values import Arrays, Values
 from fastbatch.table.source import Columns
 
 _MOST_CHANNELS = 4
@@ -22,10 +21,6 @@ class Images(Values):
     """Padded below and on the right, with a `pixel_mask`."""
 
     turn, companions = 2, ("pixel_mask",)
-
-    @staticmethod
-    def claims(name: str) -> bool:
-        return name == "pixel_values"
 
     def measure(self, columns: Columns, draft: Draft) -> None:
         images = Arrays(columns[self.name], self.name, draft.rows)
@@ -48,10 +43,6 @@ class Audio(Values):
     """Waveforms, or features with time first. Without tokens beside them, they are the inputs that the mask is of."""
 
     turn = 1
-
-    @staticmethod
-    def claims(name: str) -> bool:
-        return name in ("input_values", "input_features")
 
     def settle(self) -> None:
         super().settle()

@@ -27,10 +27,6 @@ class Rule(ABC):
         self.name, self.names, self.padder, self.settings = name, names, padder, padder.settings
         self.settle()
 
-    @staticmethod
-    @abstractmethod
-    def claims(name: str) -> bool: ...
-
     @abstractmethod
     def settle(self) -> None: ...
 

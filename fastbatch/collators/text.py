@@ -9,8 +9,7 @@ from fastbatch._core.cells import Cells
 from fastbatch._core.fill import ONES, POSITIONS, VALUES
 from fastbatch._core.lists import rank_of, read_numbers, read_tokens
 from fastbatch.collators.batch import INT64, Batch, Draft, wrapped
-from fastbatch.collators.media import Audio
-from fastbatch.collators.reading import LABELS, labels_in
+from fastbatch.collators.labelling import LABELS, labels_in
 from fastbatch.collators.rule import Rule
 from fastbatch.collators.settings import common_length, no_pad_token
 from fastbatch.collators.values import Values
@@ -21,10 +20,6 @@ class Tokens(Rule):
     """`input_ids`, with the mask and the positions that the rows lack."""
 
     turn = 0
-
-    @staticmethod
-    def claims(name: str) -> bool:
-        return name == "input_ids"
 
     def settle(self) -> None:
         self.pad, self._masked = self.settings.pad_token_id, "attention_mask" in self.names
@@ -55,10 +50,6 @@ class Aligned(Values):
 
     keeps_bools = False
 
-    @staticmethod
-    def claims(name: str) -> bool:
-        return name in ("attention_mask", "token_type_ids", "special_tokens_mask", "position_ids")
-
     def settle(self) -> None:
         super().settle()
         self.floats_are_vectors &= "input_ids" not in self.names
@@ -78,16 +69,12 @@ class Labels(Values):
 
     turn, keeps_bools = 4, False
 
-    @staticmethod
-    def claims(name: str) -> bool:
-        return name in LABELS
-
     def settle(self) -> None:
         # The first of the names stands for all.
         first, *self.companions = (name for name in LABELS if name in self.names)
         self.name = "labels" if self.name == first else self.name
         super().settle()
-        of_speech = "input_ids" not in self.names and any(map(Audio.claims, self.names))
+        of_speech = "input_ids" not in self.names and ("input_values" in self.names or "input_features" in self.names)
         self._cost = self.settings.cost if self.settings.max_length and not of_speech else self.settings.cost.unfixed
         self._shifts = self.settings.model is not None and "decoder_input_ids" not in self.names
 

@@ -14,9 +14,8 @@ from fastbatch._core.plans import MAX_MIXTURE, mix, sort_rows, stream_key
 from fastbatch.mixing import shares
 from fastbatch.table.columns import blocks, is_indexed
 from fastbatch.table.ragged import row_number
-from fastbatch.table.rows import rows_at
 from fastbatch.table.source import Columns, Row, RowSource
-from fastbatch.table.sources import pruned, register, source_of
+from fastbatch.table.sources import pruned, register, rows_at, source_of
 from fastbatch.table.table import Table
 
 

@@ -9,14 +9,13 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from fastbatch.models import directions, upstream
-from fastbatch.models.cache import DeferredCache
 from fastbatch.models.call import Arguments, Call, call_of
 from fastbatch.models.choosing import StockFails, Verdict, choose
 from fastbatch.models.compiling import is_recording, only_callees_compiled, uncompiled
 from fastbatch.models.kinds import is_sharded, steady_width, token_embeddings
 from fastbatch.models.layout import HostMask, Layout, on_host
 from fastbatch.models.methods import Job, Method
-from fastbatch.models.outputs import tensors_in, with_fields
+from fastbatch.models.outputs import DeferredCache, tensors_in, with_fields
 from fastbatch.models.patch import Patch
 from fastbatch.models.state import State
 

@@ -11,14 +11,13 @@ from transformers import PreTrainedModel
 
 from fastbatch._core.layout import KEEP_FIRST, KEEP_LEFT, KEEP_NONE
 from fastbatch.models import upstream, varlen
-from fastbatch.models.cache import CacheForm, cache_form
 from fastbatch.models.call import Call, Forward
 from fastbatch.models.check import FIRST_LAYER, Check, Way
 from fastbatch.models.kinds import has_pooler, is_sharded, parameters_of
 from fastbatch.models.layout import Margin, on_host
 from fastbatch.models.masks import Unsupported
 from fastbatch.models.methods import POSITIONS, Flat, Groups, Method
-from fastbatch.models.outputs import tensors_in
+from fastbatch.models.outputs import CacheForm, cache_form, tensors_in
 from fastbatch.models.probe import first_layer_inputs, probe_like
 from fastbatch.models.traceless import traceless
 

@@ -1,9 +1,12 @@
-"""Walking over what a model returns."""
+"""What a model returns: walking over it, and standing in for a cache that nobody asked for."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
+
+from fastbatch.models.call import Arguments
 
 
 def tensors_in(output: Any, name: str = "", skip: str | None = None) -> Iterator[tuple[str, torch.Tensor]]:
@@ -46,3 +49,57 @@ def agree(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool
     found, expected = found.detach().float(), expected.detach().float()
     differences = torch.where(found == expected, 0, found - expected)  # Equal infinities have no difference.
     return bool(differences.norm() <= tolerance * expected.nan_to_num(0, 0, 0).norm())
+
+
+_FIELDS = ("cache", "past_key_values", "cache_params")
+
+
+class CacheForm(NamedTuple):
+    """The output's field that holds the cache, and the cache's public attributes."""
+
+    field: str
+    attributes: frozenset[str]
+
+
+def cache_form(output: Any) -> CacheForm | None:
+    field = next((name for name in output if name in _FIELDS), None)
+    return field and CacheForm(field, frozenset(name for name in dir(output[field]) if not name.startswith("_")))
+
+
+class DeferredCache:
+    """Made if it is ever read. Without it, a decoding loop would pass None on, and silently lose its prompt."""
+
+    def __init__(
+        self, form: CacheForm, stock: Callable[[Arguments], Any], arguments: Arguments, device: torch.device
+    ) -> None:
+        self._form, self._stock, self._has_gradients = form, stock, torch.is_grad_enabled()
+        # A decoding loop may write the next token into the same tensors.
+        self._arguments = {
+            name: value.clone() if isinstance(value, torch.Tensor) and value.ndim == 2 else value
+            for name, value in arguments.items()
+        }
+        self._autocast = device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
+
+    @cached_property
+    def made(self) -> Any:
+        with torch.set_grad_enabled(self._has_gradients), torch.autocast(*self._autocast):
+            return self._stock(self._arguments)[self._form.field]
+
+    def __getattr__(self, name: str) -> Any:
+        # Libraries probe every output for attributes such as `dtype`, which must not cost a pass.
+        if name.startswith("_") or name not in self._form.attributes:
+            raise AttributeError(name)
+        return getattr(self.made, name)
+
+    def __len__(self) -> int:
+        return len(self.made)
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.made
+
+    def __getitem__(self, layer: int) -> Any:
+        return self.made[layer]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy is the real cache, not another copy of the model."""
+        return self.made.__reduce_ex__(protocol)

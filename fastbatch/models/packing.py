@@ -20,8 +20,8 @@ from fastbatch.models import upstream
 from fastbatch.models.call import Arguments
 from fastbatch.models.kinds import has_head, shifts_labels, unwrapped
 from fastbatch.models.verify import verify_packing
-from fastbatch.table.rows import columns_of
 from fastbatch.table.source import Row
+from fastbatch.table.sources import columns_of
 
 # These build their own masks from positions that restart, given no mask and no cache. Tests run each.
 DECODERS = frozenset(

@@ -23,9 +23,8 @@ from fastbatch.table.columns import (
     ragged_column,
 )
 from fastbatch.table.ragged import Ragged, row_number
-from fastbatch.table.rows import Rows
 from fastbatch.table.source import Row
-from fastbatch.table.sources import ColumnSource, register, source_of
+from fastbatch.table.sources import ColumnSource, Rows, register, source_of
 
 
 class Table:

@@ -15,9 +15,8 @@ from fastbatch.planning.cost import padding_of
 from fastbatch.planning.planner import Planner
 from fastbatch.samplers.base import PlannedSampler
 from fastbatch.table.ragged import row_number
-from fastbatch.table.rows import rows_at
 from fastbatch.table.source import Collate, Row, RowSource
-from fastbatch.table.sources import pruned, source_of
+from fastbatch.table.sources import pruned, rows_at, source_of
 from fastbatch.training.steps import MicroBatches
 
 Loader = DataLoader[Row]

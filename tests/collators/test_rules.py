@@ -4,7 +4,7 @@ import pickle
 
 import fastbatch as fb
 from fastbatch.collators import padder
-from fastbatch.collators.reading import read_tokens
+from fastbatch.collators.labelling import read_tokens
 from fastbatch.collators.rule import Rule
 
 ROWS = [{"input_ids": [5, 6, 7], "tags": [1, 2, 3]}, {"input_ids": [8], "tags": [4]}]
@@ -14,10 +14,6 @@ def with_tags(monkeypatch):
     settled = []
 
     class Tags(Rule):
-        @staticmethod
-        def claims(name):
-            return name == "tags"
-
         def settle(self):
             self.pad = -7
             settled.append(self.names)
@@ -28,7 +24,7 @@ def with_tags(monkeypatch):
         def per_token(self, columns, rows):
             return read_tokens(columns[self.name], self.name, rows)
 
-    monkeypatch.setattr(padder, "RULES", [Tags, *padder.RULES])
+    monkeypatch.setitem(padder.RULES, "tags", Tags)
     return settled
 
 

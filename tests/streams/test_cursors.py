@@ -8,7 +8,7 @@ from toys import Stream, named_rows
 
 import fastbatch as fb
 from fastbatch.planning.batches import BatchSpec
-from fastbatch.streams.groups import Groups
+from fastbatch.streams.batch_stream import Groups
 from fastbatch.streams.mixture_stream import share_of
 from fastbatch.streams.share import Share
 

@@ -22,8 +22,7 @@ from fastbatch.streams.batch_stream import BatchStream, layout_of
 from fastbatch.table.source import Collate, Row
 from fastbatch.table.sources import source_of
 from fastbatch.table.upstream import version_of
-from fastbatch.training.agreement import capacity_of, check_agreement, refuse_fixed_widths
-from fastbatch.training.figures import describe, real_lengths, tell
+from fastbatch.training.agreement import capacity_of, check_agreement, describe, real_lengths, refuse_fixed_widths, tell
 from fastbatch.training.loading import Collating, Loader, TrainingDraws, is_stream
 
 _OPTIONS = [field.name for field in fields(BatchSpec) if field.name not in ("pieces", "balanced")]

@@ -21,7 +21,7 @@ from fastbatch.models.patch import patches_in
 from fastbatch.models.unpad import language_heads, method_of, unpad, without_logits
 from fastbatch.planning.batches import BatchSpec
 from fastbatch.planning.cost import padding_of
-from fastbatch.training.figures import counted, tell
+from fastbatch.training.agreement import counted, tell
 from fastbatch.training.loading import TrainingDraws, is_stream
 from fastbatch.training.steps import LossItems
 
