@@ -7,8 +7,10 @@ import pickle
 import sys
 from pathlib import Path
 
+import datasets
 import numpy as np
 import pyarrow as pa
+from trainer_runs import tiny
 
 import fastbatch as fb
 
@@ -18,16 +20,23 @@ ROWS = [{"input_ids": list(range(5 + i, 5 + i + n)), "label": i % 3} for i, n in
 TOKENS = [{"input_ids": row["input_ids"]} for row in ROWS]
 
 
+def dataset_as(form):
+    return datasets.Dataset.from_list(ROWS).select(range(22, 0, -2)).with_format(form)
+
+
 class Pickler(pickle.Pickler):
-    """A loaded table pickles as its folder, which is elsewhere in every checkout."""
+    """Leaves out a table's folder, which is elsewhere in every checkout, and what only `datasets` can keep reading."""
 
     def persistent_id(self, value):
-        return value.name if isinstance(value, Path) else None
+        if isinstance(value, datasets.Dataset):
+            return "dataset", value.format["type"]
+        return ("folder", value.name) if isinstance(value, Path) else None
 
 
 class Unpickler(pickle.Unpickler):
-    def persistent_load(self, name):
-        return (GOLDEN / name).resolve()
+    def persistent_load(self, saved):
+        kind, name = saved
+        return dataset_as(name) if kind == "dataset" else (GOLDEN / name).resolve()
 
 
 def begun(thing, use):
@@ -36,9 +45,6 @@ def begun(thing, use):
 
 
 def objects():
-    import datasets
-    from trainer_runs import tiny
-
     def masker():
         return fb.MaskedLMCollator(pad_token_id=0, mask_token_id=1, vocab_size=99, mlm_probability=0.5, seed=3)
 
@@ -49,7 +55,7 @@ def objects():
     def resumed(sampler):
         sampler.load_state_dict(begun(fb.BatchSampler(LENGTHS, 2, world_size=2), three_batches).state_dict())
 
-    table, dataset = fb.Table(ROWS), datasets.Dataset.from_list(ROWS).select(range(22, 0, -2))
+    table, dataset = fb.Table(ROWS), dataset_as(None)
     mixture = fb.Mixture({"table": table, "dataset": dataset}, 9, alpha=0.5, seed=1)
     return {
         "Ragged": fb.Ragged([7, 8, 9], [0, 1, 3]),
@@ -58,7 +64,7 @@ def objects():
         "Table, of objects": fb.Table({"text": ["a", "é"], "dicts": [{"a": 1}, None], "grid": np.eye(2)}),
         "Table, of Arrow": fb.Table(pa.table({"input_ids": [[1], None], "label": [0, 1]})),
         "Table, of a dataset": fb.Table(dataset),
-        "Table, of a formatted dataset": fb.Table(dataset.with_format("numpy")).split(9),
+        "Table, of a formatted dataset": fb.Table(dataset_as("numpy")).split(9),
         "Table, loaded": fb.load(GOLDEN / "store-v1"),
         "a column": table["input_ids"],
         "Mixture": begun(mixture, lambda mixture: mixture.__getitems__([0])),
