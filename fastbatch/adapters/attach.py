@@ -5,7 +5,7 @@ from importlib import import_module
 from fastbatch.samplers.base import PlannedSampler
 
 # Each trainer's class, and the module here whose `attach` serves it. A subclass goes by its nearest base.
-_ADAPTERS = {"transformers.trainer.Trainer": "trainer.attach"}
+ADAPTERS = {"transformers.trainer.Trainer": "trainer.attach"}
 
 
 def attach(
@@ -18,7 +18,7 @@ def attach(
     `strategy="unpadded"` keeps random batches instead, and takes the padding out inside the model.
     """
     kinds = (f"{kind.__module__}.{kind.__name__}" for kind in type(trainer).__mro__)
-    if (adapter := next(filter(None, map(_ADAPTERS.get, kinds)), None)) is None:
+    if (adapter := next(filter(None, map(ADAPTERS.get, kinds)), None)) is None:
         raise TypeError(f"attach takes a transformers.Trainer, not {type(trainer).__name__}.")
     if sampler is not None and not isinstance(sampler, PlannedSampler):
         raise TypeError(

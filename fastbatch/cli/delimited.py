@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from dataclasses import dataclass
+from typing import Final
 
 _DELIMITERS = "\t,;|"
 _WELL_QUOTED = re.compile(r'"(?:[^"]|"")*"')
@@ -51,13 +52,8 @@ def read_delimited(text: str, usual: str, delimiter: str | None, quoting: str | 
 
 def _parse(text: str, delimiter: str, quoted: bool, spaced: bool, skipped: int) -> Records:
     csv.field_size_limit(2**31 - 1)
-    reader = csv.reader(
-        io.StringIO(text),
-        delimiter=delimiter,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        strict=True,
-        skipinitialspace=spaced,
-    )
+    quoting: Final = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=spaced)
     records, line = Records([], [], []), skipped + 1
     try:
         for row in reader:

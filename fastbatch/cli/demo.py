@@ -6,22 +6,18 @@ from pathlib import Path
 from fastbatch._core.arguments import whole_number
 from fastbatch._core.cells import simd
 from fastbatch.cli.docstrings import standard_library_docstrings
-from fastbatch.cli.files import add_file_options, read_file
+from fastbatch.cli.files import FORMATS, add_file_options, read_file
 
 _FEWEST_ROWS = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "file", nargs="?", type=Path, help="TSV, CSV, JSON Lines or Parquet; default: the standard library's docstrings"
-    )
+    parser.add_argument("file", nargs="?", type=Path, help=f"{FORMATS}; default: the standard library's docstrings")
     parser.add_argument("--label", default="label", metavar="COLUMN", help="the column of classes; default: label")
     parser.add_argument("--model", metavar="NAME", help="a pretrained model; default: a small, untrained BERT")
     parser.add_argument("--epochs", type=int, help="default: 4 on the docstrings, 1 on a file")
     parser.add_argument("--batch-size", type=int, default=32, help="default: 32")
-    parser.add_argument(
-        "--max-length", type=int, default=256, help="the fixed width, to which rows are cut; default: 256"
-    )
+    parser.add_argument("--max-length", type=int, default=256, help="the width that rows are cut to; default: 256")
     add_file_options(parser)
 
 

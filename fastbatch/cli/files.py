@@ -16,6 +16,7 @@ from fastbatch.cli.delimited import read_delimited
 from fastbatch.store.folders import load
 from fastbatch.table.table import Table
 
+FORMATS = "TSV, CSV, JSON Lines or Parquet"
 _MISSING = object()
 _NUMBER = re.compile(r"\s*[-+]?\d+(\.\d*)?\s*")
 
@@ -55,18 +56,16 @@ class DataFile:
         values = list(self.column(name, flag))
         for row, value in enumerate(values):
             if value is None or value is _MISSING:
-                raise ValueError(
-                    f"{self.place(name, row)} is {'null' if value is None else 'missing'}. Fill or remove that row."
-                )
+                remedy = "Fill or remove that row."
+                raise ValueError(f"{self.place(name, row)} is {'null' if value is None else 'missing'}. {remedy}")
         return values
 
     def texts(self, name: str) -> list[str]:
         values = self.filled(name, "--text")
         for row, value in enumerate(values):
             if not isinstance(value, str):
-                raise ValueError(
-                    f"{self.place(name, row)} holds {type(value).__name__}, not text. Give --text a column of text."
-                )
+                remedy = "Give --text a column of text."
+                raise ValueError(f"{self.place(name, row)} holds {type(value).__name__}, not text. {remedy}")
         return values
 
 
@@ -75,9 +74,7 @@ def add_file_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--text", nargs="+", metavar="COLUMN", help="one text column, or two for pairs")
     group.add_argument("--encoding", default="utf-8-sig", help="default: UTF-8")
     group.add_argument("--delimiter", help="one character, or 'tab'; default: the one in the header")
-    group.add_argument(
-        "--quoting", choices=["csv", "none"], help="whether quotes enclose fields; default: whichever fits"
-    )
+    group.add_argument("--quoting", choices=["csv", "none"], help="whether quotes enclose fields; default: what fits")
     group.add_argument("--skip-lines", type=int, default=0, metavar="N", help="lines to skip above the header")
 
 
@@ -114,9 +111,8 @@ def _text_of(path: Path, options: argparse.Namespace) -> str:
             "as plain CSV; otherwise name its encoding, as in --encoding cp1252 or --encoding utf-16."
         ) from None
     if "\0" in text:
-        raise ValueError(
-            "it holds NUL characters, so it is not UTF-8 text. Name its encoding, as in --encoding utf-16-le."
-        )
+        remedy = "Name its encoding, as in --encoding utf-16-le."
+        raise ValueError(f"it holds NUL characters, so it is not UTF-8 text. {remedy}")
     if options.skip_lines < 0:
         raise ValueError("--skip-lines must not be negative.")
     return "".join(text.split("\n", options.skip_lines)[options.skip_lines :])
@@ -127,23 +123,18 @@ def _from_text(path: Path, text: str, options: argparse.Namespace) -> DataFile:
     numbered = [(n, line) for n, line in enumerate(text.split("\n"), options.skip_lines + 1) if line.strip()]
     if not numbered:
         raise ValueError("it has no rows.")
-    lines = [number for number, _ in numbered]
+    lines, first = [number for number, _ in numbered], numbered[0][1].strip()
     if not options.text and _NUMBER.fullmatch(numbered[0][1]) and _NUMBER.fullmatch(numbered[-1][1]):
         return DataFile(path, ["length"], lambda _: [line for _, line in numbered], lines)
     if suffix in (".jsonl", ".ndjson", ".json"):
-        if numbered[0][1].lstrip().startswith("[") and (
-            suffix == ".json" or numbered[0][1].strip() == "[" or len(numbered) == 1
-        ):
+        if first.startswith("[") and (suffix == ".json" or first == "[" or len(numbered) == 1):
             return _from_json(path, _parsed(text, options.skip_lines + 1), None)
         return _from_json(path, [_parsed(line, number) for number, line in numbered], lines)
-    has_header = numbered[0][1].strip().casefold() in ("text", "length")
+    has_header = first.casefold() in ("text", "length")
     if suffix == ".txt" and options.text in (None, ["text"]) and not options.delimiter and not has_header:
-        if not options.text and not any(
-            character.isalpha() for _, line in numbered[1:] or numbered for character in line
-        ):
-            raise ValueError(
-                "it holds numbers, but not one a line. Write them so, or pass --text text if they are text."
-            )
+        if not options.text and not any(any(map(str.isalpha, line)) for _, line in numbered[1:] or numbered):
+            remedy = "Write them so, or pass --text text if they are text."
+            raise ValueError(f"it holds numbers, but not one a line. {remedy}")
         return DataFile(path, ["text"], lambda _: [line for _, line in numbered], lines)
 
     delimiter = "\t" if options.delimiter in ("tab", "\\t") else options.delimiter
@@ -160,10 +151,8 @@ def _parsed(text: str, first_line: int) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        raise ValueError(
-            f"line {first_line + error.lineno - 1} is not JSON ({error.msg}). "
-            "Give one array of rows, or one whole object on each line; pass --skip-lines for a title above them."
-        ) from None
+        remedy = "Give one array of rows, or one whole object on each line; pass --skip-lines for a title above them."
+        raise ValueError(f"line {first_line + error.lineno - 1} is not JSON ({error.msg}). {remedy}") from None
 
 
 def _from_json(path: Path, rows: list[Any], lines: list[int] | None) -> DataFile:

@@ -3,8 +3,7 @@
 import copy
 import tempfile
 import time
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,9 +16,11 @@ from fastbatch.models.backbone import BackbonePatch
 from fastbatch.models.patch import patches_in
 from fastbatch.table.table import Table
 
+_QUIET = {"save_strategy": "no", "logging_strategy": "no", "report_to": [], "disable_tqdm": True}
+_SMALL_BERT = {"num_hidden_layers": 1, "hidden_size": 128, "num_attention_heads": 2, "intermediate_size": 512}
 
-@dataclass(frozen=True)
-class Result:
+
+class Result(NamedTuple):
     seconds: float
     padding: float
     accuracy: float
@@ -28,7 +29,7 @@ class Result:
 class _Progress(transformers.ProgressCallback):
     """Trainer's bars without its closing line of metrics."""
 
-    def on_log(self, *_: Any, **__: Any) -> None:
+    def on_log(self, *_: object, **__: object) -> None:
         return
 
 
@@ -46,12 +47,9 @@ class Comparison:
         classes, numbers = np.unique(labels, return_inverse=True)
         self._model = _classifier(name, tokenizer, len(classes), max_length)
         self._max_length = max_length
-        self._arguments: dict[str, Any] = {
-            "per_device_train_batch_size": batch_size,
-            "per_device_eval_batch_size": batch_size,
-            "num_train_epochs": epochs,
-            "learning_rate": 5e-5 if name else 1e-3,
-        }
+        sizes = {"per_device_train_batch_size": batch_size, "per_device_eval_batch_size": batch_size}
+        schedule = {"num_train_epochs": epochs, "learning_rate": 5e-5 if name else 1e-3}
+        self._arguments: dict[str, Any] = {**_QUIET, **sizes, **schedule}
 
         self.cut_rows = sum(length > max_length for length in untruncated_lengths(tokenizer, texts))
         columns = {**tokenizer(*texts, truncation=True, max_length=max_length), "labels": numbers.tolist()}
@@ -68,12 +66,8 @@ class Comparison:
     def run(self, fixed: bool, strategy: str) -> Result:
         collator = Collator(self._tokenizer, padding="max_length" if fixed else True, max_length=self._max_length)
         with tempfile.TemporaryDirectory() as folder:
-            args = transformers.TrainingArguments(
-                folder, save_strategy="no", logging_strategy="no", report_to=[], disable_tqdm=True, **self._arguments
-            )
-            trainer = transformers.Trainer(
-                copy.deepcopy(self._model), args, train_dataset=self._training, data_collator=collator
-            )
+            model, args = copy.deepcopy(self._model), transformers.TrainingArguments(folder, **self._arguments)
+            trainer = transformers.Trainer(model, args, train_dataset=self._training, data_collator=collator)
             trainer.remove_callback(transformers.PrinterCallback)
             trainer.add_callback(_Progress())
             start = time.perf_counter()
@@ -101,19 +95,10 @@ def _padding_computed(trainer: Any) -> float:
 
 def _classifier(name: str | None, tokenizer: Any, classes: int, max_length: int) -> Any:
     shared = {"num_labels": classes, "pad_token_id": tokenizer.pad_token_id}
+    classifier = transformers.AutoModelForSequenceClassification
     if name:
-        return transformers.AutoModelForSequenceClassification.from_pretrained(
-            name, ignore_mismatched_sizes=True, **shared
-        )
-    config = transformers.AutoConfig.for_model(
-        "bert",
-        vocab_size=len(tokenizer),
-        num_hidden_layers=1,
-        hidden_size=128,
-        num_attention_heads=2,
-        intermediate_size=512,
-        max_position_embeddings=max_length,
-        attention_probs_dropout_prob=0.0,
-        **shared,
+        return classifier.from_pretrained(name, ignore_mismatched_sizes=True, **shared)
+    sizes = _SMALL_BERT | {"vocab_size": len(tokenizer), "max_position_embeddings": max_length}
+    return classifier.from_config(
+        transformers.AutoConfig.for_model("bert", attention_probs_dropout_prob=0.0, **sizes | shared)
     )
-    return transformers.AutoModelForSequenceClassification.from_config(config)

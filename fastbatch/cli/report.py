@@ -11,7 +11,7 @@ import numpy as np
 
 from fastbatch._core.buffers import MAX_LENGTH, MAX_ROWS
 from fastbatch._core.lists import rank_of
-from fastbatch.cli.files import DataFile, add_file_options, read_file
+from fastbatch.cli.files import FORMATS, DataFile, add_file_options, read_file
 from fastbatch.planning.report import report
 from fastbatch.table.columns import Column
 from fastbatch.table.table import lengths_of
@@ -22,19 +22,13 @@ _GROUPED = re.compile(r"\s*\d{1,3}\.000\s*")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "file",
-        type=Path,
-        help="TSV, CSV, JSON Lines or Parquet; a saved table; or lengths as .json, .npy or one a line",
-    )
+    parser.add_argument("file", type=Path, help=f"{FORMATS}; a saved table; or lengths as .json, .npy or one a line")
     parser.add_argument("--tokenizer", metavar="NAME", help="a Hugging Face tokenizer; without one, words are counted")
     parser.add_argument("--column", help="a column of token ids or of lengths; default: input_ids or length")
     parser.add_argument("--batch-size", type=int, default=32, help="default: 32")
     parser.add_argument("--max-length", type=int, help="cut longer rows to this, and count them")
     parser.add_argument("--max-tokens", type=int, help="the token budget to try")
-    parser.add_argument(
-        "--plot", nargs="?", const="padding.png", metavar="FILE", help="draw it, by default to padding.png"
-    )
+    parser.add_argument("--plot", nargs="?", const="padding.png", metavar="FILE", help="draw it; default: padding.png")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
     add_file_options(parser)
 
@@ -63,10 +57,8 @@ def _measure(file: DataFile, options: argparse.Namespace) -> tuple[Any, str]:
             return _stored_lengths(file, measured, chosen=bool(options.column)), "tokens"
         names = ["text"] if file.has("text") else None
     if not names:
-        raise ValueError(
-            f"Say what to measure in {file.path}, with --text or --column. "
-            f"Its first row names {[name[:40] for name in file.names[:20]]}."
-        )
+        remedy = f"Its first row names {[name[:40] for name in file.names[:20]]}."
+        raise ValueError(f"Say what to measure in {file.path}, with --text or --column. {remedy}")
     texts = [file.texts(name) for name in names]
     if not options.tokenizer:
         return [sum(len(text.split()) for text in row) for row in zip(*texts, strict=True)], "words"
@@ -84,10 +76,8 @@ def _stored_lengths(file: DataFile, name: str, chosen: bool) -> Any:
         if sum(bool(own.strip()) for own in file.names) > 2:
             if chosen:
                 return lengths
-            raise ValueError(
-                f"{file.path} has length, count and other columns. Keep only those two if it is a histogram, "
-                "or pass --column length if each line is one row."
-            )
+            remedy = "Keep only those two if it is a histogram, or pass --column length if each line is one row."
+            raise ValueError(f"{file.path} has length, count and other columns. {remedy}")
         counts = _counts(file, "count")
         if sum(counts) > MAX_ROWS:
             raise ValueError(f"{file.path} counts {sum(counts):,} rows; a plan holds at most {MAX_ROWS:,}.")
@@ -102,9 +92,7 @@ def _counts(file: DataFile, name: str) -> list[int]:
         written = str(len(value) if is_ids else value)
         match = _WHOLE_NUMBER.fullmatch(written)
         if not match or _GROUPED.fullmatch(written) or int(match[1]) > MAX_LENGTH:
-            raise ValueError(
-                f"{file.place(name, row)} holds {written[:40]!r}, not a length or token ids. Write whole numbers "
-                f"from 0 to {MAX_LENGTH} without separators, or measure text with --text."
-            )
+            remedy = f"Write whole numbers from 0 to {MAX_LENGTH} without separators, or measure text with --text."
+            raise ValueError(f"{file.place(name, row)} holds {written[:40]!r}, not a length or token ids. {remedy}")
         counts.append(int(match[1]))
     return counts

@@ -25,9 +25,8 @@ def word_tokenizer(texts: list[list[str]]) -> Any:
     words = Tokenizer(models.WordLevel(unk_token=_SPECIAL["unk_token"]))
     words.normalizer = normalizers.BertNormalizer()
     words.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    learner = trainers.WordLevelTrainer(
-        vocab_size=8000, min_frequency=2, special_tokens=[*_SPECIAL.values()], show_progress=False
-    )
+    special = [*_SPECIAL.values()]
+    learner = trainers.WordLevelTrainer(vocab_size=8000, min_frequency=2, special_tokens=special, show_progress=False)
     words.train_from_iterator((text for column in texts for text in column), learner)
     marks = [(mark, words.token_to_id(mark)) for mark in ("[CLS]", "[SEP]")]
     words.post_processor = processors.TemplateProcessing("[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", marks)
@@ -37,9 +36,8 @@ def word_tokenizer(texts: list[list[str]]) -> Any:
 
 def untruncated_lengths(tokenizer: Any, texts: list[list[str]]) -> Iterator[int]:
     for start in range(0, len(texts[0]), _BLOCK_ROWS):
-        yield from map(
-            len, tokenizer(*(column[start : start + _BLOCK_ROWS] for column in texts), verbose=False)["input_ids"]
-        )
+        block = (column[start : start + _BLOCK_ROWS] for column in texts)
+        yield from map(len, tokenizer(*block, verbose=False)["input_ids"])
 
 
 def token_counts(name: str, texts: list[list[str]]) -> list[int]:

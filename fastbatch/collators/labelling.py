@@ -129,6 +129,5 @@ class Masker:
         # Hugging Face's whole-word masking asks for offset_mapping, and no model takes it.
         for unused in ("special_tokens_mask", "offset_mapping", "label", "label_ids"):
             columns.pop(unused, None)
-        columns["input_ids"], columns["labels"] = mask_tokens(
-            inputs, spared, self._traits, self._mask_id, self._label_pad, self._probabilities, self._next_key()
-        )
+        masking = self._traits, self._mask_id, self._label_pad, self._probabilities
+        columns["input_ids"], columns["labels"] = mask_tokens(inputs, spared, *masking, self._next_key())

@@ -53,9 +53,8 @@ class Audio(Values):
     def measure(self, columns: Columns, draft: Draft) -> None:
         audio, (mask,) = Arrays(columns[self.name], self.name, draft.rows), self.companions
         if self.name == "input_values" and audio.rank > 1:
-            raise ValueError(
-                f"{audio.place(0)} has {audio.rank} axes. Pass each waveform as (samples,), as squeeze() gives."
-            )
+            remedy = "Pass each waveform as (samples,), as squeeze() gives."
+            raise ValueError(f"{audio.place(0)} has {audio.rank} axes. {remedy}")
         audio.require_equal(slice(1, None), "Put time first, as in (frames, features), with equally many features")
         is_padded = audio.rank == 2 and audio.largest[1] == _WHISPER_FRAMES
         frames = cells_of(None, audio.shapes[:, 0], self.name, draft.rows)

@@ -94,18 +94,14 @@ class Packer:
                 tokens[name] = cells
                 del columns[name]
         if "labels" in columns and not self.head.takes_row_labels:
-            raise ValueError(
-                "column 'labels' has one label a row, but this model needs one a token. "
-                "Remove the column, or use Collator with BatchSampler."
-            )
+            remedy = "Remove the column, or use Collator with BatchSampler."
+            raise ValueError(f"column 'labels' has one label a row, but this model needs one a token. {remedy}")
         if "labels" not in columns and self.head.shifts_labels:
             tokens.setdefault("labels", inputs)
         if mask is None or (kept := mask.flat() != 0).all():
             return tokens
         lengths = real_tokens(mask)
-        return {
-            name: cells_of(cells.flat(cells.dtype)[kept], lengths, name, draft.rows) for name, cells in tokens.items()
-        }
+        return {name: cells_of(of.flat(of.dtype)[kept], lengths, name, draft.rows) for name, of in tokens.items()}
 
     def _lay_out(self, inputs: Cells, capacity: int | None) -> Layout:
         """Fills packs in the rows' order, which never takes more packs than the sampler planned."""

@@ -61,10 +61,8 @@ class Settings:
         self.pad_to_multiple_of = optional_number("pad_to_multiple_of", self.pad_to_multiple_of, most=MAX_LENGTH)
         self.max_length = optional_number("max_length", self.max_length, most=MAX_LENGTH)
         padding = getattr(self.padding, "value", self.padding)
-        self.padding = one_of("padding", padding, True, False, "longest", "max_length", "do_not_pad") not in (
-            False,
-            "do_not_pad",
-        )
+        one_of("padding", padding, True, False, "longest", "max_length", "do_not_pad")
+        self.padding = padding not in (False, "do_not_pad")
         self.cost = Padded(self.pad_to_multiple_of if self.padding else None)
         if padding == "max_length":
             limit = int(self.max_length or getattr(tokenizer, "model_max_length", _NO_MODEL_LIMIT))

@@ -22,11 +22,7 @@ class Values(Rule):
 
     def settle(self) -> None:
         settings, name = self.settings, str(self.name)
-        pads = {
-            "input_ids": settings.pad_token_id,
-            "labels": settings.label_pad,
-            "token_type_ids": settings.pad_type_id,
-        }
+        pads = dict(input_ids=settings.pad_token_id, labels=settings.label_pad, token_type_ids=settings.pad_type_id)
         usual = next((pad for end, pad in pads.items() if name.endswith(end)), int(name == "special_tokens_mask"))
         self.pad = settings.pads.get(self.name, usual)
         self.of_tokens = name.endswith(("labels", "input_ids", "attention_mask"))
@@ -65,10 +61,8 @@ class Values(Rule):
 
     def per_token(self, columns: Columns, rows: Int64s | None) -> Cells | None:
         """By name and type, never by one batch's shapes."""
-        values = columns[self.name]
-        cells = (
-            values if isinstance(values, Cells) else rank_of(values) == 1 and read_sequences(values, self.name, rows)
-        )
+        given = columns[self.name]
+        cells = given if isinstance(given, Cells) else rank_of(given) == 1 and read_sequences(given, self.name, rows)
         return cells if cells and not cells.scalar and not (cells.floating and self.floats_are_vectors) else None
 
 

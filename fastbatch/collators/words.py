@@ -12,6 +12,7 @@ from fastbatch.collators.settings import Tokenizer
 _INSIDE_MARK = "##"  # WordPiece
 _BYTE_SPACE = "Ġ"  # byte-level BPE
 _PIECE_SPACE = "▁"  # SentencePiece
+_MARKS = _INSIDE_MARK, _BYTE_SPACE, _PIECE_SPACE
 # Byte-level BPE writes the bytes 0 to 32 as these characters. Other non-ASCII ones are parts of letters.
 _BYTE_CONTROLS = range(0x100, 0x121)
 # Scripts without spaces between words, whose pieces each count as one: Thai and Lao, Myanmar, Khmer, CJK.
@@ -33,9 +34,7 @@ def _is_letter_byte(character: str) -> bool:
 def word_traits(tokenizer: Tokenizer, size: int) -> NDArray[np.uint8]:
     """For each id: whether it can continue a word, and whether a word can go on after it."""
     vocabulary = {token: i for token, i in tokenizer.get_vocab().items() if token and i < size}
-    counts = {
-        mark: sum(token.startswith(mark) for token in vocabulary) for mark in (_INSIDE_MARK, _BYTE_SPACE, _PIECE_SPACE)
-    }
+    counts = {mark: sum(token.startswith(mark) for token in vocabulary) for mark in _MARKS}
     mark = max(counts, key=counts.__getitem__)
     if not counts[mark]:
         raise ValueError(

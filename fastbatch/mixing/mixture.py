@@ -47,9 +47,8 @@ class Mixture:
         shares.check_sources(sources)
         for name, source in sources.items():
             if isinstance(source, (str, Mapping)) or not is_indexed(source):
-                raise ValueError(
-                    f"source {name!r} must have len() and rows by number. For iterables use MixtureStream."
-                )
+                remedy = "For iterables use MixtureStream."
+                raise ValueError(f"source {name!r} must have len() and rows by number. {remedy}")
             if hasattr(source, "iloc"):
                 raise ValueError(f"source {name!r} is a pandas object, indexed by label. Pass a list or a Table.")
         self._names = list(sources)

@@ -14,12 +14,8 @@ def check_sources(sources: object) -> None:
 
 
 def real_number(name: str, value: object, *, zero: bool = True) -> float:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Real)
-        or not 0 <= float(value) < math.inf
-        or not (value or zero)
-    ):
+    is_finite = isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < math.inf
+    if not (isinstance(value, Real) and is_finite and (value or zero)):
         raise ValueError(f"{name} must be a finite number {'of at least' if zero else 'above'} 0, not {value!r}.")
     return float(value)
 
@@ -76,10 +72,8 @@ def unimax_weights(sizes: list[int], budget: int, max_epochs: float) -> list[Fra
     passes = Fraction(str(max_epochs))
     limits = [math.floor(size * passes) for size in sizes]
     if sum(limits) < budget:
-        raise ValueError(
-            f"max_epochs={max_epochs:g} allows {sum(limits):,} rows, fewer than size={budget:,}. "
-            "Lower size, or raise max_epochs."
-        )
+        remedy = "Lower size, or raise max_epochs."
+        raise ValueError(f"max_epochs={max_epochs:g} allows {sum(limits):,} rows, fewer than size={budget:,}. {remedy}")
     weights, left = [Fraction(0)] * len(sizes), Fraction(budget)
     for taken, source in enumerate(sorted(range(len(sizes)), key=sizes.__getitem__)):
         weights[source] = min(left / (len(sizes) - taken), Fraction(limits[source]))

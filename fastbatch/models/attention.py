@@ -81,16 +81,11 @@ def _sdpa(options: Arguments, parts: list[torch.Tensor], allowed: torch.Tensor |
     repeats = query.shape[1] // key.shape[1]
     if repeats > 1 and not query.is_cpu:  # Only flash attention takes grouped keys there, and it takes no mask.
         key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-    return scaled_dot_product_attention(
-        query,
-        key,
-        value,
-        None if allowed is None else allowed.to(query.device),
-        dropout_p=options.get("dropout") or 0.0,
-        is_causal=allowed is None and causal,
-        scale=options.get("scaling"),
-        enable_gqa=query.shape[1] != key.shape[1],
-    ).transpose(1, 2)
+    mask, dropout = None if allowed is None else allowed.to(query.device), options.get("dropout") or 0.0
+    own: Arguments = {"scale": options.get("scaling"), "enable_gqa": query.shape[1] != key.shape[1]}
+    return scaled_dot_product_attention(query, key, value, mask, dropout, mask is None and causal, **own).transpose(
+        1, 2
+    )
 
 
 def _eager(

@@ -151,7 +151,7 @@ class BackbonePatch(Patch):
             as_tuple,
             frozenset((name, value.ndim) for name, value in (call.tokens | call.context).items()),
             frozenset(
-                name for name, on in settings.items() if name.startswith(("output_", "use_cache", "is_c")) and on
+                name for name in settings if name.startswith(("output_", "use_cache", "is_c")) and settings[name]
             ),
         )
 

@@ -38,11 +38,7 @@ def choose(backbone: PreTrainedModel, stock: Forward, call: Call, wanted: str, a
     """`wanted` is a method's name or "auto"."""
     if obstacle := _obstacle(backbone):
         return Verdict(None, obstacle)
-    with (
-        traceless(backbone, call.inputs.device, in_eval=backbone.modules()),
-        torch.inference_mode(False),
-        torch.no_grad(),
-    ):
+    with traceless(backbone, call.inputs.device, backbone.modules()), torch.inference_mode(False), torch.no_grad():
         trial = _Trial(backbone, stock, call, as_tuple)
         candidates = {"flat": trial.flat_candidates, "groups": trial.groups_candidates}
         for name in candidates if wanted == "auto" else [wanted]:
@@ -102,14 +98,12 @@ class _Trial:
         return rules if getattr(positions, "padding_idx", None) is None else rules[::-1]  # The likeliest first.
 
     def flat_candidates(self) -> Iterator[Method]:
-        backbone = self._backbone
+        backbone, device = self._backbone, self._call.inputs.device
         if not any(map(upstream.looks_up_attention, backbone.modules())):
             raise Unsupported("it has no attention that can be replaced")
         if "position_ids" not in self._parameters or self._call.context:
             raise Unsupported("it attends to an encoder" if self._call.context else "it takes no position_ids")
-        has_kernel = (
-            "flash" in upstream.attention_name(backbone.config) or self._call.inputs.device.type in varlen.DEVICES
-        )
+        has_kernel = device.type in varlen.DEVICES or "flash" in upstream.attention_name(backbone.config)
         for use_kernel, positions in product([True, False] if has_kernel else [False], self._position_rules()):
             yield Flat(positions, Margin(self._lead), use_kernel, upstream.configs_of(backbone))
 

@@ -38,15 +38,9 @@ def current() -> Directions:
 def directed(added: Directions) -> Iterator[None]:
     """Adds to the directions of whoever called."""
     outer = current()
-    token = _CURRENT.set(
-        Directions(
-            {**outer.fetched, **added.fetched},
-            added.implied_mask or outer.implied_mask,
-            added.permits + outer.permits,
-            outer.changes + added.changes,
-            outer.frozen or added.frozen,
-        )
-    )
+    masks = {**outer.fetched, **added.fetched}, added.implied_mask or outer.implied_mask
+    permits, changes = added.permits + outer.permits, outer.changes + added.changes
+    token = _CURRENT.set(Directions(*masks, permits, changes, outer.frozen or added.frozen))
     try:
         yield
     finally:

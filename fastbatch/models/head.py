@@ -112,19 +112,18 @@ class TokenLabels(Head):
         if not skips:
             return Steering(arguments, Directions(fetched, implied, permits))
         only = labelling.LabelledOnly(self.backbone, targets, labelled, self._shifts)
-        return Steering(
-            arguments | {"labels": only.labels}, Directions(fetched, implied, permits, (only.picked,)), only.finish
-        )
+        directions = Directions(fetched, implied, permits, (only.picked,))
+        return Steering(arguments | {"labels": only.labels}, directions, only.finish)
 
     def _is_real(self, labelled: HostMask, layout: Layout) -> bool:
         if labelled.shape != layout.mask.shape:
             return False
         if not (labelled & ~layout.mask).any():
             return True
+        also = ", and also the first token after padding on the left, which a pad predicts" if self._shifts else ""
+        remedy = f"Give padded places the label {IGNORED_LABEL}{also}."
         self.backbone.tell(
-            f"{self.backbone.name} keeps the padding of batches whose loss reads a padded place. Give padded places "
-            f"the label {IGNORED_LABEL}"
-            + (", and also the first token after padding on the left, which a pad predicts." if self._shifts else ".")
+            f"{self.backbone.name} keeps the padding of batches whose loss reads a padded place. {remedy}"
         )
         return False
 

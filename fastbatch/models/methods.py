@@ -110,10 +110,8 @@ class Flat(Method):
     def _setting(self, backbone: Any, line: Line) -> Iterator[None]:
         token = LINE.set(line)
         try:
-            with (
-                upstream.attention_named(attention.NAME, self.configs),
-                upstream.without_child(backbone, "pooler") if has_pooler(backbone) else nullcontext(),
-            ):
+            unpooled = upstream.without_child(backbone, "pooler") if has_pooler(backbone) else nullcontext()
+            with upstream.attention_named(attention.NAME, self.configs), unpooled:
                 yield
         finally:
             LINE.reset(token)

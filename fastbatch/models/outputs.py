@@ -74,10 +74,8 @@ class DeferredCache:
     ) -> None:
         self._form, self._stock, self._has_gradients = form, stock, torch.is_grad_enabled()
         # A decoding loop may write the next token into the same tensors.
-        self._arguments = {
-            name: value.clone() if isinstance(value, torch.Tensor) and value.ndim == 2 else value
-            for name, value in arguments.items()
-        }
+        reused = {name: of for name, of in arguments.items() if isinstance(of, torch.Tensor) and of.ndim == 2}
+        self._arguments = arguments | {name: tensor.clone() for name, tensor in reused.items()}
         self._autocast = device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
 
     @cached_property

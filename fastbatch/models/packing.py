@@ -48,10 +48,8 @@ class _Masks:
 
     def of(self, layout: Layout, as_torch: bool) -> object:
         if layout.packs * layout.width**2 > _MAX_MASK_ENTRIES:
-            raise MemoryError(
-                f"This model needs a mask of {layout.packs:,} x {layout.width:,} x {layout.width:,} entries. "
-                "Pass a smaller capacity, or use smaller batches."
-            )
+            problem = f"This model needs a mask of {layout.packs:,} x {layout.width:,} x {layout.width:,} entries."
+            raise MemoryError(f"{problem} Pass a smaller capacity, or use smaller batches.")
         segments = layout.segments()
         owner = torch.from_numpy(np.repeat(np.arange(len(segments)), segments)).view(layout.packs, layout.width)
         allowed = owner[:, :, None] == owner[:, None, :]
@@ -130,10 +128,8 @@ class PackingCollator:
         config, name = getattr(model, "config", None), type(model).__name__
         family = getattr(config, "model_type", None)
         if config is None or family not in DECODERS | ENCODERS:
-            raise _UnknownFamily(
-                f"fastbatch does not know how to keep packed rows apart in {name}. {_ALTERNATIVE}; "
-                "or leave out model= and check yours with fb.verify_packing."
-            )
+            remedy = f"{_ALTERNATIVE}; or leave out model= and check yours with fb.verify_packing."
+            raise _UnknownFamily(f"fastbatch does not know how to keep packed rows apart in {name}. {remedy}")
         attention = upstream.attention_name(config)
         flash, version_5 = "flash" in attention, int(sys.modules["transformers"].__version__.split(".")[0]) >= 5
         per_token = has_head(model, "ForMaskedLM", "ForTokenClassification") or model.base_model is model
@@ -142,8 +138,7 @@ class PackingCollator:
             "its head reads a line as one row": not (per_token or causal),
             "its virtual tokens stand only before the first row": prompted,
             "it is set up as a decoder": family in ENCODERS and (causal or getattr(config, "is_decoder", False)),
-            "it attends in both directions": family in DECODERS
-            and getattr(config, "use_bidirectional_attention", False),
+            "it attends in both directions": family in DECODERS and vars(config).get("use_bidirectional_attention"),
             "that needs transformers 5": family == "modernbert" and not version_5,
             f"it uses {attention}": attention not in ("sdpa", "eager") and not (flash and family in DECODERS),
         }

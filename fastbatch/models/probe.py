@@ -1,7 +1,7 @@
 """A few made-up rows in the form of the user's call, and ways to see what their outputs depend on."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -49,10 +49,8 @@ def probe_like(backbone: nn.Module, call: Call, both_sides: bool = True) -> Call
 
     # What cannot be made up, such as a token's type or box, is drawn from the real tokens.
     places = call.mask.flatten().ne(0).float().cpu().add(1e-9).multinomial(mask.numel(), True, generator=generator)
-    tokens = {
-        name: value.detach().flatten(0, 1)[places.to(value.device)].unflatten(0, mask.shape)
-        for name, value in call.tokens.items()
-    }
+    drawn = {name: of.detach().flatten(0, 1)[places.to(of.device)] for name, of in call.tokens.items()}
+    tokens = {name: values.unflatten(0, mask.shape) for name, values in drawn.items()}
     tokens["attention_mask"] = mask.to(call.mask)
     if (given := tokens.get("position_ids")) is not None:
         tokens["position_ids"] = torch.arange(width).to(given).view(-1, *[1] * (given.ndim - 2)).expand_as(given)
@@ -120,9 +118,6 @@ def awakened(backbone: nn.Module) -> Iterator[None]:
 def first_layer_inputs(backbone: nn.Module) -> Iterator[list[torch.Tensor]]:
     found: list[torch.Tensor] = []
     stacks = [part for part in backbone.modules() if isinstance(part, nn.ModuleList) and len(part)]
-    with ExitStack() as hooks:
-        if stacks:
-            hooks.enter_context(
-                max(stacks, key=len)[0].register_forward_pre_hook(lambda _, args: found.extend(args[:1]))
-            )
+    first = max(stacks, key=len)[0] if stacks else nn.Identity()
+    with first.register_forward_pre_hook(lambda _, args: found.extend(args[:1])):
         yield found

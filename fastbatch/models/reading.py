@@ -57,16 +57,14 @@ class ReadingTrial:
         harmless = 0 < len(outputs[0]) == len(outputs[1]) and all(map(partial(agree, tolerance=tolerance), *outputs))
         fault = (
             "reads its outputs at padded places, as a pooling, a softmax or an LSTM without the mask does. Mask them"
-            if outputs[0]
-            else "returns no numbers that could show whether it reads padded places. Return tensors"
         )
+        if not outputs[0]:
+            fault = "returns no numbers that could show whether it reads padded places. Return tensors"
         for backbone, layout in met:
             self._harmless.setdefault(_kind(backbone, layout), harmless)
             if not harmless:
-                side = " on the left" if _kind(backbone, layout)[1] else ""
-                backbone.tell(
-                    f"{backbone.name} keeps its padding{side}, because {type(model).__name__} {fault} to unpad it."
-                )
+                keeps = "keeps its padding on the left" if _kind(backbone, layout)[1] else "keeps its padding"
+                backbone.tell(f"{backbone.name} {keeps}, because {type(model).__name__} {fault} to unpad it.")
         self._due = False
 
 

@@ -98,9 +98,6 @@ def _own_copy(value: object) -> object:
 @contextmanager
 def own_graph() -> Iterator[None]:
     """Records gradients, also inside the caller's `no_grad`, `inference_mode` or checkpoint, and apart from them."""
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved),
-    ):
+    past_checkpoints = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
+    with torch.inference_mode(False), torch.enable_grad(), past_checkpoints:
         yield

@@ -79,11 +79,9 @@ def _remove(root: nn.Module) -> None:
 def _install(root: nn.Module, method: str) -> None:
     backbones = _masked_backbones(root)
     if not backbones:
-        reason = (
-            "it takes no attention_mask, so its outputs at real tokens depend on the padding"
-            if backbones_of(root)
-            else "it has no transformers backbone that takes input_ids and an attention_mask"
-        )
+        reason = "it has no transformers backbone that takes input_ids and an attention_mask"
+        if backbones_of(root):
+            reason = "it takes no attention_mask, so its outputs at real tokens depend on the padding"
         if method != "auto":
             raise ValueError(f'method="{method}" cannot serve {type(root).__name__}: {reason}.')
         warnings.warn(f"fastbatch: {type(root).__name__} keeps its padding, because {reason}.", stacklevel=3)

@@ -4,17 +4,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from fastbatch._core import plans
 from fastbatch._core.arguments import Array, Int32s, Int64s, one_of, optional_number, whole_number
 from fastbatch._core.buffers import MAX_LENGTH, MAX_ROWS
-from fastbatch._core.plans import (
-    balance_steps,
-    blur_cuts,
-    cut_by_budget,
-    gather_batches,
-    sample,
-    shuffle_segments,
-    split_steps,
-)
 from fastbatch.planning.cost import Cost, Padded, Summed, padded
 from fastbatch.planning.plan import Plan
 from fastbatch.planning.planner import (
@@ -100,7 +92,7 @@ class BatchPlanner(Planner):
             refuse_long_rows(self.sizes, self._widths, "max_tokens", max_tokens, 'or pass too_long="drop" or "alone"')
         order, _, too_long = self._sorted()
         self.too_long_rows = too_long.copy()
-        offsets = cut_by_budget(self._widths, order, self._max_rows, max_tokens)
+        offsets = plans.cut_by_budget(self._widths, order, self._max_rows, max_tokens)
         return offsets if self.spec.drop_last else self.evened_out(offsets)
 
     def _prepare_steps(self, micro_batches: int, pieces: int) -> None:
@@ -124,26 +116,25 @@ class BatchPlanner(Planner):
         kept = self._offsets[-1]
         indices, offsets = order[:kept].astype(np.int64), self._offsets
         if self.spec.strategy == "split":
-            offsets = split_steps(
-                self._widths, indices, self._step_offsets, self.step_pieces, self.world_size, self._max_rows
-            )
+            steps = self._step_offsets, self.step_pieces
+            offsets = plans.split_steps(self._widths, indices, *steps, self.world_size, self._max_rows)
         elif self.spec.strategy == "unpadded" and self.spec.balanced and self.world_size > 1:
-            balance_steps(self._widths, indices, offsets, self.spec.micro_batches * self.world_size)
+            plans.balance_steps(self._widths, indices, offsets, self.spec.micro_batches * self.world_size)
         return Plan(indices, offsets, order[kept:])
 
     def _plan_by_length(self, epoch: int) -> Plan:
         (order, runs, too_long), offsets = self._sorted(), self._offsets
         dropped: list[Array] = [too_long]
         if self.spec.strategy == "uniform":
-            shuffle_segments(order, runs, self.key(epoch, "ties"), in_place=True)
+            plans.shuffle_segments(order, runs, self.key(epoch, "ties"), in_place=True)
         if len(order) > offsets[-1]:
-            spare = sample(len(order), int(len(order) - offsets[-1]), self.key(epoch, "rows"))
+            spare = plans.sample(len(order), int(len(order) - offsets[-1]), self.key(epoch, "rows"))
             dropped.append(order[spare])
             order = np.delete(order, spare)
         batches = self.whole_steps(len(offsets) - 1, epoch)
         if self.spec.strategy == "uniform":
-            blur_cuts(self._widths, order, offsets, self.spec.max_tokens or _NO_LIMIT, self.key(epoch, "cuts"))
+            plans.blur_cuts(self._widths, order, offsets, self.spec.max_tokens or _NO_LIMIT, self.key(epoch, "cuts"))
             batches = self.shuffled_steps(batches, padded(np.diff(offsets), self._widths[order[offsets[:-1]]]), epoch)
         if len(batches) < len(offsets) - 1:
             dropped.append(rows_outside(order, offsets, batches))
-        return Plan(*gather_batches(order, offsets, batches), np.concatenate(dropped))
+        return Plan(*plans.gather_batches(order, offsets, batches), np.concatenate(dropped))

@@ -78,8 +78,7 @@ class Summed:
 @singledispatch
 def padding_of(collator: object) -> Padded:
     """What a collator's batches cost, so that planners round as it does. Hugging Face's tell by these names."""
-    limit = getattr(collator, "max_length", None) or getattr(
-        getattr(collator, "tokenizer", None), "model_max_length", 1
-    )
+    tokenizer = getattr(collator, "tokenizer", None)
+    limit = getattr(collator, "max_length", None) or getattr(tokenizer, "model_max_length", 1)
     fixed = min(int(limit), MAX_LENGTH) if getattr(collator, "padding", None) == "max_length" else 0
     return Padded(getattr(collator, "pad_to_multiple_of", None), fixed)

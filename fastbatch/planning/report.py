@@ -35,37 +35,28 @@ class Report:
                 "Raise that, or cut rows with max_length (--max-length)."
             )
         self._plans: dict[str, Plan] = {}
+
+        def figures(batches: int, computed: int, code: str) -> dict[str, object]:
+            padding = 1 - real / computed if computed else 0.0
+            return dict(batches=batches, padding=padding, tokens=computed, against_fixed=computed / fixed, code=code)
+
         code = f'fb.Collator(tokenizer, padding="max_length", max_length={width})'
-        found = [("fixed", -(-len(given) // batch_size), fixed, code)]
+        strategies = {"fixed": figures(-(-len(given) // batch_size), fixed, code)}
         for name, (spec, code) in self._specs(budget).items():
             planner = spec.planner(self._lengths)
-            plan = planner.plan(0)
-            found.append((name, len(plan), planner.computed(plan), code))
+            strategies[name] = figures(len(plan := planner.plan(0)), planner.computed(plan), code)
             if name in ("random", "split", "uniform"):
                 self._plans[name] = plan
+        spread = int(given.min()), float(np.median(given)), float(given.mean()), int(given.max())
         self._figures: dict[str, Any] = {
             "rows": len(given),
             "tokens": real,
-            "lengths": {
-                "min": int(given.min()),
-                "median": float(np.median(given)),
-                "mean": float(given.mean()),
-                "max": int(given.max()),
-            },
+            "lengths": dict(zip(("min", "median", "mean", "max"), spread, strict=True)),
             "batch_size": batch_size,
             "max_length": max_length,
             "cut_rows": int(np.count_nonzero(given > width)),
             "cut_tokens": int(given.sum(dtype=np.int64)) - real,
-            "strategies": {
-                name: {
-                    "batches": batches,
-                    "padding": 1 - real / computed if computed else 0.0,
-                    "tokens": computed,
-                    "against_fixed": computed / fixed,
-                    "code": code,
-                }
-                for name, batches, computed, code in found
-            },
+            "strategies": strategies,
         }
 
     def _specs(self, budget: int) -> dict[str, tuple[Spec, str]]:
@@ -119,9 +110,8 @@ def report(
     lengths: ArrayLike, batch_size: int = 32, *, max_length: int | None = None, max_tokens: int | None = None
 ) -> Report:
     """Each strategy's batches, padding and tokens computed, against padding all rows to `max_length` or the longest."""
-    return Report(
-        lengths,
+    batch_size, max_tokens = (
         whole_number("batch_size", batch_size, most=MAX_ROWS),
-        optional_number("max_length", max_length, most=MAX_LENGTH),
         optional_number("max_tokens", max_tokens),
     )
+    return Report(lengths, batch_size, optional_number("max_length", max_length, most=MAX_LENGTH), max_tokens)

@@ -68,10 +68,8 @@ class PlannedSampler(Sampler[list[int]]):
         """Chooses the next pass's epoch. Without it, each finished pass moves on by one."""
         if whole_number("epoch", epoch, 0) != self._next.epoch:
             if self._next is self._loaded and upstream.is_called_by_prepared_loader():
-                raise ValueError(
-                    f"accelerate is starting epoch {epoch}, but the loaded state is in epoch {self._next.epoch}. "
-                    f"Call set_epoch({self._next.epoch}) on the prepared loader first."
-                )
+                problem = f"accelerate is starting epoch {epoch}, but the loaded state is in epoch {self._next.epoch}."
+                raise ValueError(f"{problem} Call set_epoch({self._next.epoch}) on the prepared loader first.")
             self._next = Position(int(epoch))
         if self._latest and self._latest.start.epoch != epoch:
             self._latest = None
@@ -87,13 +85,8 @@ class PlannedSampler(Sampler[list[int]]):
             consumed = self._latest.consumed if self._latest else position.consumed
         consumed = whole_number("consumed, which counts from the epoch's start,", consumed, position.consumed)
         position = self._normalized(replace(position, consumed=consumed))
-        return {
-            **self._identity,
-            "world_size": self._world_size,
-            "epoch": position.epoch,
-            "consumed": position.consumed,
-            "earlier": [list(change) for change in position.earlier],
-        }
+        place = {"epoch": position.epoch, "consumed": position.consumed, "earlier": [*map(list, position.earlier)]}
+        return self._identity | {"world_size": self._world_size} | place
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass go on from a saved state, also one from another number of ranks."""
@@ -116,9 +109,8 @@ class PlannedSampler(Sampler[list[int]]):
 
     def _normalized(self, position: Position) -> Position:
         """The end of an epoch is the start of the next."""
-        end = (
-            position.replanned_at + len(self._plan_at(position)) // self._world_size if position.earlier else len(self)
-        )
+        left = len(self._plan_at(position)) // self._world_size if position.earlier else len(self)
+        end = position.replanned_at + left
         if not position.replanned_at <= position.consumed <= end:
             raise ValueError(f"consumed is {position.consumed:,}, but the epoch has {end:,} batches a rank.")
         return Position(position.epoch + 1) if position.consumed == end and end else position

@@ -4,6 +4,7 @@ import copyreg
 import functools
 import hashlib
 import importlib.metadata
+import inspect
 import json
 import os
 import random
@@ -11,19 +12,17 @@ import site
 import sys
 import sysconfig
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from fastbatch._core.buffers import as_array, is_tensor
+from fastbatch.store import upstream
 
 _SIMPLE = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(Ellipsis)})
-_INSTALLED = (
-    *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
-    site.getusersitepackages(),
-    *site.getsitepackages(),
-)
+_SITES = site.getusersitepackages(), *site.getsitepackages()
+_INSTALLED = *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), *_SITES
 # What these hold differs from run to run, and is documented as unseen.
 _AMBIENT = (os.environ, random.random.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
 _MAX_DEPTH = 100
@@ -43,7 +42,7 @@ class Fingerprint:
     def __init__(self) -> None:
         self.unseen: set[str] = set()
         # Objects are held, so that no id is used twice.
-        self._known: dict[int, tuple[Any, bytes]] = {}
+        self._known: dict[int, tuple[object, bytes]] = {}
         self._depth = 0
 
     def __call__(self, value: Any) -> bytes:
@@ -58,14 +57,14 @@ class Fingerprint:
             self._depth -= 1
         return self._known[id(value)][1]
 
-    def _unseen(self, value: Any) -> list[Any]:
+    def _unseen(self, value: object) -> list[object]:
         self.unseen.add(type(value).__name__)
         return []
 
-    def _parts(self, value: Any) -> Any:
+    def _parts(self, value: Any) -> Iterable[object]:
         kind, torch = type(value), sys.modules.get("torch")
         if kind in (list, tuple):
-            return value
+            return list(value)
         if kind in (dict, types.MappingProxyType):
             return list(value), list(value.values())
         if kind in (set, frozenset):
@@ -98,7 +97,7 @@ class Fingerprint:
         return kind, *(list(part) if isinstance(part, Iterator) else part for part in state)
 
 
-def _array_parts(value: Any) -> Any:
+def _array_parts(value: Any) -> Iterable[object]:
     dtype, mask = str(value.dtype), getattr(value, "mask", None)
     if is_tensor(value):
         if value.is_meta:
@@ -110,14 +109,12 @@ def _array_parts(value: Any) -> Any:
     return dtype, array.shape, data, mask
 
 
-def _layer_parts(layer: Any) -> Any:
-    state = dict(layer._buffers)
-    layer._save_to_state_dict(state, "", True)
+def _layer_parts(layer: Any) -> Iterable[object]:
+    state, hooks, children = upstream.insides_of(layer)
     public = {name: part for name, part in vars(layer).items() if not name.startswith("_")}
     # Libraries add hooks of their own when a model first runs.
-    hooks = [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
     own_hooks = [hook for hook in hooks if _installed_version(getattr(hook, "__module__", None)) is None]
-    return type(layer), public, state, own_hooks, dict(layer._modules)
+    return type(layer), public, state, own_hooks, children
 
 
 @functools.cache
@@ -144,7 +141,7 @@ def _names_in(code: types.CodeType) -> list[str]:
     return [*code.co_names, *inner]
 
 
-def _captured(function: types.FunctionType) -> Iterator[Any]:
+def _captured(function: types.FunctionType) -> Iterator[object]:
     for cell in function.__closure__ or ():
         try:
             yield cell.cell_contents
@@ -152,7 +149,7 @@ def _captured(function: types.FunctionType) -> Iterator[Any]:
             yield None
 
 
-def _code_parts(value: Any) -> Any:
+def _code_parts(value: Any) -> Iterable[object]:
     if isinstance(value, types.CodeType):
         layout = value.co_argcount, value.co_kwonlyargcount, value.co_varnames, getattr(value, "co_exceptiontable", b"")
         return value.co_code, value.co_consts, value.co_names, layout
@@ -167,11 +164,8 @@ def _code_parts(value: Any) -> Any:
         made = value.__module__ in ("builtins", "types") and value.__flags__ & _DEFINED_IN_PYTHON
         if not made and (version := _installed_version(value.__module__)) is not None:
             return value.__module__, value.__qualname__, version
-        own = {
-            name: part
-            for name, part in vars(value).items()
-            if isinstance(part, types.FunctionType) or not name.startswith(("__", "_abc_"))
-        }
+        members, hidden = vars(value).items(), ("__", "_abc_")
+        own = {name: part for name, part in members if inspect.isfunction(part) or not name.startswith(hidden)}
         return value.__qualname__, value.__bases__, own
     # A decorator's wrapper claims the module of what it wraps; its globals tell where it really lives.
     home = value.__globals__.get("__name__")

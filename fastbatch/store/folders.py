@@ -96,11 +96,8 @@ def _remove_abandoned(parent: Path, prefix: str) -> None:
 
 def _refuse_foreign(folder: Path) -> None:
     try:
-        if (
-            (folder / MANIFEST).exists()
-            or not folder.is_dir()
-            or (os.listdir(folder) and not (folder / _MARKER).exists())
-        ):
+        is_blank = folder.is_dir() and (not os.listdir(folder) or (folder / _MARKER).exists())
+        if (folder / MANIFEST).exists() or not is_blank:
             _read_manifest(folder)
     except (OSError, ValueError) as error:
         raise FileExistsError(f"{folder} exists and will not be replaced: {error} Choose another path.") from None

@@ -39,10 +39,8 @@ class Journal:
 
     def append(self, pieces: dict[str, Piece]) -> None:
         if self.forms and set(pieces) != set(self.forms):
-            raise ValueError(
-                f"fn returned the columns {list(pieces)} from row {self.rows} on, and {list(self.forms)} before. "
-                "Return the same columns for every batch."
-            )
+            problem = f"fn returned the columns {list(pieces)} from row {self.rows} on, and {list(self.forms)} before."
+            raise ValueError(f"{problem} Return the same columns for every batch.")
         forms = {name: [piece.form.kind, piece.form.dtype, piece.form.rank] for name, piece in pieces.items()}
         batch = pa.record_batch([piece.array for piece in pieces.values()], [str(i) for i in range(len(pieces))])
         sink = pa.BufferOutputStream()
@@ -56,9 +54,8 @@ class Journal:
 
     def _note(self, pieces: dict[str, Piece], start: int, length: int) -> None:
         for name, piece in pieces.items():
-            self.forms[name] = self.forms.get(name, piece.form).joined(
-                piece.form, f"column {name!r}, from row {self.rows},"
-            )
+            where = f"column {name!r}, from row {self.rows},"
+            self.forms[name] = self.forms.get(name, piece.form).joined(piece.form, where)
         self.rows += len(piece.array)
         self._records.append((start + _HEADER.size, length))
 
@@ -77,7 +74,5 @@ class Journal:
 def _pieces(body: bytes) -> dict[str, Piece]:
     reader = pa.ipc.open_stream(body)
     forms = json.loads(reader.schema.metadata[b"forms"])
-    arrays = reader.read_next_batch().columns
-    return {
-        name: Piece(array, Form(array.type, *form)) for (name, form), array in zip(forms.items(), arrays, strict=True)
-    }
+    arrays = zip(forms.items(), reader.read_next_batch().columns, strict=True)
+    return {name: Piece(array, Form(array.type, *form)) for (name, form), array in arrays}

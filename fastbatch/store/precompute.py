@@ -47,20 +47,16 @@ def precompute(
     unseen: set[str] = set()
     contents = [column_digest(column, unseen) for column in table.columns.values()]
     if unseen and key is None:
-        raise ValueError(
-            f"The inputs hold {sorted(unseen)}, whose contents cannot be read to tell whether they have changed. "
-            "Pass key=, and change it when they do."
-        )
+        problem = f"The inputs hold {sorted(unseen)}, whose contents cannot be read to tell whether they have changed."
+        raise ValueError(f"{problem} Pass key=, and change it when they do.")
 
     cache = Path(cache_dir).resolve()
 
     fingerprint = Fingerprint()
     identity = _identity(fingerprint(fn), cache)
     if fingerprint.unseen and key is None:
-        warnings.warn(
-            f"fn refers to {sorted(fingerprint.unseen)}, whose state precompute cannot see. Pass key= if it matters.",
-            stacklevel=2,
-        )
+        problem = f"fn refers to {sorted(fingerprint.unseen)}, whose state precompute cannot see."
+        warnings.warn(f"{problem} Pass key= if it matters.", stacklevel=2)
     folder = cache / digest_of(identity.encode(), fingerprint((key, batch_size, table.names)), *contents).hex()[:32]
     if folder.exists():
         return load(folder)
@@ -102,10 +98,8 @@ def _encoded(result: object, start: int, rows: int) -> dict[str, Piece]:
         sized = has_items(values)
         if not sized or len(values) != rows:
             found = f"{len(values):,} values" if sized else type(values).__name__
-            raise ValueError(
-                f"column {name!r}: fn returned {found} for the {rows:,} rows from row {start} on. "
-                "Return one value for each row; to cut long rows, use Table.split afterwards."
-            )
+            problem = f"column {name!r}: fn returned {found} for the {rows:,} rows from row {start} on."
+            raise ValueError(f"{problem} Return one value for each row; to cut long rows, use Table.split afterwards.")
     return {name: encode(values, name, start) for name, values in result.items()}
 
 

@@ -134,9 +134,8 @@ def layout_of(stream: BatchStream) -> tuple[int, int, int]:
 def _split_by_rank(source: Iterable[Row], rank: int, world_size: int) -> Iterable[Row]:
     for name, part in sources_of(source).items() if isinstance(source, MixtureStream) else ():
         if split_of(part):
-            raise ValueError(
-                f"source {name!r} is already split by node, and a second split would lose rows. Remove that."
-            )
+            remedy = "Remove that."
+            raise ValueError(f"source {name!r} is already split by node, and a second split would lose rows. {remedy}")
     if (done := split_of(source)) and done != (rank, world_size):
         raise ValueError(
             f"The dataset is already split for rank {done[0]} of {done[1]}, and this is rank "

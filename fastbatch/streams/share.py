@@ -51,11 +51,9 @@ class Share(Cursor[tuple[int, Row]]):
 
     def __next__(self) -> tuple[int, Row]:
         if not self._block:
-            reader, readers = self._turn
+            first, readers = self._turn[0] + self._taken * self._turn[1], self._turn[1]
             with nullcontext() if self._seed is None else self._as_only_reader():
-                self._rows = self._rows or islice(
-                    enumerate(self._open()), reader + self._taken * readers, None, readers
-                )
+                self._rows = self._rows or islice(enumerate(self._open()), first, None, readers)
                 self._block.extend(islice(self._rows, self._block_rows))
         if not self._block:
             raise StopIteration

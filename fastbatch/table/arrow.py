@@ -170,9 +170,8 @@ def is_plain(feature: object) -> bool:
     """Whether `datasets` yields a feature's values as Arrow has them, without decoding."""
     if isinstance(feature, dict):
         return all(map(is_plain, feature.values()))
-    return (
-        is_plain(feature.feature) if hasattr(feature, "feature") else type(feature).__name__ in ("Value", "ClassLabel")
-    )
+    inner = getattr(feature, "feature", None)
+    return type(feature).__name__ in ("Value", "ClassLabel") if inner is None else is_plain(inner)
 
 
 def dataset_column(dataset: "Dataset", name: str, row_map: Int64s | None) -> Column:

@@ -168,15 +168,11 @@ class Windows(Reordered):
         return self._sliced(super().values(indices, fetched), indices)
 
     def cells(self, indices: Int64s, name: str, rows: Int64s, fetched: Fetched) -> Cells | list[Any]:
-        whole = super().cells(indices, name, rows, fetched)
-        return (
-            self._sliced(whole, indices) if isinstance(whole, list) else whole.window(self.starts[indices], self.width)
-        )
+        whole, starts = super().cells(indices, name, rows, fetched), self.starts[indices]
+        return whole.window(starts, self.width) if isinstance(whole, Cells) else self._sliced(whole, indices)
 
     def _sliced(self, whole: list[Any], indices: Int64s) -> list[Any]:
-        return [
-            row[start : start + self.width] for row, start in zip(whole, self.starts[indices].tolist(), strict=True)
-        ]
+        return [row[start : start + self.width] for row, start in zip(whole, self.starts[indices], strict=True)]
 
     def lengths(self, name: str) -> Int64s | None:
         lengths = super().lengths(name)

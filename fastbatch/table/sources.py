@@ -31,11 +31,11 @@ def source_of(data: Any) -> RowSource:
 
 def register(kind: type[Data], own_source: Callable[[Data], RowSource]) -> None:
     """Names a class's source. A subclass that reads its rows in another way has them read that way."""
-    read = vars(kind).get("__getitems__")
-    source_of.register(
-        kind,
-        lambda data: own_source(data) if getattr(type(data), "__getitems__", None) is read else IndexedSource(data),
-    )
+    source_of.register(kind, lambda data: own_source(data) if _reads_as(kind, data) else IndexedSource(data))
+
+
+def _reads_as(kind: type, data: object) -> bool:
+    return getattr(type(data), "__getitems__", None) is vars(kind).get("__getitems__")
 
 
 class ColumnSource:
@@ -57,10 +57,8 @@ class ColumnSource:
         cells: Columns = {}
         fetched: Fetched = {}
         for name, column in self.columns.items():
-            chunks = column.chunks
-            cells[name] = (
-                chunks.locate(indices, name, numbers) if chunks else column.cells(indices, name, numbers, fetched)
-            )
+            own = column.chunks
+            cells[name] = own.locate(indices, name, numbers) if own else column.cells(indices, name, numbers, fetched)
         return cells
 
     def values(self, indices: Int64s) -> dict[str, list[object]]:
@@ -73,10 +71,8 @@ class ColumnSource:
     def select(self, names: Container[str]) -> RowSource:
         columns = {name: self.columns[name] for name in self.names if name in names}
         if self._size and not columns:
-            raise ValueError(
-                f"The model takes none of the columns {self.names}. "
-                "Tokenize the dataset, or pass remove_unused_columns=False."
-            )
+            remedy = "Tokenize the dataset, or pass remove_unused_columns=False."
+            raise ValueError(f"The model takes none of the columns {self.names}. {remedy}")
         return ColumnSource(columns, self._size)
 
 

@@ -44,10 +44,8 @@ class Table:
             if not isinstance(name, str):
                 raise ValueError(f"Column names must be text, not {name!r}.")
             if size != self._size:
-                raise ValueError(
-                    f"column {name!r} has {size:,} rows and column {next(iter(sizes))!r} has {self._size:,}. "
-                    "Give every column a value for each row."
-                )
+                problem = f"column {name!r} has {size:,} rows and column {next(iter(sizes))!r} has {self._size:,}."
+                raise ValueError(f"{problem} Give every column a value for each row.")
         self._source = ColumnSource(self._columns, self._size)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

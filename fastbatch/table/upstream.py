@@ -1,4 +1,4 @@
-"""The private names of `datasets` that tables lean on. `tests/table/test_datasets.py` pins each."""
+"""The private names of `datasets` that tables lean on. `tests/table/test_upstream.py` pins each."""
 
 from typing import TYPE_CHECKING
 

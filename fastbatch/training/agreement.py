@@ -39,9 +39,8 @@ def check_agreement(spec: Spec, collator: object) -> None:
     planned, padded = getattr(spec, "pad_to_multiple_of", None) or 1, padding_of(collator).multiple or 1
     budget = getattr(spec, "max_tokens", None)
     if planned != padded and (planned > 1 or budget):
-        raise ValueError(
-            f"pad_to_multiple_of is {planned} in the sampler and {padded} in the collator. Give both the same."
-        )
+        remedy = "Give both the same."
+        raise ValueError(f"pad_to_multiple_of is {planned} in the sampler and {padded} in the collator. {remedy}")
     refuse_fixed_widths(collator, budget)
 
 

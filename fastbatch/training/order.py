@@ -48,9 +48,8 @@ class SortedDraws:
                 return gather(mine)
             # Usually one entry a row, but a model may give any number.
             sizes = gather(torch.tensor([len(mine)], device=mine.device)).tolist()
-            parts = gather(torch.cat([mine, mine.new_zeros(max(sizes) - len(mine), *mine.shape[1:])])).tensor_split(
-                len(rows)
-            )
+            padded = torch.cat([mine, mine.new_zeros(max(sizes) - len(mine), *mine.shape[1:])])
+            parts = gather(padded).tensor_split(len(rows))
             return torch.cat([part[:size] for part, size, count in zip(parts, sizes, rows, strict=True) if count])
 
         return _mapped(results, from_all_ranks)

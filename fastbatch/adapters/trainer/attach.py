@@ -70,10 +70,8 @@ def _has_own_batches(trainer: Trainer) -> bool:
 
 def _refuse_other_sharding(trainer: Trainer) -> None:
     if trainer.accelerator.split_batches:
-        raise ValueError(
-            "split_batches=True would cut batches that fastbatch has already dealt to ranks. "
-            "Remove it from accelerator_config, and give the batch size per device."
-        )
+        remedy = "Remove it from accelerator_config, and give the batch size per device."
+        raise ValueError(f"split_batches=True would cut batches that fastbatch has already dealt to ranks. {remedy}")
     parallelism = getattr(trainer.accelerator, "parallelism_config", None)
     if getattr(parallelism, "non_data_parallel_size", 1) > 1 or trainer.get_tp_size() > 1:
         raise ValueError(

@@ -66,15 +66,12 @@ class Evaluation:
     def _sorts_by(self) -> str | None:
         """Results that are handed over batch by batch cannot be put back in order afterwards."""
         args = self._trainer.args
-        return (
-            self._column if args.eval_do_concat_batches and not args.batch_eval_metrics and self._may_sort() else None
-        )
+        joins_batches = args.eval_do_concat_batches and not args.batch_eval_metrics
+        return self._column if joins_batches and self._may_sort() else None
 
     def _loader(self, dataset: object) -> Loader:
-        args = self._trainer.args
-        draws = SortedDraws(
-            source_of(dataset), self._sorts_by(), args.eval_batch_size, args.process_index, args.world_size
-        )
+        args, source = self._trainer.args, source_of(dataset)
+        draws = SortedDraws(source, self._sorts_by(), args.eval_batch_size, args.process_index, args.world_size)
         return collating(self._trainer, self._collate()).loader(dataset, draws, **loader_options(args, training=False))
 
     def evaluation_loop(self, dataloader: Loader, *arguments: Any, **options: Any) -> EvalLoopOutput:
@@ -102,14 +99,12 @@ class _Run:
         self.losses: list[tuple[float, float, int]] = []
 
     def stand_ins(self) -> dict[str, object]:
-        trainer, gather = self._trainer, self._trainer.accelerator.gather
+        trainer, gather, count = self._trainer, self._trainer.accelerator.gather, self._items.count
         return {
             "prediction_step": self._prediction_step,
             "gather_function": lambda results: self._draws.gathered(self._step, results, gather),
             "compute_metrics": self._stock_metrics and partial(self._compute_metrics, self._stock_metrics),
-            upstream.COUNTS_ITEMS: lambda batches, device: items_argument(
-                trainer, batches[0], self._items.count(batches[0])
-            ),
+            upstream.COUNTS_ITEMS: lambda batches, device: items_argument(trainer, batches[0], count(batches[0])),
         }
 
     def _prediction_step(

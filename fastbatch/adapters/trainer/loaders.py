@@ -110,10 +110,8 @@ class TrainingLoader:
         return DataLoader(stream, batch_size=None, collate_fn=_as_it_is, **loader_options(args, training=True))
 
     def _planned_loader(self, dataset: Any) -> Loader:
-        trainer, args = self._trainer, self._trainer.args
-        planner = (
-            self._from_options(dataset) if self._planner is None else self._from_sampler(self._planner, len(dataset))
-        )
+        trainer, args, given = self._trainer, self._trainer.args, self._planner
+        planner = self._from_options(dataset) if given is None else self._from_sampler(given, len(dataset))
         check_agreement(planner.spec, trainer.data_collator)
         if self.strategy == "split" and not getattr(args, "dataloader_in_order", True):
             raise ValueError('strategy="split" needs dataloader_in_order=True, or steps would trade their rows.')
@@ -134,10 +132,8 @@ class TrainingLoader:
         options.setdefault("pad_to_multiple_of", padding_of(collator).multiple)
         accumulated = args.gradient_accumulation_steps
         if self.strategy == "split":
-            pieces = options.get("micro_batches", USUAL_PIECES if accumulated == 1 else accumulated)
-            options["pieces"] = whole_number(
-                "micro_batches, with this gradient_accumulation_steps,", pieces, accumulated
-            )
+            cuts = options.get("micro_batches", USUAL_PIECES if accumulated == 1 else accumulated)
+            options["pieces"] = whole_number("micro_batches, with this gradient_accumulation_steps,", cuts, accumulated)
         if self.strategy == "unpadded":
             if "micro_batches" in options:
                 raise ValueError(
@@ -152,10 +148,8 @@ class TrainingLoader:
         """Its batches for the trainer's ranks, whatever ranks it was made for."""
         args, self.stored_lengths = self._trainer.args, planner.sizes
         if len(planner.sizes) != rows:
-            raise ValueError(
-                f"The sampler has {len(planner.sizes):,} rows and trainer.train_dataset has {rows:,}. "
-                "Build it from fb.lengths_of(trainer.train_dataset)."
-            )
+            problem = f"The sampler has {len(planner.sizes):,} rows and trainer.train_dataset has {rows:,}."
+            raise ValueError(f"{problem} Build it from fb.lengths_of(trainer.train_dataset).")
         step = args.gradient_accumulation_steps
         if isinstance(planner.spec, BatchSpec) and self.strategy == "unpadded" and step % planner.spec.micro_batches:
             raise ValueError(

@@ -86,11 +86,8 @@ def try_loss(trainer: Trainer, compute_loss: Loss) -> Findings:
 
 def _own_code(trainer: Trainer, compute_loss: Loss) -> list[Callable[..., object]]:
     """The parts of the loss that the user wrote."""
-    parts = [
-        compute_loss,
-        trainer.compute_loss_func,
-        *(vars(kind).get("compute_loss") for kind in type(trainer).__mro__),
-    ]
+    inherited = (vars(kind).get("compute_loss") for kind in type(trainer).__mro__)
+    parts = compute_loss, trainer.compute_loss_func, *inherited
     libraries = "transformers.", "trl."
     return [part for part in parts if part and not str(getattr(part, "__module__", "")).startswith(libraries)]
 
@@ -167,9 +164,7 @@ class _Trial:
                 parts.append((slopes, count / total, len(own) / len(rows)))
 
         def add_up(weights: list[float]) -> bool:
-            summed = {
-                key: sum(part[0].get(key, 0) * w for part, w in zip(parts, weights, strict=True)) for key in whole
-            }
+            summed = {key: sum(p[0].get(key, 0) * w for p, w in zip(parts, weights, strict=True)) for key in whole}
             return self._agree({key: torch.as_tensor(value) for key, value in summed.items()}, whole)
 
         if add_up([1 if self._items.sums else by_labels for _, by_labels, _ in parts]):

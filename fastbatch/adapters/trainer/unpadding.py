@@ -136,19 +136,15 @@ class Unpadding(TrainerCallback):
         if self._found.skips_logits:
             parts.append("logits only where there is a label")
         if draws is not None and draws.planner.world_size > 1:
-            parts.append(
-                "ranks get like numbers of tokens"
-                if self._found.is_mean
-                else "ranks keep their random batches, as the loss was not shown to be a mean over rows or labels"
-            )
+            otherwise = "ranks keep their random batches, as the loss was not shown to be a mean over rows or labels"
+            parts.append("ranks get like numbers of tokens" if self._found.is_mean else otherwise)
         return "; ".join(parts)
 
     def _saving(self, backbone: BackbonePatch, draws: TrainingDraws) -> str:
         plan, cost, padded, computed = draws.sampler.plan(0), padding_of(self._trainer.data_collator), 0, 0
         for rows in plan[:_COUNTED_BATCHES]:
-            mask = (
-                np.arange(cost.width(int(self._training.stored_lengths[rows].max()))) < draws.planner.sizes[rows, None]
-            )
+            width = cost.width(int(self._training.stored_lengths[rows].max()))
+            mask = np.arange(width) < draws.planner.sizes[rows, None]
             padded, computed = padded + mask.size, computed + backbone.tokens_computed(mask, self._trainer.args.device)
         scope = f" in the first {_COUNTED_BATCHES:,} batches" if len(plan) > _COUNTED_BATCHES else ""
         return f", which saves {1 - computed / padded if padded else 0:.1%} of the input tokens{scope}"
