@@ -4,6 +4,7 @@ import os
 import pytest
 
 CORE = ("core", "table", "planning", "store", "mixing")
+NEED_TORCH = ("test_datasets.py", "test_upstream.py")
 
 
 def pytest_addoption(parser):
@@ -12,7 +13,7 @@ def pytest_addoption(parser):
 
 def pytest_ignore_collect(collection_path, config):
     if config.getoption("--core-only") and collection_path.is_file():
-        return collection_path.parent.name not in CORE or collection_path.name == "test_datasets.py" or None
+        return collection_path.parent.name not in CORE or collection_path.name in NEED_TORCH or None
 
 
 @pytest.fixture(scope="session")

@@ -104,3 +104,26 @@ def test_verify_packing_finds_a_leak_too_weak_to_show_in_the_outputs():
     with pytest.raises(ValueError, match="depend on the rows beside it"):
         fb.verify_packing(model, fb.PackingCollator())
     assert all(weight.grad is None for weight in model.parameters())
+
+
+def test_verify_packing_finds_a_leak_through_a_weight_that_starts_at_zero():
+    model = tiny("ForCausalLM", "llama")
+    model.gate = torch.nn.Parameter(torch.zeros(()))
+    model.model.norm.register_forward_hook(lambda _, __, hidden: hidden + model.gate * hidden.mean(1, keepdim=True))
+    with pytest.raises(ValueError, match=r"leaks: .*depend on the rows beside it"):
+        fb.verify_packing(model, fb.PackingCollator())
+    assert model.gate == 0
+
+
+def test_verify_packing_takes_a_model_that_is_not_from_transformers():
+    class Plain(torch.nn.Module):
+        def __init__(self, mixes):
+            super().__init__()
+            self.words, self.mixes = torch.nn.Embedding(30, 4), mixes
+
+        def forward(self, input_ids, **_):
+            return self.words(input_ids).cumsum(1) if self.mixes else self.words(input_ids)
+
+    fb.verify_packing(Plain(mixes=False), fb.PackingCollator())
+    with pytest.raises(ValueError, match="Packing leaks"):
+        fb.verify_packing(Plain(mixes=True), fb.PackingCollator())

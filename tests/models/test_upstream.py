@@ -1,4 +1,4 @@
-"""Each private name of transformers and torch that unpadding leans on, so that an upgrade which moves one says so."""
+"""Each private name of transformers and torch that models/ leans on, so that an upgrade which moves one says so."""
 
 import inspect
 
@@ -37,3 +37,8 @@ def test_a_child_can_be_taken_away_for_a_while():
     with upstream.without_child(model, "pooler"):
         assert model.pooler is None
     assert model.pooler is pooler
+
+
+def test_a_compiled_model_keeps_its_own_where_we_look():
+    model = torch.nn.Linear(1, 1)
+    assert getattr(torch.compile(model, backend="eager"), upstream.COMPILED) is model

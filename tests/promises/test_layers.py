@@ -1,26 +1,87 @@
+"""The rooms of docs/architecture.md: what each may import, and what it must leave alone."""
+
 import ast
+import re
 import shutil
 from pathlib import Path
 
+import pytest
 from processes import run_python, start_python
 
 import fastbatch as fb
 
 PACKAGE = Path(fb.__file__).parent
+SOURCES = {path.relative_to(PACKAGE): path.read_text("utf-8") for path in sorted(PACKAGE.rglob("*.py"))}
 ROOMS = ["_core", "table planning", "store mixing", "samplers collators streams", "models training", "adapters", "cli"]
 LAYERS = {room: layer for layer, rooms in enumerate(ROOMS) for room in rooms.split()}
+TRAINERS = dict.fromkeys(["accelerate", "trl", "lightning"], ("adapters",))
+ONLY_IN = TRAINERS | {"transformers": ("models", "adapters", "cli"), "torch": set(LAYERS) - {"table", "planning"}}
+
+
+def imported(source):
+    """The dotted name of all that is imported, also inside functions."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, (ast.Import, ast.ImportFrom)):
+            assert not getattr(node, "level", 0)
+            yield from (".".join(filter(None, [getattr(node, "module", ""), alias.name])) for alias in node.names)
+
+
+def foreign_underscore_names(source):
+    """Those that it imports, and the attributes that it uses, also by a string, without defining them."""
+    used = {part for name in imported(source) for part in name.removeprefix("fastbatch._core").split(".")}
+    own = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+            own.add(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            own.add(node.id)
+        elif isinstance(node, ast.Attribute):
+            is_defined = isinstance(node.ctx, ast.Store) and getattr(node.value, "id", None) == "self"
+            (own if is_defined else used).add(node.attr)
+        elif isinstance(node, ast.Call):
+            used |= {keyword.arg for keyword in node.keywords if keyword.arg}
+            if getattr(node.func, "id", None) in ("getattr", "setattr", "hasattr"):
+                used.add(getattr(node.args[1], "value", ""))
+    return {name for name in used - own if re.match("_[^_]", str(name))}
 
 
 def test_imports_point_only_to_lower_layers():
-    for path in PACKAGE.glob("*/**/*.py"):
-        own = path.relative_to(PACKAGE).parts[0]
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-            for module in [node.module] if isinstance(node, ast.ImportFrom) else modules:
-                top, _, rest = module.partition(".")
-                layer = rest.partition(".")[0]
-                assert top != "transformers" or own in ("models", "adapters", "cli"), path
-                assert top != "fastbatch" or layer == own or LAYERS[layer] < LAYERS[own], (path, module)
+    in_rooms = {path: source for path, source in SOURCES.items() if len(path.parts) > 1}
+    assert {path.parts[0] for path in in_rooms} == set(LAYERS)
+    for path, source in in_rooms.items():
+        own = path.parts[0]
+        for name in imported(source):
+            top, room, *_ = *name.split("."), ""
+            assert own in ONLY_IN.get(top, LAYERS), (path, name)
+            assert top != "fastbatch" or room == own or LAYERS[room] < LAYERS[own], (path, name)
+
+
+def test_only_upstream_files_use_underscore_names_that_are_not_their_own():
+    found = {path: foreign_underscore_names(source) for path, source in SOURCES.items()}
+    assert {path: names for path, names in found.items() if names and path.name != "upstream.py"} == {}
+    ours = set(re.findall(r"(?:self\.|def |class )(_[a-zA-Z]\w*)", "".join(SOURCES.values())))
+    # `datasets` and our streams both happen to have an `_epoch`.
+    assert set().union(*found.values()) & ours <= {"_epoch"}
+
+
+@pytest.mark.parametrize(
+    "use", ["from a import _b", "import a._b", "a._b()", "a._b = 1", "getattr(a, '_b')", "f(_b=1)"]
+)
+def test_each_use_of_an_underscore_name_is_seen(use):
+    assert foreign_underscore_names(use) == {"_b"}
+
+
+def test_any_stands_at_most_35_times_in_1000_lines():
+    code = "".join(SOURCES.values()) + "".join(path.read_text("utf-8") for path in PACKAGE.rglob("*.pyi"))
+    assert len(re.findall(r"\bAny\b", code)) * 1000 <= 35 * code.count("\n")
+
+
+def test_every_room_has_its_tests_and_its_line_in_the_manual():
+    root = Path(__file__).parents[2]
+    manual = (root / "docs" / "architecture.md").read_text("utf-8")
+    for room, layer in LAYERS.items():
+        assert list((root / "tests" / room.lstrip("_")).glob("test_*.py")), room
+        assert re.search(rf"(?m)^\| {layer} \| [^|]*`{room}/`", manual), room
 
 
 def test_planning_and_tables_load_neither_torch_nor_transformers():

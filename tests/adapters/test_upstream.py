@@ -1,0 +1,53 @@
+"""Each private name of Trainer and accelerate that we lean on, so that an upgrade which moves one says so."""
+
+import inspect
+import sys
+import types
+
+import accelerate
+import pytest
+import torch
+import transformers
+from trainer_runs import task_rows, tiny, trainer_of
+
+import fastbatch as fb
+from fastbatch.adapters import attach
+from fastbatch.adapters.trainer import upstream
+
+
+@pytest.fixture
+def trainer(tmp_path):
+    model, rows = tiny("ForSequenceClassification", num_labels=3), task_rows("classification", 8)
+    return trainer_of(tmp_path, model, rows, per_device_train_batch_size=3)
+
+
+def test_trainer_keeps_its_batch_size_and_columns_and_moves_batches(trainer):
+    assert upstream.batch_size(trainer) == 3
+    assert {"input_ids", "labels", "label"} <= set(upstream.model_columns(trainer))
+    assert upstream.on_device(trainer, {"ids": torch.ones(1)})["ids"].device == trainer.args.device
+
+
+def test_trainer_calls_the_methods_that_we_look_at_or_replace():
+    assert upstream.MAKES_SAMPLER in inspect.getsource(transformers.Trainer.get_train_dataloader)
+    assert len(inspect.signature(getattr(transformers.Trainer, upstream.COUNTS_ITEMS)).parameters) == 3
+
+
+def test_accelerate_can_be_told_not_to_sync_and_marks_a_model_under_autocast(trainer):
+    for syncing in (False, True):
+        upstream.set_syncing(trainer, syncing)
+        assert trainer.accelerator.sync_gradients is syncing
+    assert f"model.{upstream.AUTOCAST_MARK} =" in inspect.getsource(accelerate.Accelerator.prepare_model)
+
+
+def test_a_trainer_of_another_framework_needs_only_its_module_and_its_line(monkeypatch):
+    class Other:
+        pass
+
+    with pytest.raises(TypeError, match="not Other"):
+        fb.attach(Other())
+    calls = []
+    adapter = types.SimpleNamespace(attach=lambda *arguments: calls.append(arguments[1:]))
+    monkeypatch.setitem(sys.modules, "fastbatch.adapters.other", adapter)
+    monkeypatch.setitem(attach.ADAPTERS, f"{__name__}.Other", "other")
+    fb.attach(type("Subclass", (Other,), {})(), seed=3)
+    assert calls == [(None, "input_ids", {"seed": 3})]
