@@ -1,0 +1,234 @@
+"""What only a GPU can show: the real kernels, waits for the device, pinned memory and mixed precision."""
+
+import copy
+import warnings
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from families import (
+    FLAT,
+    LONG,
+    OTHERS,
+    VERSION_5,
+    backbone,
+    batch_of,
+    error_of,
+    gradient,
+    gradient_of,
+    loss_on_real_tokens,
+    pair,
+    relative,
+    rounds_no_worse_than_stock,
+    small,
+    tokens_of,
+    with_labels,
+)
+from trainer_runs import task_rows, trainer_of, weights_of
+from unpadded_runs import update_of
+
+import fastbatch as fb
+
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"),
+    pytest.mark.filterwarnings("error:fastbatch", "error:torch's varlen_attn"),
+]
+needs_version_5 = pytest.mark.skipif(not VERSION_5, reason="encoders run flat only under transformers 5")
+# A group costs more on a GPU, so that only a large batch is cut into several.
+MANY = (150, *(9, 40, 12, 3, 31) * 8)
+
+
+def cuda_batch(model, side="right", lengths=LONG, seed=0):
+    return {name: value.cuda() for name, value in batch_of(model, side, lengths, seed=seed).items()}
+
+
+def kernel_calls(run):
+    """The (tokens, heads, size) of the keys in each call of the variable-length kernel, forward and backward."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        run()
+    keys = {"aten::_flash_attention_forward": 1, "aten::_flash_attention_backward": 2}
+    shapes = [event.input_shapes[keys[event.name]] for event in profile.events() if event.name in keys]
+    return [tuple(shape) for shape in shapes if len(shape) == 3]
+
+
+def waits_in(run):
+    """The file of each call that waits for the device."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            run()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return [Path(warning.filename) for warning in caught if "called a synchronizing" in str(warning.message)]
+
+
+@pytest.mark.parametrize("family", FLAT + OTHERS)
+def test_the_gradient_is_the_stock_one_with_less_work(family):
+    stock, ours = pair(backbone(family).cuda())
+    for side in ("left", "right"):
+        batch = cuda_batch(stock, side, MANY)
+        assert error_of(stock, ours, batch, loss_on_real_tokens) < 1e-5
+    computed, real = tokens_of(ours, batch), sum(MANY)
+    assert computed == real if VERSION_5 and family in FLAT else real <= computed < 0.6 * batch["input_ids"].numel()
+
+
+def test_a_model_that_is_yet_to_be_moved_is_checked_at_its_first_call():
+    stock, ours = pair(small("convbert"))
+    batch = cuda_batch(stock)
+    with pytest.warns(UserWarning, match="keeps its padding, because .* depend on the padding"):
+        assert torch.equal(ours.cuda()(**batch)[0], stock.cuda()(**batch)[0])
+
+
+@pytest.mark.parametrize("precision", ["autocast", "weights"])
+@pytest.mark.parametrize("family", FLAT + OTHERS)
+def test_bfloat16_rounds_no_worse_than_in_the_stock_model(family, precision):
+    exact, autocast = backbone(family).cuda(), torch.bfloat16 if precision == "autocast" else None
+    stock, ours = pair(exact if autocast else copy.deepcopy(exact).bfloat16())
+    for side in ("left", "right"):
+        batch = cuda_batch(exact, side, MANY)
+        expected = gradient(exact, batch)
+        our_error, stock_error = (relative(gradient(model, batch, autocast), expected) for model in (ours, stock))
+        assert our_error < 1.5 * stock_error < 0.1
+    with torch.autocast("cuda", autocast, enabled=bool(autocast)):
+        assert tokens_of(ours, batch) < 0.6 * batch["input_ids"].numel()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("family", "key_heads"),
+    # Causal with grouped keys, the same with a window, both ways, and a window on both sides.
+    [("llama", 2), ("mistral", 2), *(pytest.param(name, 4, marks=needs_version_5) for name in ("bert", "modernbert"))],
+)
+def test_the_variable_length_kernel_gets_the_real_tokens_and_is_right(family, key_heads, dtype):
+    stock, ours = pair(small(family).cuda())
+    batch = cuda_batch(stock)
+    assert rounds_no_worse_than_stock(stock, ours, batch, dtype)
+    assert kernel_calls(partial(gradient, ours, batch, dtype)) == [(sum(LONG), key_heads, 8)] * 4
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("family", ["mistral", "bert", "t5"])
+def test_gradient_checkpointing_with_two_passes_before_one_backward(family, reentrant):
+    stock, ours = pair(backbone(family).cuda())
+    ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    batches = cuda_batch(stock, lengths=MANY), cuda_batch(stock, "left", (90, *MANY[3:]), seed=1)
+
+    def of_both(model, dtype=None):
+        model.zero_grad()
+        with torch.autocast("cuda", dtype, enabled=dtype is not None):
+            loss = sum(loss_on_real_tokens(model, batch) for batch in batches)
+        loss.backward()
+        return gradient_of(model)
+
+    exact = of_both(stock)
+    assert relative(of_both(ours), exact) < 1e-5
+    assert relative(of_both(ours, torch.bfloat16), exact) < 1.5 * relative(of_both(stock, torch.bfloat16), exact) < 0.1
+    assert tokens_of(ours, batches[0]) < 0.6 * batches[0]["input_ids"].numel()
+
+
+@needs_version_5
+@pytest.mark.parametrize(("family", "dtype"), [("mistral", torch.bfloat16), ("bert", None)], ids=str)
+def test_compiled_graphs_are_right_and_settle(family, dtype):
+    stock, ours = pair(small(family, num_hidden_layers=1).cuda())
+    torch.compiler.reset()
+    compiled = torch.compile(ours)
+    for i in range(6):
+        batch = cuda_batch(stock, lengths=(120 + 5 * i, 9 + i, 70, 3 + 2 * i), seed=i)
+        with torch._dynamo.config.patch(error_on_recompile=i > 2):
+            if dtype is None:
+                assert error_of(stock, compiled, batch, loss_on_real_tokens) < 1e-5
+            else:
+                assert rounds_no_worse_than_stock(stock, compiled, batch, dtype)
+    tokens = [shape[0] for shape in kernel_calls(partial(gradient, compiled, batch, dtype))]
+    assert tokens == ([] if dtype is None else [int(batch["attention_mask"].sum())] * 2)
+
+
+@needs_version_5
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("method", ["flat", "groups"])
+@pytest.mark.parametrize(
+    ("family", "head"), [("bert", "ForSequenceClassification"), ("bert", "ForMaskedLM"), ("mistral", "ForCausalLM")]
+)
+def test_a_batch_waits_for_the_device_once(family, head, method, autocast):
+    """Under "groups", each pass also has the stock model's own waits."""
+    ours = fb.unpad(small(family, head).cuda(), method=method, keep_logits=False)
+    batch = with_labels(cuda_batch(ours, lengths=MANY))
+    if head == "ForSequenceClassification":
+        batch["labels"] = batch["input_ids"][:, 0] % 2
+
+    def step():
+        with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+            loss = ours(**batch).loss
+        loss.backward()
+
+    # The checks are over by then, and the gradient is next watched in pass 8.
+    for _ in range(5):
+        step()
+    waits = waits_in(step)
+    assert [path.is_relative_to(Path(fb.__file__).parent) for path in waits].count(True) == 1
+    assert method == "groups" or len(waits) == 1
+
+
+class NotesPinning(transformers.Trainer):
+    pinned = ()
+
+    def _prepare_inputs(self, inputs):
+        if self.is_in_train and torch.is_grad_enabled():
+            self.pinned += (inputs["input_ids"].is_pinned(),)
+        return super()._prepare_inputs(inputs)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    ("task", "strategy"),
+    [(task, strategy) for task in ("classification", "causal") for strategy in ("unpadded", "uniform", "split")]
+    + [("packed", "one line"), ("packed", "packs")],
+)
+def test_a_step_of_trainer_in_bfloat16_is_that_of_one_large_batch(tmp_path, task, strategy, workers):
+    head, family = ("ForSequenceClassification", "bert") if task == "classification" else ("ForCausalLM", "llama")
+    make, rows = partial(small, family, head, num_labels=3), task_rows(task, 32)
+    exact = make().cuda()
+    exact(**fb.Collator(pad_token_id=0)(rows).to("cuda")).loss.backward()
+    expected = -gradient_of(exact)
+    arguments = {"use_cpu": False, "bf16": True, "num_train_epochs": 1}
+    stock = trainer_of(tmp_path, make(), rows, per_device_train_batch_size=32, **arguments)
+    stock.train()
+    stock_error = relative(weights_of(stock.model) - weights_of(exact), expected)
+
+    model, packs = make(), task == "packed"
+    trainer = trainer_of(
+        tmp_path,
+        model,
+        rows,
+        fb.PackingCollator(model=model, capacity=64 if strategy == "packs" else None) if packs else None,
+        NotesPinning,
+        per_device_train_batch_size=8,
+        gradient_accumulation_steps=4,
+        dataloader_pin_memory=True,
+        dataloader_num_workers=workers,
+        **arguments,
+    )
+    update, tokens, _ = update_of(trainer, **{} if packs else {"strategy": strategy})
+    assert trainer.state.global_step == 1
+    assert relative(update, expected) < 1.5 * stock_error < 0.1
+    assert trainer.pinned and all(trainer.pinned)
+    lengths = fb.lengths_of(rows)
+    is_flat = strategy == "one line" or (strategy == "unpadded" and VERSION_5)
+    assert tokens == lengths.sum() if is_flat else lengths.sum() <= tokens <= lengths.max() * len(rows)
+
+
+@pytest.mark.parametrize("precision", ["float32", "tf32", "bfloat16", "autocast"])
+@pytest.mark.parametrize(("family", "head"), [("llama", "ForCausalLM"), ("roberta", "ForMaskedLM")])
+def test_verify_packing_passes_what_is_isolated_and_no_more(family, head, precision, request):
+    request.addfinalizer(partial(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()))
+    torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
+    model = small(family, head, hidden_size=256, initializer_range=0.02)
+    model.to("cuda", torch.bfloat16 if precision == "bfloat16" else torch.float32)
+    with torch.autocast("cuda", torch.bfloat16, enabled=precision == "autocast"):
+        for capacity in (None, 256):
+            fb.verify_packing(model, fb.PackingCollator(model=model, capacity=capacity))
+        with pytest.raises(ValueError, match="Packing leaks"):
+            fb.verify_packing(model, transformers.DataCollatorWithFlattening())
