@@ -1,0 +1,116 @@
+"""An epoch through Trainer on a GPU, in bfloat16 under AdamW, with models of real sizes and random weights."""
+
+import copy
+import gc
+import time
+from functools import partial
+
+import numpy as np
+import pytest
+import sets
+import torch
+import transformers
+from datasets import Dataset
+from memory import peak_tensor_bytes
+from models import classification_set, quiet_trainer, renumbered, wait_for_device
+
+import fastbatch as fb
+
+pytestmark = [pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"), pytest.mark.timeout(1200)]
+
+ROUNDS = 3
+CAPACITY = 1024
+PEERS = {"stock Trainer": "random", "group_by_length": "group_by_length"}
+# name: (file, texts, label)
+SETS = {
+    "QNLI": ("pairs/qnli_dev.tsv", ["question", "sentence"], "label"),
+    "IMDb": ("single/imdb_train.tsv", ["Text"], "Sentiment"),
+}
+TINY_LLAMA = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22, "num_key_value_heads": 4}
+
+
+@pytest.fixture(scope="module")
+def pads_with_0():
+    return transformers.AutoTokenizer.from_pretrained("distilbert/distilbert-base-uncased")
+
+
+@pytest.fixture
+def race(raced, note):
+    """A contender is a collator and a batch size. A learning rate of 0 lets the losses be compared."""
+
+    def run(name, model, data, contenders):
+        runs = {contender: [] for contender in contenders}
+
+        def prepare(contender, _):
+            gc.collect()
+            collator, batch_size = contenders[contender]
+            trainer = quiet_trainer(
+                copy.deepcopy(model),
+                data,
+                collator,
+                bf16=True,
+                learning_rate=0.0,
+                num_train_epochs=1,
+                per_device_train_batch_size=batch_size,
+                train_sampling_strategy=PEERS.get(contender, "random"),
+            )
+            start = time.perf_counter()
+            if contender not in PEERS:
+                fb.attach(trainer, **{} if contender == "packing" else {"strategy": contender})
+            wait_for_device()
+            # In a list, so that the work lets go of it before the next contender's memory is measured.
+            return partial(train, [trainer], runs[contender], time.perf_counter() - start)
+
+        # The same batches as in the rounds: attention is slow on a shape until it has met it, as a long run soon has.
+        for contender in contenders:
+            prepare(contender, 0)()
+        ours = [contender for contender in contenders if contender not in PEERS]
+        raced(name, {contender: partial(prepare, contender) for contender in contenders}, ROUNDS, ours=ours)
+        for contender, results in runs.items():
+            losses, steps, peaks, attaching = zip(*results[1:], strict=True)
+            assert losses == pytest.approx([runs["stock Trainer"][0][0]] * ROUNDS, rel=0.02)
+            note(name, f"steps, {contender}", max(steps))
+            note(name, f"GB at the peak beside the weights, {contender}", max(peaks) / 1e9)
+            if contender in ours:
+                note(name, f"seconds of attach, {contender}", min(attaching))
+
+    return run
+
+
+def train(trainers, results, attaching):
+    trainer = trainers.pop()
+    peak = peak_tensor_bytes(trainer.train)
+    wait_for_device()
+    assert trainer.state.epoch == 1
+    results.append((trainer.state.log_history[-1]["train_loss"], trainer.state.global_step, peak, attaching))
+
+
+@pytest.mark.parametrize(
+    ("name", "batch_size", "rows"), [("QNLI", 32, 2560), ("QNLI", 256, 5376), ("IMDb", 32, 1696)], ids=str
+)
+def test_bert_base(race, pads_with_0, name, batch_size, rows):
+    """With its dropout, as it comes."""
+    path, texts, label = SETS[name]
+    data = classification_set([path], texts, label)[0].select(range(rows))
+    data = data.map(lambda row: {"input_ids": row["input_ids"][:512]})
+    transformers.set_seed(0)
+    with torch.device("cuda"):
+        model = transformers.BertForSequenceClassification(transformers.BertConfig())
+    contenders = dict.fromkeys(PEERS, (transformers.DataCollatorWithPadding(pads_with_0), batch_size))
+    contenders |= dict.fromkeys(["uniform", "unpadded"], (fb.Collator(pad_token_id=0), batch_size))
+    race(f"BERT-base on {name}, {batch_size}", model, data, contenders)
+
+
+def test_llama_on_dolly(race, pads_with_0, batch_size=16, rows=384):
+    """TinyLlama's sizes, 1.1 billion weights. A step of packs has about the others' real tokens."""
+    texts = [row["prompt"] + row["output"] for row in sets.read_rows("instruct/dolly_dev.jsonl")[:rows]]
+    tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
+    ids, _ = renumbered(tokenizer(texts, truncation=True, max_length=CAPACITY)["input_ids"])
+    transformers.set_seed(0)
+    with torch.device("cuda"):
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(pad_token_id=0, use_cache=False, **TINY_LLAMA))
+    packs = round(batch_size * np.mean([len(row) for row in ids]) / CAPACITY)
+    contenders = dict.fromkeys(PEERS, (transformers.DataCollatorForLanguageModeling(pads_with_0, False), batch_size))
+    contenders |= dict.fromkeys(["uniform", "unpadded"], (fb.CausalLMCollator(pad_token_id=0), batch_size))
+    contenders["packing"] = fb.PackingCollator(model=model, capacity=CAPACITY), packs
+    race(f"Llama 1.1B on Dolly, {batch_size}", model, Dataset.from_dict({"input_ids": ids}), contenders)
