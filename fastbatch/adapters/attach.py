@@ -19,7 +19,8 @@ def attach(
     """
     kinds = (f"{kind.__module__}.{kind.__name__}" for kind in type(trainer).__mro__)
     if (adapter := next(filter(None, map(ADAPTERS.get, kinds)), None)) is None:
-        raise TypeError(f"attach takes a transformers.Trainer, not {type(trainer).__name__}.")
+        known = " or ".join(f"{name.partition('.')[0]}.{name.rpartition('.')[2]}" for name in ADAPTERS)
+        raise TypeError(f"attach takes a {known}, not {type(trainer).__name__}.")
     if sampler is not None and not isinstance(sampler, PlannedSampler):
         raise TypeError(
             f"sampler must be a BatchSampler, PackingSampler or ShapeSampler, not {type(sampler).__name__}."

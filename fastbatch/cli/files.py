@@ -56,16 +56,18 @@ class DataFile:
         values = list(self.column(name, flag))
         for row, value in enumerate(values):
             if value is None or value is _MISSING:
-                remedy = "Fill or remove that row."
-                raise ValueError(f"{self.place(name, row)} is {'null' if value is None else 'missing'}. {remedy}")
+                raise ValueError(
+                    f"{self.place(name, row)} is {'null' if value is None else 'missing'}. Fill or remove that row."
+                )
         return values
 
     def texts(self, name: str) -> list[str]:
         values = self.filled(name, "--text")
         for row, value in enumerate(values):
             if not isinstance(value, str):
-                remedy = "Give --text a column of text."
-                raise ValueError(f"{self.place(name, row)} holds {type(value).__name__}, not text. {remedy}")
+                raise ValueError(
+                    f"{self.place(name, row)} holds {type(value).__name__}, not text. Give --text a column of text."
+                )
         return values
 
 
@@ -111,8 +113,9 @@ def _text_of(path: Path, options: argparse.Namespace) -> str:
             "as plain CSV; otherwise name its encoding, as in --encoding cp1252 or --encoding utf-16."
         ) from None
     if "\0" in text:
-        remedy = "Name its encoding, as in --encoding utf-16-le."
-        raise ValueError(f"it holds NUL characters, so it is not UTF-8 text. {remedy}")
+        raise ValueError(
+            "it holds NUL characters, so it is not UTF-8 text. Name its encoding, as in --encoding utf-16-le."
+        )
     if options.skip_lines < 0:
         raise ValueError("--skip-lines must not be negative.")
     return "".join(text.split("\n", options.skip_lines)[options.skip_lines :])
@@ -133,8 +136,9 @@ def _from_text(path: Path, text: str, options: argparse.Namespace) -> DataFile:
     has_header = first.casefold() in ("text", "length")
     if suffix == ".txt" and options.text in (None, ["text"]) and not options.delimiter and not has_header:
         if not options.text and not any(any(map(str.isalpha, line)) for _, line in numbered[1:] or numbered):
-            remedy = "Write them so, or pass --text text if they are text."
-            raise ValueError(f"it holds numbers, but not one a line. {remedy}")
+            raise ValueError(
+                "it holds numbers, but not one a line. Write them so, or pass --text text if they are text."
+            )
         return DataFile(path, ["text"], lambda _: [line for _, line in numbered], lines)
 
     delimiter = "\t" if options.delimiter in ("tab", "\\t") else options.delimiter
@@ -151,8 +155,10 @@ def _parsed(text: str, first_line: int) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        remedy = "Give one array of rows, or one whole object on each line; pass --skip-lines for a title above them."
-        raise ValueError(f"line {first_line + error.lineno - 1} is not JSON ({error.msg}). {remedy}") from None
+        raise ValueError(
+            f"line {first_line + error.lineno - 1} is not JSON ({error.msg}). "
+            "Give one array of rows, or one whole object on each line; pass --skip-lines for a title above them."
+        ) from None
 
 
 def _from_json(path: Path, rows: list[Any], lines: list[int] | None) -> DataFile:

@@ -57,8 +57,10 @@ def _measure(file: DataFile, options: argparse.Namespace) -> tuple[Any, str]:
             return _stored_lengths(file, measured, chosen=bool(options.column)), "tokens"
         names = ["text"] if file.has("text") else None
     if not names:
-        remedy = f"Its first row names {[name[:40] for name in file.names[:20]]}."
-        raise ValueError(f"Say what to measure in {file.path}, with --text or --column. {remedy}")
+        raise ValueError(
+            f"Say what to measure in {file.path}, with --text or --column. "
+            f"Its first row names {[name[:40] for name in file.names[:20]]}."
+        )
     texts = [file.texts(name) for name in names]
     if not options.tokenizer:
         return [sum(len(text.split()) for text in row) for row in zip(*texts, strict=True)], "words"
@@ -76,8 +78,10 @@ def _stored_lengths(file: DataFile, name: str, chosen: bool) -> Any:
         if sum(bool(own.strip()) for own in file.names) > 2:
             if chosen:
                 return lengths
-            remedy = "Keep only those two if it is a histogram, or pass --column length if each line is one row."
-            raise ValueError(f"{file.path} has length, count and other columns. {remedy}")
+            raise ValueError(
+                f"{file.path} has length, count and other columns. "
+                "Keep only those two if it is a histogram, or pass --column length if each line is one row."
+            )
         counts = _counts(file, "count")
         if sum(counts) > MAX_ROWS:
             raise ValueError(f"{file.path} counts {sum(counts):,} rows; a plan holds at most {MAX_ROWS:,}.")
@@ -92,7 +96,9 @@ def _counts(file: DataFile, name: str) -> list[int]:
         written = str(len(value) if is_ids else value)
         match = _WHOLE_NUMBER.fullmatch(written)
         if not match or _GROUPED.fullmatch(written) or int(match[1]) > MAX_LENGTH:
-            remedy = f"Write whole numbers from 0 to {MAX_LENGTH} without separators, or measure text with --text."
-            raise ValueError(f"{file.place(name, row)} holds {written[:40]!r}, not a length or token ids. {remedy}")
+            raise ValueError(
+                f"{file.place(name, row)} holds {written[:40]!r}, not a length or token ids. "
+                f"Write whole numbers from 0 to {MAX_LENGTH} without separators, or measure text with --text."
+            )
         counts.append(int(match[1]))
     return counts

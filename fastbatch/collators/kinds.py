@@ -1,7 +1,7 @@
 """The padding collators. Each puts a padder together with a way to make labels."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial, singledispatch
 from typing import Any, Literal, NamedTuple
 
@@ -11,8 +11,7 @@ from fastbatch.collators.labelling import Masker, label_next_tokens
 from fastbatch.collators.packing import Packer
 from fastbatch.collators.padder import Padder
 from fastbatch.collators.settings import Settings, Tokenizer
-from fastbatch.planning.cost import padding_of
-from fastbatch.table.source import Columns, Row
+from fastbatch.table.row_source import Columns, Row
 from fastbatch.table.sources import columns_of
 
 
@@ -47,32 +46,47 @@ class Collator:
     ) -> None:
         # Trainer saves `data_collator.tokenizer` with each checkpoint.
         self.tokenizer, self._side = tokenizer, one_of("padding_side", padding_side, None, "left", "right")
-        shared = tokenizer, pad_token_id, pad_values, pad_to_multiple_of, label_pad_token_id, return_tensors
-        self._padder = Padder(Settings(*shared, label_padding, return_position_ids, padding, max_length, model))
-        self.pad_to_multiple_of = self._padder.settings.pad_to_multiple_of
-        self._label: Callable[[Columns, Draft], None] | None = None
+        settings = Settings(
+            tokenizer=tokenizer,
+            pad_token_id=pad_token_id,
+            pad_values=pad_values,
+            pad_to_multiple_of=pad_to_multiple_of,
+            label_pad=label_pad_token_id,
+            return_tensors=return_tensors,
+            label_padding=label_padding,
+            adds_positions=return_position_ids,
+            padding=padding,
+            max_length=max_length,
+            model=model,
+        )
+        self.pad_to_multiple_of, self.batch_cost = settings.pad_to_multiple_of, settings.cost
+        self._padder = Padder(settings)
+        self._labeller: Callable[[Columns, Draft], None] | None = None
 
     def __call__(self, rows: Sequence[Row]) -> Batch:
         columns, numbers = columns_of(rows)
         # Users switch a tokenizer's side between training and generation.
         draft = Draft(numbers, (self._side or getattr(self.tokenizer, "padding_side", None)) == "left")
-        if self._label is not None and columns:
-            self._label(columns, draft)
+        if self._labeller is not None and columns:
+            self._labeller(columns, draft)
         return self._padder.pad(columns, draft)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if "_padder" in state:
             return
-        # The first release kept the settings, and a masker's attributes, here.
-        pads = state["_pad_token_id"], state["_pad_values"], self.pad_to_multiple_of, state["_label_pad"]
-        forms = "pt" if state["_as_torch"] else "np", state["_label_padding"], state["_adds_positions"]
-        widths = "max_length" if state["_fixed_width"] else state["_pads"], state["_fixed_label_width"] or None
-        self._padder = Padder(Settings(self.tokenizer, *pads, *forms, *widths, state["_model"]))
-        self._label = partial(label_next_tokens, state["_label_pad"]) if isinstance(self, CausalLMCollator) else None
+        # The first release kept each option under its name with an underscore, but for these.
+        options = {name: state[f"_{name}"] for name in ("pad_token_id", "pad_values", "label_padding", "model")}
+        options |= {"padding_side": self._side, "pad_to_multiple_of": self.pad_to_multiple_of}
+        options |= {"label_pad_token_id": state["_label_pad"], "return_position_ids": state["_adds_positions"]}
+        options["padding"] = "max_length" if state["_fixed_width"] else state["_pads"]
+        options["max_length"] = state["_fixed_label_width"] or None
+        Collator.__init__(self, self.tokenizer, return_tensors="pt" if state["_as_torch"] else "np", **options)
+        if isinstance(self, CausalLMCollator):
+            self._labeller = partial(label_next_tokens, state["_label_pad"])
         if isinstance(self, MaskedLMCollator):
-            self._label = Masker.__new__(Masker)
-            vars(self._label).update(state)
+            self._labeller = Masker.__new__(Masker)  # Its attributes were the collator's, under the same names.
+            vars(self._labeller).update(state)
 
 
 class CausalLMCollator(Collator):
@@ -83,7 +97,7 @@ class CausalLMCollator(Collator):
 
     def __init__(self, tokenizer: Tokenizer | None = None, **options: Any) -> None:
         super().__init__(tokenizer, label_padding="inputs", **options)
-        self._label = partial(label_next_tokens, self._padder.settings.label_pad)
+        self._labeller = partial(label_next_tokens, self._padder.settings.label_pad)
 
 
 class MaskedLMCollator(Collator):
@@ -109,7 +123,13 @@ class MaskedLMCollator(Collator):
     ) -> None:
         super().__init__(tokenizer, label_padding="inputs", **options)
         probabilities = mlm_probability, mask_replace_prob, random_replace_prob
-        self._label = Masker(self._padder.settings, probabilities, whole_word_mask, seed, mask_token_id, vocab_size)
+        self._labeller = Masker(self._padder.settings, probabilities, whole_word_mask, seed, mask_token_id, vocab_size)
+
+    def __copy__(self) -> "MaskedLMCollator":
+        """It counts its own batches."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _labeller=copy.copy(self._labeller))
+        return twin
 
 
 class Parts(NamedTuple):
@@ -125,5 +145,6 @@ def parts_of(collator: object) -> Parts:
     return Parts()
 
 
-parts_of.register(Collator, lambda own: Parts(own._padder, own._label if isinstance(own._label, Masker) else None))
-padding_of.register(Collator, lambda own: replace(own._padder.settings.cost, multiple=own.pad_to_multiple_of))
+parts_of.register(
+    Collator, lambda own: Parts(own._padder, own._labeller if isinstance(own._labeller, Masker) else None)
+)

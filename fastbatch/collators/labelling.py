@@ -17,14 +17,14 @@ from fastbatch._core.plans import stream_key
 from fastbatch.collators.batch import Batch, Draft
 from fastbatch.collators.settings import Settings
 from fastbatch.collators.words import word_traits
-from fastbatch.table.source import Columns
+from fastbatch.table.row_source import Columns
 
 LABELS = ("labels", "label", "label_ids")
 
 
 def real_tokens(mask: Cells) -> Int64s:
     """How many values of each line are not zero."""
-    before: Int64s = np.append(0, mask.flat().astype(bool).cumsum())[np.append(0, mask.lengths().cumsum())]
+    before: Int64s = np.append(0, mask.flat(mask.dtype).astype(bool).cumsum())[np.append(0, mask.lengths().cumsum())]
     return np.diff(before)
 
 

@@ -9,7 +9,7 @@ from fastbatch._core.fill import ONES, VALUES
 from fastbatch._core.lists import read_tokens
 from fastbatch.collators.batch import Draft
 from fastbatch.collators.values import Arrays, Values
-from fastbatch.table.source import Columns
+from fastbatch.table.row_source import Columns
 
 _MOST_CHANNELS = 4
 _CHANNELS_FIRST = "Pass images as (height, width) or (channels, height, width), with equally many channels"
@@ -53,8 +53,9 @@ class Audio(Values):
     def measure(self, columns: Columns, draft: Draft) -> None:
         audio, (mask,) = Arrays(columns[self.name], self.name, draft.rows), self.companions
         if self.name == "input_values" and audio.rank > 1:
-            remedy = "Pass each waveform as (samples,), as squeeze() gives."
-            raise ValueError(f"{audio.place(0)} has {audio.rank} axes. {remedy}")
+            raise ValueError(
+                f"{audio.place(0)} has {audio.rank} axes. Pass each waveform as (samples,), as squeeze() gives."
+            )
         audio.require_equal(slice(1, None), "Put time first, as in (frames, features), with equally many features")
         is_padded = audio.rank == 2 and audio.largest[1] == _WHISPER_FRAMES
         frames = cells_of(None, audio.shapes[:, 0], self.name, draft.rows)

@@ -14,7 +14,7 @@ from fastbatch.collators.batch import Batch, Draft
 from fastbatch.collators.labelling import Masker, labels_in, real_tokens, required_inputs, token_mask
 from fastbatch.collators.padder import Padder
 from fastbatch.collators.rule import Rule
-from fastbatch.table.source import Columns, Row
+from fastbatch.table.row_source import Columns, Row
 from fastbatch.table.sources import columns_of
 
 
@@ -47,11 +47,13 @@ class Layout(NamedTuple):
         return both.compress(both)
 
 
+@dataclass(frozen=True)
 class Packer:
     """See `PackingCollator`. What has no value for each token is padded by row."""
 
-    def __init__(self, padder: Padder, masker: Masker | None, head: Head) -> None:
-        self.padder, self.masker, self.head = padder, masker, head
+    padder: Padder
+    masker: Masker | None
+    head: Head
 
     def pack(self, columns: Columns, rows: Int64s | None, capacity: int | None) -> tuple[Batch, Layout]:
         settings, draft = self.padder.settings, Draft(rows)
@@ -94,8 +96,10 @@ class Packer:
                 tokens[name] = cells
                 del columns[name]
         if "labels" in columns and not self.head.takes_row_labels:
-            remedy = "Remove the column, or use Collator with BatchSampler."
-            raise ValueError(f"column 'labels' has one label a row, but this model needs one a token. {remedy}")
+            raise ValueError(
+                "column 'labels' has one label a row, but this model needs one a token. "
+                "Remove the column, or use Collator with BatchSampler."
+            )
         if "labels" not in columns and self.head.shifts_labels:
             tokens.setdefault("labels", inputs)
         if mask is None or (kept := mask.flat() != 0).all():

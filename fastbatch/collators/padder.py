@@ -8,7 +8,7 @@ from fastbatch.collators.rule import Rule
 from fastbatch.collators.settings import Settings
 from fastbatch.collators.text import Aligned, Labels, Tokens
 from fastbatch.collators.values import Values
-from fastbatch.table.source import Columns
+from fastbatch.table.row_source import Columns
 
 # A column has the rule of the first pattern that its name matches, or else `Values`.
 RULES: dict[str, type[Rule]] = {

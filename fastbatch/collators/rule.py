@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from fastbatch._core.arguments import Int64s
 from fastbatch._core.cells import Cells
 from fastbatch.collators.batch import Draft
-from fastbatch.table.source import Columns
+from fastbatch.table.row_source import Columns
 
 if TYPE_CHECKING:
     from fastbatch.collators.padder import Padder

@@ -13,7 +13,7 @@ from fastbatch.collators.labelling import LABELS, labels_in
 from fastbatch.collators.rule import Rule
 from fastbatch.collators.settings import common_length, no_pad_token
 from fastbatch.collators.values import Values
-from fastbatch.table.source import Columns
+from fastbatch.table.row_source import Columns
 
 
 class Tokens(Rule):

@@ -12,7 +12,7 @@ from fastbatch._core.cells import Cells, lines_of, place
 from fastbatch._core.lists import rank_of, read_numbers, read_sequences, transpose
 from fastbatch.collators.batch import Draft, filled
 from fastbatch.collators.rule import Rule
-from fastbatch.table.source import Columns
+from fastbatch.table.row_source import Columns
 
 
 class Values(Rule):
@@ -40,7 +40,7 @@ class Values(Rule):
         name, rank = self.name, rank_of(values)
         if rank > 1 and not self.of_tokens and not isinstance(values[0], (list, tuple)):
             arrays = Arrays(values, name, draft.rows)
-            draft.apart[name] = partial(arrays.padded, arrays.largest, self.settings.pads.get(name, 0))
+            draft.apart[name] = partial(arrays.padded, arrays.largest, self.pad or 0)
         elif rank >= 0:
             return read_numbers(values, name, draft.rows, rank)
         elif values and all(isinstance(value, Mapping) for value in values):

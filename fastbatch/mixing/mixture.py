@@ -14,8 +14,8 @@ from fastbatch._core.plans import MAX_MIXTURE, mix, sort_rows, stream_key
 from fastbatch.mixing import shares
 from fastbatch.table.columns import blocks, is_indexed
 from fastbatch.table.ragged import row_number
-from fastbatch.table.source import Columns, Row, RowSource
-from fastbatch.table.sources import pruned, register, rows_at, source_of
+from fastbatch.table.row_source import Columns, Row, RowSource
+from fastbatch.table.sources import IndexedSource, pruned, register, rows_at, source_of
 from fastbatch.table.table import Table
 
 
@@ -47,8 +47,9 @@ class Mixture:
         shares.check_sources(sources)
         for name, source in sources.items():
             if isinstance(source, (str, Mapping)) or not is_indexed(source):
-                remedy = "For iterables use MixtureStream."
-                raise ValueError(f"source {name!r} must have len() and rows by number. {remedy}")
+                raise ValueError(
+                    f"source {name!r} must have len() and rows by number. For iterables use MixtureStream."
+                )
             if hasattr(source, "iloc"):
                 raise ValueError(f"source {name!r} is a pandas object, indexed by label. Pass a list or a Table.")
         self._names = list(sources)
@@ -88,10 +89,17 @@ class Mixture:
         sources, rows = mix(self._draws, self._sizes, self._key, indices)
         return [self._sources[source][row] for source, row in zip(sources.tolist(), rows.tolist(), strict=True)]
 
-    @cached_property
-    def _source(self) -> "_MixedSource":
-        drawn = np.flatnonzero(np.diff(self._draws)).tolist()
-        return _MixedSource(self, {source: source_of(self._sources[source]) for source in drawn})
+    def _as_it_is_now(self) -> RowSource:
+        """A dataset may be given a transform after it was measured, so only batches keep their source."""
+        drawn = {source: self._sources[source] for source in np.flatnonzero(np.diff(self._draws)).tolist()}
+        return _MixedSource(self, {source: _source_in_mixture(data) for source, data in drawn.items()})
+
+    _source = cached_property(_as_it_is_now)
+
+
+def _source_in_mixture(data: object) -> RowSource:
+    changes_rows = isinstance(data, Mixture) and type(data).__getitem__ is not Mixture.__getitem__
+    return IndexedSource(data) if changes_rows else source_of(data)
 
 
 class _MixedSource:
@@ -143,7 +151,7 @@ class _MixedSource:
         return _MixedSource(self._mixture, {source: part.select(names) for source, part in self._parts.items()}, names)
 
 
-register(Mixture, lambda mixture: mixture._source)
+register(Mixture, Mixture._as_it_is_now)
 
 
 def _merged(parts: list[Cells | list[object]], places: Int64s, name: str, numbers: Int64s) -> Cells | list[object]:

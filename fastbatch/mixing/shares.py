@@ -72,8 +72,10 @@ def unimax_weights(sizes: list[int], budget: int, max_epochs: float) -> list[Fra
     passes = Fraction(str(max_epochs))
     limits = [math.floor(size * passes) for size in sizes]
     if sum(limits) < budget:
-        remedy = "Lower size, or raise max_epochs."
-        raise ValueError(f"max_epochs={max_epochs:g} allows {sum(limits):,} rows, fewer than size={budget:,}. {remedy}")
+        raise ValueError(
+            f"max_epochs={max_epochs:g} allows {sum(limits):,} rows, fewer than size={budget:,}. "
+            "Lower size, or raise max_epochs."
+        )
     weights, left = [Fraction(0)] * len(sizes), Fraction(budget)
     for taken, source in enumerate(sorted(range(len(sizes)), key=sizes.__getitem__)):
         weights[source] = min(left / (len(sizes) - taken), Fraction(limits[source]))

@@ -51,8 +51,9 @@ class LabelledOnly:
             return output
         hidden = output.last_hidden_state
         if hidden.shape[:2] != self._shape:
-            remedy = "Give each a label."
-            raise ValueError(f"The labels have shape {self._shape} and the tokens {tuple(hidden.shape[:2])}. {remedy}")
+            raise ValueError(
+                f"The labels have shape {self._shape} and the tokens {tuple(hidden.shape[:2])}. Give each a label."
+            )
         # The first place again, which is as sure to be finite as any.
         places = torch.cat([self._places, self._places[:1] if len(self._places) else self._places.new_zeros(1)])
         return with_fields(output, last_hidden_state=chosen(hidden.flatten(0, 1), places)[None])

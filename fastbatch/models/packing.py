@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from fastbatch.models import upstream
 from fastbatch.models.call import Arguments
 from fastbatch.models.kinds import has_head, shifts_labels, unwrapped
 from fastbatch.models.verify import verify_packing
-from fastbatch.table.source import Row
+from fastbatch.table.row_source import Row
 from fastbatch.table.sources import columns_of
 
 # These build their own masks from positions that restart, given no mask and no cache. Tests run each.
@@ -48,8 +48,10 @@ class _Masks:
 
     def of(self, layout: Layout, as_torch: bool) -> object:
         if layout.packs * layout.width**2 > _MAX_MASK_ENTRIES:
-            problem = f"This model needs a mask of {layout.packs:,} x {layout.width:,} x {layout.width:,} entries."
-            raise MemoryError(f"{problem} Pass a smaller capacity, or use smaller batches.")
+            raise MemoryError(
+                f"This model needs a mask of {layout.packs:,} x {layout.width:,} x {layout.width:,} entries. "
+                "Pass a smaller capacity, or use smaller batches."
+            )
         segments = layout.segments()
         owner = torch.from_numpy(np.repeat(np.arange(len(segments)), segments)).view(layout.packs, layout.width)
         allowed = owner[:, :, None] == owner[:, None, :]
@@ -128,17 +130,20 @@ class PackingCollator:
         config, name = getattr(model, "config", None), type(model).__name__
         family = getattr(config, "model_type", None)
         if config is None or family not in DECODERS | ENCODERS:
-            remedy = f"{_ALTERNATIVE}; or leave out model= and check yours with fb.verify_packing."
-            raise _UnknownFamily(f"fastbatch does not know how to keep packed rows apart in {name}. {remedy}")
+            raise _UnknownFamily(
+                f"fastbatch does not know how to keep packed rows apart in {name}. "
+                f"{_ALTERNATIVE}; or leave out model= and check yours with fb.verify_packing."
+            )
         attention = upstream.attention_name(config)
         flash, version_5 = "flash" in attention, int(sys.modules["transformers"].__version__.split(".")[0]) >= 5
         per_token = has_head(model, "ForMaskedLM", "ForTokenClassification") or model.base_model is model
         causal = shifts_labels(model)
+        both_ways = getattr(config, "use_bidirectional_attention", False)
         obstacles = {
             "its head reads a line as one row": not (per_token or causal),
             "its virtual tokens stand only before the first row": prompted,
             "it is set up as a decoder": family in ENCODERS and (causal or getattr(config, "is_decoder", False)),
-            "it attends in both directions": family in DECODERS and vars(config).get("use_bidirectional_attention"),
+            "it attends in both directions": family in DECODERS and both_ways,
             "that needs transformers 5": family == "modernbert" and not version_5,
             f"it uses {attention}": attention not in ("sdpa", "eager") and not (flash and family in DECODERS),
         }
@@ -151,7 +156,8 @@ class PackingCollator:
             raise ValueError(f"{name} predicts the next token, not masked ones. Leave out masking=.")
 
         first_position = config.pad_token_id + 1 if family in _ROBERTAS else 0
-        self._packer.head = Head(first_position, shifts_labels=causal, takes_row_labels=model.base_model is model)
+        head = Head(first_position, shifts_labels=causal, takes_row_labels=model.base_model is model)
+        self._packer = replace(self._packer, head=head)  # A copy of this collator has the same packer.
         self._needs_bounds = family in DECODERS and self.capacity is None
         # In transformers 4, these would slice a buffer that is only as wide as their longest row.
         self._needs_types = not version_5 and family in ENCODERS

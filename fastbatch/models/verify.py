@@ -15,7 +15,7 @@ from fastbatch.models.check import Check
 from fastbatch.models.kinds import unwrapped
 from fastbatch.models.probe import made_up_ids
 from fastbatch.models.traceless import traceless
-from fastbatch.table.source import Collate
+from fastbatch.table.row_source import Collate
 
 # The last is longer than the common attention windows' halves.
 _LENGTHS = (7, 3, 12, 5, 80)

@@ -1,7 +1,6 @@
 """What a batch costs, in tokens computed."""
 
 from dataclasses import dataclass
-from functools import singledispatch
 from typing import Protocol
 
 import numpy as np
@@ -75,10 +74,12 @@ class Summed:
         return np.add.reduceat(self.of_rows(sizes), offsets[:-1], dtype=np.int64)
 
 
-@singledispatch
 def padding_of(collator: object) -> Padded:
-    """What a collator's batches cost, so that planners round as it does. Hugging Face's tell by these names."""
-    tokenizer = getattr(collator, "tokenizer", None)
-    limit = getattr(collator, "max_length", None) or getattr(tokenizer, "model_max_length", 1)
-    fixed = min(int(limit), MAX_LENGTH) if getattr(collator, "padding", None) == "max_length" else 0
+    """What a collator's batches cost, so that planners round as it does. By attributes, which wrappers pass on."""
+    own, fixed = getattr(collator, "batch_cost", None), 0
+    if isinstance(own, Padded):
+        fixed = own.fixed
+    elif getattr(collator, "padding", None) == "max_length":  # As Hugging Face's collators say it.
+        limit = getattr(getattr(collator, "tokenizer", None), "model_max_length", 1)
+        fixed = min(int(getattr(collator, "max_length", None) or limit), MAX_LENGTH)
     return Padded(getattr(collator, "pad_to_multiple_of", None), fixed)

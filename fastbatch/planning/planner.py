@@ -100,8 +100,10 @@ def _as_numbers(lengths: Any, what: str) -> Array:
     numbers = np.empty(len(lengths), object)
     for row, value in enumerate(lengths):
         if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0) > 0:
-            remedy = "Pass one integer a row, as fb.lengths_of(dataset) gives."
-            raise ValueError(f"row {row} has the {what} {repr(value)[:40]}, which is not an integer. {remedy}")
+            raise ValueError(
+                f"row {row} has the {what} {repr(value)[:40]}, which is not an integer. "
+                "Pass one integer a row, as fb.lengths_of(dataset) gives."
+            )
         numbers[row] = int(value)
     return numbers
 

@@ -77,7 +77,9 @@ def _as_shapes(shapes: Any) -> Int32s:
         shapes = list(shapes)
         for row, shape in enumerate(shapes):
             if not hasattr(shape, "__len__") or not 0 < len(shape) == len(shapes[0]):
-                remedy = "Give each row a shape with the same number of axes, such as (height, width)."
-                raise ValueError(f"row {row} has the shape {repr(shape)[:40]}. {remedy}")
+                raise ValueError(
+                    f"row {row} has the shape {repr(shape)[:40]}. "
+                    "Give each row a shape with the same number of axes, such as (height, width)."
+                )
         axes = list(zip(*shapes, strict=True))
     return np.stack([as_lengths(sizes, "size") for sizes in axes or [[]]], axis=1)

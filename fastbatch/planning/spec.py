@@ -16,7 +16,10 @@ PLAN_VERSION = 1
 
 @dataclass(frozen=True, kw_only=True)
 class Spec(ABC):
-    """With the sizes, the ranks and the epoch, all that a plan depends on. Its fields are checked, plain values."""
+    """With the sizes, the ranks and the epoch, all that a plan depends on. Its fields are checked, plain values.
+
+    A field that is added after a release must default to None, which is what a state that lacks it is taken to say.
+    """
 
     drop_last: bool = False
     seed: int = 0
@@ -36,9 +39,9 @@ class Spec(ABC):
 
     @staticmethod
     def from_json(saved: dict[str, Any]) -> "Spec":
-        """The options' names tell the kinds apart."""
+        """The options' names tell the kinds apart. One that was added since then has its default."""
         for kind in Spec.__subclasses__():
-            if saved["plan_version"] == PLAN_VERSION and saved["options"].keys() == set(_saved(kind)):
+            if saved["plan_version"] == PLAN_VERSION and saved["options"].keys() <= set(_saved(kind)):
                 return kind(**saved["options"])
         raise ValueError(f"This fastbatch has no planner for {saved}. Upgrade it.")
 

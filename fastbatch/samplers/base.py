@@ -68,8 +68,10 @@ class PlannedSampler(Sampler[list[int]]):
         """Chooses the next pass's epoch. Without it, each finished pass moves on by one."""
         if whole_number("epoch", epoch, 0) != self._next.epoch:
             if self._next is self._loaded and upstream.is_called_by_prepared_loader():
-                problem = f"accelerate is starting epoch {epoch}, but the loaded state is in epoch {self._next.epoch}."
-                raise ValueError(f"{problem} Call set_epoch({self._next.epoch}) on the prepared loader first.")
+                raise ValueError(
+                    f"accelerate is starting epoch {epoch}, but the loaded state is in epoch {self._next.epoch}. "
+                    f"Call set_epoch({self._next.epoch}) on the prepared loader first."
+                )
             self._next = Position(int(epoch))
         if self._latest and self._latest.start.epoch != epoch:
             self._latest = None
@@ -168,3 +170,6 @@ class PlanCursor(Cursor[list[int]]):
         self._finished, self._plan = state["finished"], None
         if "sampler" in state:  # The first release left this to StatefulDataLoader, which saves the sampler's too.
             self._sampler.load_state_dict(state["sampler"])
+
+
+_Pass = PlanCursor  # Its name in the first release's pickles.

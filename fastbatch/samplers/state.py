@@ -40,16 +40,19 @@ def check_identity(state: object, identity: State) -> None:
     saved, ours = ({**side, **side["options"]} for side in (state, identity))
     for name in ("version", "plan_version"):
         if saved.get(name) != ours[name]:
-            problem = f"The sampler state has {name} {saved.get(name)!r}; this fastbatch reads {ours[name]}."
-            raise ValueError(f"{problem} Upgrade it.")
+            raise ValueError(
+                f"The sampler state has {name} {saved.get(name)!r}; this fastbatch reads {ours[name]}. Upgrade it."
+            )
     differences = [
         "the lengths differ" if name == "lengths" else f"{name} was {saved.get(name)!r} and is {ours.get(name)!r}"
         for name in dict.fromkeys([*ours, *state["options"]])
         if name != "options" and saved.get(name) != ours.get(name)
     ]
     if differences:
-        remedy = "Use the data and options of the saved run, or start the epoch anew."
-        raise ValueError(f"The saved state is another sampler's: {'; '.join(differences)}. {remedy}")
+        raise ValueError(
+            f"The saved state is another sampler's: {'; '.join(differences)}. "
+            "Use the data and options of the saved run, or start the epoch anew."
+        )
 
 
 def replanned(planner: Planner, position: Position) -> Plan:

@@ -105,8 +105,9 @@ def open_column(folder: Path, entry: dict[str, Any], rows: int) -> Column:
             f"The file of column {name!r}, {entry['file']!r}, is outside the table's folder or not its own."
         )
     if not path.is_file():
-        remedy = "If the table was saved anew, load it again."
-        raise FileNotFoundError(f"The file of column {name!r}, {path}, is gone. {remedy}")
+        raise FileNotFoundError(
+            f"The file of column {name!r}, {path}, is gone. If the table was saved anew, load it again."
+        )
     try:
         if path.stat().st_size != entry["bytes"]:
             raise ValueError(f"it has {path.stat().st_size:,} bytes, not {entry['bytes']:,}, as if it was truncated")
@@ -116,8 +117,10 @@ def open_column(folder: Path, entry: dict[str, Any], rows: int) -> Column:
             raise ValueError(f"it has {len(array):,} rows, not {rows:,}")
         column = decode(array, Form(array.type, entry["kind"], entry.get("dtype"), entry.get("rank")), name)
     except (pa.ArrowException, OSError, ValueError, TypeError, KeyError, AttributeError, SyntaxError) as error:
-        problem = f"The file of column {name!r}, {path}, is damaged: {str(error).rstrip('.')}."
-        raise ValueError(f"{problem} Restore the folder, or delete it and make the table again.") from error
+        raise ValueError(
+            f"The file of column {name!r}, {path}, is damaged: {str(error).rstrip('.')}. "
+            "Restore the folder, or delete it and make the table again."
+        ) from error
     column.origin = open_column, (folder, entry, rows)
     return column
 

@@ -113,13 +113,16 @@ def encode(values: Any, name: str, first_row: int) -> Piece:
     try:
         array = pa.array(values)
     except _UNSTORABLE as error:
-        problem = f"column {name!r}, row {rows[_first_unstorable(values)]} cannot be stored ({error})."
-        raise ValueError(f"{problem} Use numbers, text, bytes, arrays, tensors, or lists of one type.") from None
+        raise ValueError(
+            f"column {name!r}, row {rows[_first_unstorable(values)]} cannot be stored ({error}). "
+            "Use numbers, text, bytes, arrays, tensors, or lists of one type."
+        ) from None
     if "binary" in str(array.type) or "date" in str(array.type):  # Arrow would make bytes of text, and cut off times.
         for row, value, stored in zip(rows, values, array.to_pylist(), strict=True):
             if (list(value) if isinstance(value, tuple) else value) != stored:
-                remedy = "Give the column one type."
-                raise ValueError(f"column {name!r}, row {row} would be changed to {array.type}. {remedy}")
+                raise ValueError(
+                    f"column {name!r}, row {row} would be changed to {array.type}. Give the column one type."
+                )
     return _plain(array)
 
 
@@ -175,8 +178,10 @@ def _listed_arrays(values: list[Any], name: str, rows: range) -> Piece:
         alike = _is_array(value) and (value.dtype, value.ndim) == (first.dtype, first.ndim)
         if not alike or isinstance(value, np.ma.MaskedArray) or not is_supported(as_array(value).dtype):
             found = f"{value.dtype} with {value.ndim} axes" if _is_array(value) else type(value).__name__
-            remedy = "Give every row an array or tensor of real numbers, all with one dtype and as many axes."
-            raise ValueError(f"column {name!r}, row {row} holds {found}. {remedy}")
+            raise ValueError(
+                f"column {name!r}, row {row} holds {found}. "
+                "Give every row an array or tensor of real numbers, all with one dtype and as many axes."
+            )
     arrays = [as_array(value) for value in values]
     flat = np.concatenate([array.ravel() for array in arrays])
     return _arrays(flat, np.array([array.shape for array in arrays]), is_tensor(first))

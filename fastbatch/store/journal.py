@@ -39,8 +39,10 @@ class Journal:
 
     def append(self, pieces: dict[str, Piece]) -> None:
         if self.forms and set(pieces) != set(self.forms):
-            problem = f"fn returned the columns {list(pieces)} from row {self.rows} on, and {list(self.forms)} before."
-            raise ValueError(f"{problem} Return the same columns for every batch.")
+            raise ValueError(
+                f"fn returned the columns {list(pieces)} from row {self.rows} on, and {list(self.forms)} before. "
+                "Return the same columns for every batch."
+            )
         forms = {name: [piece.form.kind, piece.form.dtype, piece.form.rank] for name, piece in pieces.items()}
         batch = pa.record_batch([piece.array for piece in pieces.values()], [str(i) for i in range(len(pieces))])
         sink = pa.BufferOutputStream()

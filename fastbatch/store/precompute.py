@@ -47,8 +47,10 @@ def precompute(
     unseen: set[str] = set()
     contents = [column_digest(column, unseen) for column in table.columns.values()]
     if unseen and key is None:
-        problem = f"The inputs hold {sorted(unseen)}, whose contents cannot be read to tell whether they have changed."
-        raise ValueError(f"{problem} Pass key=, and change it when they do.")
+        raise ValueError(
+            f"The inputs hold {sorted(unseen)}, whose contents cannot be read to tell whether they have changed. "
+            "Pass key=, and change it when they do."
+        )
 
     cache = Path(cache_dir).resolve()
 
@@ -98,8 +100,10 @@ def _encoded(result: object, start: int, rows: int) -> dict[str, Piece]:
         sized = has_items(values)
         if not sized or len(values) != rows:
             found = f"{len(values):,} values" if sized else type(values).__name__
-            problem = f"column {name!r}: fn returned {found} for the {rows:,} rows from row {start} on."
-            raise ValueError(f"{problem} Return one value for each row; to cut long rows, use Table.split afterwards.")
+            raise ValueError(
+                f"column {name!r}: fn returned {found} for the {rows:,} rows from row {start} on. "
+                "Return one value for each row; to cut long rows, use Table.split afterwards."
+            )
     return {name: encode(values, name, start) for name, values in result.items()}
 
 

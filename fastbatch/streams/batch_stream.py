@@ -7,18 +7,20 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+import numpy as np
 from torch.utils.data import IterableDataset
 
-from fastbatch._core.arguments import rank_among, whole_number
+from fastbatch._core.arguments import Int32s, rank_among, whole_number
 from fastbatch._core.passes import SharedEpoch
 from fastbatch._core.plans import stream_key
 from fastbatch.planning.batches import BatchSpec
-from fastbatch.planning.cost import Padded, padding_of
+from fastbatch.planning.cost import padding_of
 from fastbatch.planning.cursor import Cursor, State
+from fastbatch.planning.planner import as_lengths
 from fastbatch.streams.mixture_stream import MixtureStream, share_of, sources_of
 from fastbatch.streams.share import BLOCK_ROWS, Share, at_epoch, check_first_use, worker_turn
 from fastbatch.streams.upstream import is_streaming_dataset, split_of
-from fastbatch.table.source import Collate, Row, row_length
+from fastbatch.table.row_source import Collate, Row, row_length
 
 
 class Groups(Cursor[list[Row]]):
@@ -45,21 +47,23 @@ class Groups(Cursor[list[Row]]):
             self._held.update(islice(self._share, self._buffer_size - len(self._held)))
             numbers, self._more = [*self._held], len(self._held) == self._buffer_size
             # While more rows come, a random remainder waits for them instead of making a short batch.
-            plan = replace(self._spec, drop_last=self._more).planner([*map(self._length, numbers)]).plan(self._turn)
+            plan = replace(self._spec, drop_last=self._more).planner(self._lengths()).plan(self._turn)
             self._batches.extend([numbers[i] for i in batch.tolist()] for batch in plan)
             self._turn += 1
         if not self._batches:
             raise StopIteration
         return [self._held.pop(number) for number in self._batches.popleft()]
 
-    def _length(self, number: int) -> int:
-        length, limit = row_length(self._held[number], self._column, number), self._spec.max_tokens
-        if limit is not None and Padded(self._spec.pad_to_multiple_of).width(length) > limit:
+    def _lengths(self) -> Int32s:
+        lengths = as_lengths([row_length(row, self._column, number) for number, row in self._held.items()])
+        limit = self._spec.max_tokens
+        if limit is not None and len(too_long := np.flatnonzero(self._spec.cost.of_rows(lengths) > limit)):
+            number, length = [*self._held][too_long[0]], lengths[too_long[0]]
             raise ValueError(
                 f"column {self._column!r}, row {number} of the stream has {length:,} tokens, which do not fit "
                 f"max_tokens={limit:,}. Raise max_tokens, or cut or filter such rows."
             )
-        return length
+        return lengths
 
 
 class BatchStream(IterableDataset[Any]):
@@ -132,10 +136,12 @@ def layout_of(stream: BatchStream) -> tuple[int, int, int]:
 
 
 def _split_by_rank(source: Iterable[Row], rank: int, world_size: int) -> Iterable[Row]:
-    for name, part in sources_of(source).items() if isinstance(source, MixtureStream) else ():
+    parts = sources_of(source) if isinstance(source, MixtureStream) else {}
+    for name, part in parts.items():
         if split_of(part):
-            remedy = "Remove that."
-            raise ValueError(f"source {name!r} is already split by node, and a second split would lose rows. {remedy}")
+            raise ValueError(
+                f"source {name!r} is already split by node, and a second split would lose rows. Remove that."
+            )
     if (done := split_of(source)) and done != (rank, world_size):
         raise ValueError(
             f"The dataset is already split for rank {done[0]} of {done[1]}, and this is rank "

@@ -12,7 +12,7 @@ from fastbatch._core.passes import SharedEpoch
 from fastbatch._core.plans import MAX_MIXTURE, mix, stream_key
 from fastbatch.mixing import shares
 from fastbatch.streams.share import BLOCK_ROWS, Share, at_epoch, check_first_use, is_single_use, worker_turn
-from fastbatch.table.source import Row
+from fastbatch.table.row_source import Row
 
 _END = object()
 

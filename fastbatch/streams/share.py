@@ -16,7 +16,7 @@ from fastbatch._core.passes import OUTER_PASS
 from fastbatch._core.plans import stream_key
 from fastbatch.planning.cursor import Cursor, State
 from fastbatch.streams import upstream
-from fastbatch.table.source import Row
+from fastbatch.table.row_source import Row
 
 BLOCK_ROWS = 256
 

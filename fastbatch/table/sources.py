@@ -13,7 +13,7 @@ from fastbatch._core.lists import as_indices, transpose
 from fastbatch.table import arrow
 from fastbatch.table.columns import Column, Fetched, ragged_column
 from fastbatch.table.ragged import Ragged
-from fastbatch.table.source import Columns, Row, RowSource, no_column, row_length
+from fastbatch.table.row_source import Columns, Row, RowSource, no_column, row_length
 
 Data = TypeVar("Data")
 
@@ -71,8 +71,10 @@ class ColumnSource:
     def select(self, names: Container[str]) -> RowSource:
         columns = {name: self.columns[name] for name in self.names if name in names}
         if self._size and not columns:
-            remedy = "Tokenize the dataset, or pass remove_unused_columns=False."
-            raise ValueError(f"The model takes none of the columns {self.names}. {remedy}")
+            raise ValueError(
+                f"The model takes none of the columns {self.names}. "
+                "Tokenize the dataset, or pass remove_unused_columns=False."
+            )
         return ColumnSource(columns, self._size)
 
 

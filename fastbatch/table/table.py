@@ -23,7 +23,7 @@ from fastbatch.table.columns import (
     ragged_column,
 )
 from fastbatch.table.ragged import Ragged, row_number
-from fastbatch.table.source import Row
+from fastbatch.table.row_source import Row
 from fastbatch.table.sources import ColumnSource, Rows, register, source_of
 
 
@@ -44,8 +44,10 @@ class Table:
             if not isinstance(name, str):
                 raise ValueError(f"Column names must be text, not {name!r}.")
             if size != self._size:
-                problem = f"column {name!r} has {size:,} rows and column {next(iter(sizes))!r} has {self._size:,}."
-                raise ValueError(f"{problem} Give every column a value for each row.")
+                raise ValueError(
+                    f"column {name!r} has {size:,} rows and column {next(iter(sizes))!r} has {self._size:,}. "
+                    "Give every column a value for each row."
+                )
         self._source = ColumnSource(self._columns, self._size)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -94,7 +96,7 @@ class Table:
         max_length = whole_number("max_length", max_length)
         lengths = self._column(column).lengths(column)
         if lengths is None:
-            lengths = _measured(self._column(column))
+            lengths = _first_axes(self._column(column))
         if lengths is None:
             raise ValueError(f"column {column!r} must hold a list of tokens in every row to be split.")
         pieces = np.maximum(-(-lengths // max_length), 1)
@@ -103,7 +105,7 @@ class Table:
         columns: dict[str, Column] = {}
         for name, other in self._columns.items():
             own = other.lengths(name)
-            own = _measured(other, lengths) if own is None else own
+            own = _first_axes(other, lengths) if own is None else own
             aligned = own is not None and np.array_equal(own, lengths)
             columns[name] = Windows(other, row_map, starts, max_length) if aligned else Reordered(other, row_map)
         return Table(columns)
@@ -131,7 +133,7 @@ def lengths_of(data: object, column: str = "input_ids") -> Int64s:
     return source_of(data).sizes(column)
 
 
-def _measured(column: Column, expected: Int64s | None = None) -> Int64s | None:
+def _first_axes(column: Column, expected: Int64s | None = None) -> Int64s | None:
     """Lengths by reading rows. None at the first row that is no sequence, or not of the expected length."""
     lengths = np.empty(len(column), np.int64)
     for row, value in enumerate(column):

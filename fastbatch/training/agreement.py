@@ -8,7 +8,8 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from fastbatch._core.arguments import Int64s
-from fastbatch._core.lists import read_tokens
+from fastbatch._core.cells import Cells
+from fastbatch._core.lists import read_sequences
 from fastbatch.collators.kinds import parts_of
 from fastbatch.collators.labelling import real_tokens
 from fastbatch.planning.batches import BatchSpec
@@ -19,9 +20,10 @@ from fastbatch.planning.planner import Planner
 from fastbatch.planning.spec import Spec
 from fastbatch.samplers.base import logger
 from fastbatch.table.columns import blocks
-from fastbatch.table.source import RowSource
+from fastbatch.table.row_source import RowSource
 
-_SAMPLED_ROWS = 64
+# Rows that are read whole may each hold a decoded image.
+_SAMPLED_ROWS = _BLOCK_ROWS = 64
 
 
 def capacity_of(collator: object) -> int | None:
@@ -39,8 +41,9 @@ def check_agreement(spec: Spec, collator: object) -> None:
     planned, padded = getattr(spec, "pad_to_multiple_of", None) or 1, padding_of(collator).multiple or 1
     budget = getattr(spec, "max_tokens", None)
     if planned != padded and (planned > 1 or budget):
-        remedy = "Give both the same."
-        raise ValueError(f"pad_to_multiple_of is {planned} in the sampler and {padded} in the collator. {remedy}")
+        raise ValueError(
+            f"pad_to_multiple_of is {planned} in the sampler and {padded} in the collator. Give both the same."
+        )
     refuse_fixed_widths(collator, budget)
 
 
@@ -95,6 +98,8 @@ def real_lengths(source: RowSource, column: str, lengths: Int64s) -> Int64s:
     masks = (row[name] for row in sample if isinstance(row, Mapping) and name in row)
     if not any(len(mask) and np.ndim(mask[0]) == 0 and not np.all(np.asarray(mask)) for mask in masks):
         return lengths
-    source = source.select([name])
-    progress = tqdm(list(blocks(len(source))), desc="Reading masks", delay=1, leave=False)
-    return np.concatenate([real_tokens(read_tokens(source.cells(rows, rows)[name], name, rows)) for rows in progress])
+    source, counts = source.select([name]), []
+    for rows in tqdm(list(blocks(len(source), _BLOCK_ROWS)), desc="Reading masks", delay=1, leave=False):
+        values = source.cells(rows, rows)[name]
+        counts.append(real_tokens(values if isinstance(values, Cells) else read_sequences(values, name, rows)))
+    return np.concatenate(counts)

@@ -15,7 +15,7 @@ from fastbatch.planning.cost import padding_of
 from fastbatch.planning.planner import Planner
 from fastbatch.samplers.base import PlannedSampler
 from fastbatch.table.ragged import row_number
-from fastbatch.table.source import Collate, Row, RowSource
+from fastbatch.table.row_source import Collate, Row, RowSource
 from fastbatch.table.sources import pruned, rows_at, source_of
 from fastbatch.training.steps import MicroBatches
 
@@ -75,6 +75,9 @@ class Collating:
     wanted: Container[str] | None = None
     masker: Masker | None = None
 
+    def __post_init__(self) -> None:
+        self.pad_to_multiple_of = padding_of(self.collate).multiple
+
     def __call__(self, rows: list[Row]) -> Any:
         return self._collated(pruned(rows, self.wanted))
 
@@ -94,9 +97,6 @@ class Collating:
         """The options are those of `DataLoader`."""
         source = source_of(dataset) if self.wanted is None else source_of(dataset).select(self.wanted)
         return DataLoader(_DrawnRows(source), batch_sampler=draws, collate_fn=self._collated_draw, **options)
-
-
-padding_of.register(Collating, lambda own: padding_of(own.collate))
 
 
 class _DrawnRows(Dataset[Row]):

@@ -11,7 +11,7 @@ from fastbatch._core.plans import stream_key
 from fastbatch.planning.batches import BatchSpec
 from fastbatch.planning.plan import Plan
 from fastbatch.planning.planner import every
-from fastbatch.table.source import NoLengths, RowSource
+from fastbatch.table.row_source import NoLengths, RowSource
 from fastbatch.training.loading import Draw
 from fastbatch.training.steps import Gather
 

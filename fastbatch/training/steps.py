@@ -78,7 +78,7 @@ class StepWeights:
 def gradients_for(share: Share, model: torch.nn.Module) -> Iterator[None]:
     """None for a share of no weight: a mean over no labels is NaN. Its pass must still run, for the other ranks."""
     with ExitStack() as hooks:
-        for weight in () if share.weight else model.parameters():
-            if weight.requires_grad:
+        if not share.weight:
+            for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
                 hooks.enter_context(weight.register_hook(torch.zeros_like))
         yield

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastbatch._core.plans import sample, stream_key
 from fastbatch.collators.settings import IGNORED_LABEL
-from fastbatch.table.source import Row
+from fastbatch.table.row_source import Row
 from fastbatch.table.sources import source_of
 
 _FEWEST, _MOST = 4, 16

@@ -3,12 +3,14 @@
 import inspect
 import sys
 import types
+from collections import namedtuple
 
 import accelerate
 import pytest
 import torch
 import transformers
 from trainer_runs import task_rows, tiny, trainer_of
+from transformers.trainer_utils import EvalLoopOutput
 
 import fastbatch as fb
 from fastbatch.adapters import attach
@@ -51,3 +53,8 @@ def test_a_trainer_of_another_framework_needs_only_its_module_and_its_line(monke
     monkeypatch.setitem(attach.ADAPTERS, f"{__name__}.Other", "other")
     fb.attach(type("Subclass", (Other,), {})(), seed=3)
     assert calls == [(None, "input_ids", {"seed": 3})]
+
+
+def test_an_evaluation_keeps_the_further_fields_of_its_output():
+    output = namedtuple("Output", [*EvalLoopOutput._fields, "own"])(1, 2, 3, 4, 5)
+    assert upstream.with_results(output, 6, 7) == (6, 7, 3, 4, 5)

@@ -1,3 +1,4 @@
+import copy
 import itertools
 
 import numpy as np
@@ -139,3 +140,9 @@ def test_a_sentence_without_spaces_is_not_one_word(tokenizer_of, name):
     collator = fb.MaskedLMCollator(tokenizer_of(name), whole_word_mask=True, mlm_probability=0.5)
     labels = collator([dict(tokenizer_of(name)("中国人民大学的学生在北京生活" * 9))])["labels"]
     assert 0.2 < (labels != -100).float().mean() < 0.8
+
+
+def test_a_copy_counts_its_own_batches():
+    collator, rows = masker(), [{"input_ids": [5] * 200}]
+    twin = copy.copy(collator)
+    assert torch.equal(collator(rows)["labels"], twin(rows)["labels"])

@@ -2,10 +2,13 @@
 
 import pickle
 
+import numpy as np
+
 import fastbatch as fb
 from fastbatch.collators import padder
 from fastbatch.collators.labelling import read_tokens
 from fastbatch.collators.rule import Rule
+from fastbatch.collators.values import Values
 
 ROWS = [{"input_ids": [5, 6, 7], "tags": [1, 2, 3]}, {"input_ids": [8], "tags": [4]}]
 
@@ -48,3 +51,14 @@ def test_a_batch_does_not_depend_on_those_before_it():
     assert collator([{"extra": None}])["extra"] == [None]
     assert collator([{"extra": [1]}, {"extra": []}])["extra"].tolist() == [[1], [0]]
     assert collator([{"extra": 0.5}])["extra"].tolist() == [0.5]
+
+
+def test_a_rules_pad_value_serves_lists_and_arrays(monkeypatch):
+    class Boxes(Values):
+        def settle(self):
+            super().settle()
+            self.pad = -7
+
+    monkeypatch.setitem(padder.RULES, "boxes", Boxes)
+    for form in (list, np.array):
+        assert fb.Collator()([{"boxes": form([[1]])}, {"boxes": form([[2], [3]])}])["boxes"][0].tolist() == [[1], [-7]]

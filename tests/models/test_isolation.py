@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 import transformers
@@ -127,3 +129,16 @@ def test_verify_packing_takes_a_model_that_is_not_from_transformers():
     fb.verify_packing(Plain(mixes=False), fb.PackingCollator())
     with pytest.raises(ValueError, match="Packing leaks"):
         fb.verify_packing(Plain(mixes=True), fb.PackingCollator())
+
+
+def test_fitting_a_copy_to_another_model_leaves_the_collator_as_it_was(tmp_path):
+    collator = fb.PackingCollator(capacity=48)
+    before = collator(ROWS)
+    fb.attach(trainer_of(tmp_path, tiny("ForMaskedLM", "roberta"), ROWS, copy.copy(collator)))
+    torch.testing.assert_close(dict(collator(ROWS)), dict(before))
+
+
+def test_a_decoder_that_attends_both_ways_is_refused_however_its_config_says_so(monkeypatch):
+    monkeypatch.setattr(transformers.LlamaConfig, "use_bidirectional_attention", True, raising=False)
+    with pytest.raises(ValueError, match="both directions"):
+        fb.PackingCollator(model=tiny("ForCausalLM", "llama"))

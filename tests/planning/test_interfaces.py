@@ -60,3 +60,9 @@ def test_a_new_cost_bounds_the_batches_and_counts_them():
     costs = [len(rows) * lengths[rows].max() ** 2 for rows in planner.plan(0)]
     assert 900 < max(costs) <= 1000
     assert planner.computed(planner.plan(0)) == sum(costs)
+
+
+def test_an_option_that_a_saved_spec_lacks_has_its_default():
+    saved = BatchSpec(4).to_json()
+    del saved["options"]["pieces"]
+    assert Spec.from_json(saved) == BatchSpec(4)

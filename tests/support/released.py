@@ -75,6 +75,7 @@ def objects():
         "BatchSampler, budget": fb.BatchSampler(LENGTHS, max_tokens=10, too_long="drop", pad_to_multiple_of=2),
         "BatchSampler, split": fb.BatchSampler(LENGTHS, 3, strategy="split", micro_batches=2, rank=1, world_size=2),
         "BatchSampler, resumed": begun(fb.BatchSampler(LENGTHS, 2, world_size=3), resumed),
+        "a pass": begun(iter(fb.BatchSampler(LENGTHS, 4)), next),
         "PackingSampler": begun(fb.PackingSampler(LENGTHS, 16, 2, drop_last=True), list),
         "ShapeSampler": fb.ShapeSampler([(n % 2, n % 3) for n in LENGTHS], 3, pad_to_multiple_of=2),
         "Collator": fb.Collator(pad_token_id=9, padding_side="left", return_position_ids=True, pad_to_multiple_of=4),
@@ -106,7 +107,7 @@ def behaviour(name, thing):
         seen = [function is getattr(fb, function.__name__) for function in thing]
     else:
         seen = repr(thing) if name in ("a report", "a summary") else dict(thing) if name == "a batch" else list(thing)
-    kind = type(thing).__name__
+    kind = name if name == "a pass" else type(thing).__name__
     return json.loads(json.dumps([kind, seen], default=lambda v: v.tolist() if hasattr(v, "tolist") else repr(v)))
 
 

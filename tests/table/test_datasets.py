@@ -156,3 +156,14 @@ def test_precompute_streams_in_bounded_memory(tmp_path):
     tracemalloc.stop()
     assert len(table) == 400
     assert peak < 100 * 2**20  # The column has 400 MiB.
+
+
+def test_a_mixture_sees_a_transform_that_is_set_after_it_was_measured():
+    dataset = datasets.Dataset.from_dict({"input_ids": [[1, 2], [3]]})
+    mixture = fb.Mixture({"a": dataset}, 2)
+    unmeasured = pickle.dumps(mixture)
+    fb.lengths_of(mixture)
+    assert len(pickle.dumps(mixture)) == pytest.approx(len(unmeasured), abs=20)
+    dataset.set_transform(lambda rows: {"input_ids": [[9] for _ in rows["input_ids"]]})
+    assert fb.lengths_of(mixture).tolist() == [1, 1]
+    assert fb.Collator(pad_token_id=0)(mixture.__getitems__([0, 1]))["input_ids"].tolist() == [[9], [9]]

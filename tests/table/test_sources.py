@@ -52,3 +52,11 @@ def test_a_subclass_that_changes_its_rows_is_not_read_past():
             return [{"input_ids": row["input_ids"][:1]} for row in super().__getitems__(indices)]
 
     assert source_of(Shortened(ROWS)).select({"input_ids"}).rows(np.array([0])) == [{"input_ids": [0]}]
+
+
+def test_a_mixture_that_changes_its_rows_does_so_inside_another():
+    class Shortened(fb.Mixture):
+        def __getitem__(self, index):
+            return {"input_ids": super().__getitem__(index)["input_ids"][:1]}
+
+    assert list(mixture(Shortened({"a": fb.Table(ROWS)}, 4)).__getitems__(range(4))) == [{"input_ids": [0]}] * 4

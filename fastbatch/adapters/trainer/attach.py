@@ -10,7 +10,7 @@ from fastbatch.adapters.trainer.steps import WeightedSteps, loss_items
 from fastbatch.adapters.trainer.unpadding import Unpadding
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.samplers.base import PlannedSampler, planner_of
-from fastbatch.table.source import NoLengths
+from fastbatch.table.row_source import NoLengths
 from fastbatch.training.loading import is_stream
 
 # Where a trainer keeps what the stand-ins replaced.
@@ -70,8 +70,10 @@ def _has_own_batches(trainer: Trainer) -> bool:
 
 def _refuse_other_sharding(trainer: Trainer) -> None:
     if trainer.accelerator.split_batches:
-        remedy = "Remove it from accelerator_config, and give the batch size per device."
-        raise ValueError(f"split_batches=True would cut batches that fastbatch has already dealt to ranks. {remedy}")
+        raise ValueError(
+            "split_batches=True would cut batches that fastbatch has already dealt to ranks. "
+            "Remove it from accelerator_config, and give the batch size per device."
+        )
     parallelism = getattr(trainer.accelerator, "parallelism_config", None)
     if getattr(parallelism, "non_data_parallel_size", 1) > 1 or trainer.get_tp_size() > 1:
         raise ValueError(

@@ -16,7 +16,7 @@ from fastbatch.adapters.trainer.loaders import collating, identity, loader_optio
 from fastbatch.adapters.trainer.steps import items_argument
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.collators.kinds import parts_of
-from fastbatch.table.source import Collate
+from fastbatch.table.row_source import Collate
 from fastbatch.table.sources import source_of
 from fastbatch.training.loading import Loader, is_stream
 from fastbatch.training.order import SortedDraws
@@ -86,7 +86,7 @@ class Evaluation:
         if run.losses and output.metrics is not None:
             prefix = arguments[3] if len(arguments) > 3 else options.get("metric_key_prefix", "eval")
             output.metrics[f"{prefix}_loss"] = run.mean_loss()
-        return EvalLoopOutput(run.in_order(output.predictions), run.in_order(output.label_ids), *output[2:])
+        return upstream.with_results(output, run.in_order(output.predictions), run.in_order(output.label_ids))
 
 
 class _Run:

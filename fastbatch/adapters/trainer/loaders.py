@@ -1,6 +1,5 @@
 """Trainer's loaders, from its arguments. They are kept from accelerate, which would shard them again."""
 
-from dataclasses import fields, replace
 from functools import partial
 from typing import Any
 
@@ -9,23 +8,20 @@ from torch.utils.data import DataLoader
 from transformers import TrainingArguments
 from transformers.trainer_utils import seed_worker
 
-from fastbatch._core.arguments import Array, whole_number
+from fastbatch._core.arguments import Array
 from fastbatch.adapters.trainer import upstream
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.collators.kinds import parts_of
 from fastbatch.models.packing import PackingCollator, fit
-from fastbatch.planning.batches import USUAL_PIECES, BatchSpec
-from fastbatch.planning.cost import padding_of
-from fastbatch.planning.packs import PackSpec
 from fastbatch.planning.planner import Planner
 from fastbatch.streams.batch_stream import BatchStream, layout_of
-from fastbatch.table.source import Collate, Row
+from fastbatch.table.row_source import Collate, Row
 from fastbatch.table.sources import source_of
 from fastbatch.table.upstream import version_of
-from fastbatch.training.agreement import capacity_of, check_agreement, describe, real_lengths, refuse_fixed_widths, tell
+from fastbatch.training.agreement import describe, real_lengths, refuse_fixed_widths, tell
 from fastbatch.training.loading import Collating, Loader, TrainingDraws, is_stream
+from fastbatch.training.planning import OPTIONS, Loop
 
-_OPTIONS = [field.name for field in fields(BatchSpec) if field.name not in ("pieces", "balanced")]
 _STREAM_OPTIONS = ["batch_size", "max_tokens", "buffer_size", "seed"]
 
 
@@ -79,7 +75,7 @@ class TrainingLoader:
         loading = [value for name, value in vars(args).items() if name.startswith("dataloader_")]
         sizes = upstream.batch_size(trainer), args.gradient_accumulation_steps
         if (made_for := (*identity(trainer, dataset), sizes, data_seed(args), loading)) != self._made_for:
-            known = [] if isinstance(dataset, BatchStream) else _STREAM_OPTIONS if is_stream(dataset) else _OPTIONS
+            known = [] if isinstance(dataset, BatchStream) else _STREAM_OPTIONS if is_stream(dataset) else OPTIONS
             if unknown := [name for name in self._options if name not in known]:
                 raise TypeError(f"attach has no option {unknown[0]!r} for this dataset. It takes {known}.")
             if isinstance(trainer.data_collator, PackingCollator):
@@ -110,55 +106,26 @@ class TrainingLoader:
         return DataLoader(stream, batch_size=None, collate_fn=_as_it_is, **loader_options(args, training=True))
 
     def _planned_loader(self, dataset: Any) -> Loader:
-        trainer, args, given = self._trainer, self._trainer.args, self._planner
-        planner = self._from_options(dataset) if given is None else self._from_sampler(given, len(dataset))
-        check_agreement(planner.spec, trainer.data_collator)
+        trainer, args, source = self._trainer, self._trainer.args, source_of(dataset)
         if self.strategy == "split" and not getattr(args, "dataloader_in_order", True):
             raise ValueError('strategy="split" needs dataloader_in_order=True, or steps would trade their rows.')
-        if len(dataset) and not planner.batches:
-            raise ValueError(f"All {len(dataset):,} rows would be dropped. Use smaller batches, or turn drop_last off.")
-        self.draws = TrainingDraws(planner, args.process_index, args.gradient_accumulation_steps)
+        loop = Loop(trainer.data_collator, args.world_size, args.gradient_accumulation_steps, args.dataloader_drop_last)
+        if self._planner is None:
+            stored = self.stored_lengths = source.sizes(self._column)
+            lengths = real_lengths(source, self._column, stored) if self.strategy == "unpadded" else stored
+            planner = loop.planner(lengths, self._with_defaults())
+        elif len(self._planner.sizes) == len(source):
+            planner, self.stored_lengths = loop.adapted(self._planner), self._planner.sizes
+        else:
+            raise ValueError(
+                f"The sampler has {len(self._planner.sizes):,} rows and trainer.train_dataset has {len(source):,}. "
+                "Build it from fb.lengths_of(trainer.train_dataset)."
+            )
+        self.draws = TrainingDraws(planner, args.process_index, loop.accumulated)
         loader = collating(trainer).loader(dataset, self.draws, **loader_options(args, training=True))
         if args.process_index == 0 and self.strategy != "unpadded":
             tell(describe(planner, self.draws.sampler.plan(0), trainer.data_collator))
         return loader
-
-    def _from_options(self, dataset: object) -> Planner:
-        args, collator, source = self._trainer.args, self._trainer.data_collator, source_of(dataset)
-        options = {"drop_last": args.dataloader_drop_last, **self._with_defaults()}
-        lengths = self.stored_lengths = source.sizes(self._column)
-        if (capacity := capacity_of(collator)) and not {"strategy", "max_tokens", "micro_batches"} & set(options):
-            return PackSpec(capacity, **options).planner(lengths, args.world_size)
-        options.setdefault("pad_to_multiple_of", padding_of(collator).multiple)
-        accumulated = args.gradient_accumulation_steps
-        if self.strategy == "split":
-            cuts = options.get("micro_batches", USUAL_PIECES if accumulated == 1 else accumulated)
-            options["pieces"] = whole_number("micro_batches, with this gradient_accumulation_steps,", cuts, accumulated)
-        if self.strategy == "unpadded":
-            if "micro_batches" in options:
-                raise ValueError(
-                    'strategy="unpadded" takes its steps from gradient_accumulation_steps, not micro_batches.'
-                )
-            lengths = real_lengths(source, self._column, lengths)
-        if self.strategy in ("split", "unpadded"):
-            options["micro_batches"] = accumulated
-        return BatchSpec(**options).planner(lengths, args.world_size)
-
-    def _from_sampler(self, planner: Planner, rows: int) -> Planner:
-        """Its batches for the trainer's ranks, whatever ranks it was made for."""
-        args, self.stored_lengths = self._trainer.args, planner.sizes
-        if len(planner.sizes) != rows:
-            problem = f"The sampler has {len(planner.sizes):,} rows and trainer.train_dataset has {rows:,}."
-            raise ValueError(f"{problem} Build it from fb.lengths_of(trainer.train_dataset).")
-        step = args.gradient_accumulation_steps
-        if isinstance(planner.spec, BatchSpec) and self.strategy == "unpadded" and step % planner.spec.micro_batches:
-            raise ValueError(
-                f"The sampler's micro_batches={planner.spec.micro_batches} does not divide "
-                f'gradient_accumulation_steps={step}, so steps would trade rows. Use attach(strategy="unpadded").'
-            )
-        spec = replace(planner.spec, drop_last=planner.spec.drop_last or args.dataloader_drop_last)
-        same = (planner.spec, planner.world_size) == (spec, args.world_size)
-        return planner if same else spec.planner(planner.sizes, args.world_size)
 
 
 def _as_it_is(batch: Row) -> Row:

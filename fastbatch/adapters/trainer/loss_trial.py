@@ -26,7 +26,7 @@ from fastbatch.models.outputs import agree, mapped
 from fastbatch.models.state import State
 from fastbatch.models.traceless import memory_preserved, preserved, traceless
 from fastbatch.models.unpad import language_heads, without_logits
-from fastbatch.table.source import Row
+from fastbatch.table.row_source import Row
 from fastbatch.training.trial_rows import length_of, trial_rows
 
 Loss = Callable[..., Any]

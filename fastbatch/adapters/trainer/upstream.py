@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
+from transformers.trainer_utils import EvalLoopOutput
 
 if TYPE_CHECKING:
 
@@ -33,3 +34,8 @@ def on_device(trainer: Trainer, batch: Any) -> dict[str, Any]:
 
 def set_syncing(trainer: Trainer, syncing: bool) -> None:
     trainer.accelerator.gradient_state._set_sync_gradients(syncing)
+
+
+def with_results(output: EvalLoopOutput, predictions: Any, label_ids: Any) -> EvalLoopOutput:
+    """A subclass may return a named tuple with further fields."""
+    return output._replace(predictions=predictions, label_ids=label_ids)

@@ -52,14 +52,17 @@ def no_column(name: str, names: list[str], row: int) -> NoLengths:
 def row_length(row: Row, name: str, number: int) -> int:
     """The length of a row dict's column, or of a bare sequence."""
     if isinstance(row, (list, tuple)) and len(row) and rank_of(row[:1]) != 0:
-        remedy = "Pass its lengths to a sampler."
-        raise NoLengths(f"row {number} is neither a dict of columns nor a list of tokens. {remedy}")
+        raise NoLengths(
+            f"row {number} is neither a dict of columns nor a list of tokens. Pass its lengths to a sampler."
+        )
     if isinstance(row, Mapping) and name not in row:
         raise no_column(name, list(row), number)
     value = row[name] if isinstance(row, Mapping) else row
     if value is None:
         raise ValueError(f"column {name!r}, row {number} is null. Fill or filter such rows.")
     if not has_items(value):
-        problem = f"column {name!r}, row {number} holds {type(value).__name__}, not a sequence of tokens."
-        raise NoLengths(f"{problem} Tokenize first, or pass column=.")
+        raise NoLengths(
+            f"column {name!r}, row {number} holds {type(value).__name__}, not a sequence of tokens. "
+            "Tokenize first, or pass column=."
+        )
     return max(map(len, value)) if has_choices(name) and len(value) and is_sequence(value[0]) else len(value)

@@ -1,0 +1,56 @@
+"""The planner for a loop, from a user's options or from their sampler."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from fastbatch._core.arguments import Int64s, whole_number
+from fastbatch.planning.batches import USUAL_PIECES, BatchSpec
+from fastbatch.planning.cost import padding_of
+from fastbatch.planning.packs import PackSpec
+from fastbatch.planning.planner import Planner
+from fastbatch.training.agreement import capacity_of, check_agreement
+
+OPTIONS = [field.name for field in fields(BatchSpec) if field.name not in ("pieces", "balanced")]
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Each of `world_size` ranks makes a step of `accumulated` batches of this collator."""
+
+    collator: object
+    world_size: int = 1
+    accumulated: int = 1
+    drop_last: bool = False
+
+    def planner(self, lengths: Int64s, given: dict[str, Any]) -> Planner:
+        """For `BatchSampler`'s options. A collator with a capacity gets packs, unless they ask for something else."""
+        options, strategy = {"drop_last": self.drop_last, **given}, given.get("strategy")
+        if (capacity := capacity_of(self.collator)) and not {"strategy", "max_tokens", "micro_batches"} & set(given):
+            return self._checked(PackSpec(capacity, **options).planner(lengths, self.world_size))
+        options.setdefault("pad_to_multiple_of", padding_of(self.collator).multiple)
+        if strategy == "unpadded" and "micro_batches" in given:
+            raise ValueError('strategy="unpadded" takes its steps from gradient_accumulation_steps, not micro_batches.')
+        if strategy == "split":
+            pieces = given.get("micro_batches", USUAL_PIECES if self.accumulated == 1 else self.accumulated)
+            name = "micro_batches, with this gradient_accumulation_steps,"
+            options["pieces"] = whole_number(name, pieces, self.accumulated)
+        if strategy in ("split", "unpadded"):
+            options["micro_batches"] = self.accumulated
+        return self._checked(BatchSpec(**options).planner(lengths, self.world_size))
+
+    def adapted(self, planner: Planner) -> Planner:
+        """A sampler's batches for this loop's ranks, whatever ranks it was made for."""
+        spec = replace(planner.spec, drop_last=planner.spec.drop_last or self.drop_last)
+        if isinstance(spec, BatchSpec) and spec.strategy == "unpadded" and self.accumulated % spec.micro_batches:
+            raise ValueError(
+                f"The sampler's micro_batches={spec.micro_batches} does not divide gradient_accumulation_steps="
+                f'{self.accumulated}, so steps would trade rows. Use attach(strategy="unpadded").'
+            )
+        same = (planner.spec, planner.world_size) == (spec, self.world_size)
+        return self._checked(planner if same else spec.planner(planner.sizes, self.world_size))
+
+    def _checked(self, planner: Planner) -> Planner:
+        check_agreement(planner.spec, self.collator)
+        if (rows := len(planner.sizes)) and not planner.batches:
+            raise ValueError(f"All {rows:,} rows would be dropped. Use smaller batches, or turn drop_last off.")
+        return planner
