@@ -1,6 +1,5 @@
 """The samplers. Each adds only its spec to `PlannedSampler`."""
 
-from dataclasses import replace
 from typing import Literal
 
 from numpy.typing import ArrayLike
@@ -38,8 +37,17 @@ class BatchSampler(PlannedSampler):
         rank: int = 0,
         world_size: int = 1,
     ) -> None:
-        spec = BatchSpec(batch_size, max_tokens, strategy, micro_batches, pad_to_multiple_of, too_long)
-        super().__init__(replace(spec, drop_last=drop_last, seed=seed).planner(lengths, world_size), rank)
+        spec = BatchSpec(
+            batch_size,
+            max_tokens,
+            strategy,
+            micro_batches,
+            pad_to_multiple_of,
+            too_long,
+            drop_last=drop_last,
+            seed=seed,
+        )
+        super().__init__(spec.planner(lengths, world_size), rank)
 
 
 class PackingSampler(PlannedSampler):
