@@ -151,12 +151,12 @@ class PlanCursor(Cursor[list[int]]):
             self._plan = sampler._plan_at(sampler._next)
             self._progress = sampler._latest = _Progress(sampler._next, sampler._next.consumed)
         plan, progress, ranks = self._plan, self._progress, sampler._world_size
-        batch = (progress.consumed - progress.start.replanned_at) * ranks + sampler._rank
-        if batch + ranks >= len(plan):
+        batch, batches = (progress.consumed - progress.start.replanned_at) * ranks + sampler._rank, len(plan)
+        if batch + ranks >= batches:
             self._finished, self._plan = True, None
             if sampler._next.epoch == progress.start.epoch:
                 sampler._next = Position(progress.start.epoch + 1)
-        if batch >= len(plan):
+        if batch >= batches:
             raise StopIteration
         progress.consumed += 1
         indices: list[int] = plan.indices[plan.offsets[batch] : plan.offsets[batch + 1]].tolist()
