@@ -215,6 +215,13 @@ def test_the_trial_leaves_no_trace_in_training_with_dropout(tmp_path):
     assert torch.equal(*updates)
 
 
+def test_the_trial_does_not_move_a_collators_masks_on(tmp_path):
+    tried, unused = (fb.MaskedLMCollator(pad_token_id=0, mask_token_id=1, vocab_size=60) for _ in range(2))
+    rows = [{"input_ids": [5] * (20 + 9 * i)} for i in range(8)]
+    fb.attach(trainer_of(tmp_path, tiny("ForMaskedLM"), rows, tried), strategy="unpadded")
+    assert torch.equal(tried(rows)["labels"], unused(rows)["labels"])
+
+
 def test_attaching_another_strategy_undoes_only_its_own_unpadding(tmp_path):
     for by_user in (False, True):
         trainer = classifier(tmp_path)
