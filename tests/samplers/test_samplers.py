@@ -1,3 +1,4 @@
+import ast
 import itertools
 import json
 import pickle
@@ -9,6 +10,7 @@ import pytest
 import sets
 import torch
 from accelerate import Accelerator
+from processes import run_python
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 from toys import named_rows, names_in
@@ -181,20 +183,25 @@ def test_less_waste_than_hugging_faces_samplers(data, name):
     )
 
 
+WORKERS_MEMORY = """
+import pathlib, numpy as np, torch, fastbatch as fb
+
 def private_kilobytes(batch):
     batch = fb.Collator(pad_token_id=0)(batch)
-    status = Path("/proc/self/smaps_rollup").read_text()
+    status = pathlib.Path("/proc/self/smaps_rollup").read_text()
     return len(batch["input_ids"]), int(status.split("Private_Dirty:")[1].split()[0])
+
+offsets = np.cumsum(np.random.default_rng(0).integers(1, 20, 3_000_001))
+table = fb.Table({"input_ids": fb.Ragged(np.ones(offsets[-1], np.int16), offsets)})
+sampler = fb.BatchSampler(fb.lengths_of(table), 4096)
+print([*zip(*torch.utils.data.DataLoader(table, batch_sampler=sampler, collate_fn=private_kilobytes, num_workers=4))])
+"""
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_workers_private_memory_does_not_grow():
-    offsets = np.cumsum(np.random.default_rng(0).integers(1, 20, 3_000_001))
-    table = fb.Table({"input_ids": fb.Ragged(np.ones(offsets[-1], np.int16), offsets)})
-    sampler = fb.BatchSampler(fb.lengths_of(table), 4096)
-    rows, sizes = zip(
-        *DataLoader(table, batch_sampler=sampler, collate_fn=private_kilobytes, num_workers=4), strict=True
-    )
+    """In a new process: workers of this one would dirty the gaps that earlier tests left in its heap."""
+    rows, sizes = ast.literal_eval(run_python("-c", WORKERS_MEMORY))
     assert sum(rows) == 3_000_000
     assert max(sizes[-40:]) - max(sizes[:40]) < 5000
 
