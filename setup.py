@@ -18,8 +18,9 @@ MODULES = {
     "cells": ["locate", "fill"],
     "lists": [],
     "fill": ["mask"],
-    "plans": ["rng", "sort", "cut", "split", "balance", "mix"],
-    "packs": ["pack_best_fit", "pack_least_slack", "pack_relaxed", "pack_deal"],
+    "plans": ["rng", "sort", "cut", "balance", "mix"],
+    "parts": ["rng", "tile", "cut_parts", "pool", "split", "bisect"],
+    "packs": ["pack_best_fit", "pack_least_slack", "pack_relaxed", "pack_deal", "pack_refill"],
     "layout": ["rows"],
 }
 extensions = [

@@ -30,6 +30,11 @@ def histogram_lengths(name: str) -> NDArray[np.int64]:
     return np.random.default_rng(0).permutation(np.repeat(table[:, 0], table[:, 1]))
 
 
+def speech_lengths(name: str) -> NDArray[np.int64]:
+    """In samples."""
+    return np.array([int(row["length"]) for row in read_rows(f"lengths/librispeech_{name}.csv")])
+
+
 def read_rows(path: str) -> list[dict[str, str]]:
     with open(DATA / path, newline="", encoding="utf-8") as file:
         if path.endswith(".jsonl"):

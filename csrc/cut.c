@@ -2,15 +2,20 @@
 
 /* A trade reaches REACH rows into each batch, and joins widths that differ by one part in LIKENESS. */
 enum { REACH = 4, LIKENESS = 16, BATCHES_AHEAD = 8 };
+/* To keep its neighbour's size, a batch goes without up to one row in HELD_SHARE, or one in FIRST_SHARE while fewer
+ * than FIRST_BATCHES have that size. */
+enum { HELD_SHARE = 20, FIRST_SHARE = 6, FIRST_BATCHES = 4 };
 
 fb_status fb_cut(const int32_t *widths, int64_t rows, const int32_t *order, int64_t count, int64_t max_rows,
-                 int64_t max_tokens, int64_t *offsets, int64_t *batches) {
+                 int64_t max_tokens, int64_t alike, int64_t *offsets, int64_t *batches) {
     int64_t batch = 0;
-    for (int64_t start = 0; start < count; batch++) {
+    for (int64_t start = 0, size = 0, since = 0; start < count; batch++) {
         if (outside(order[start], rows)) return fail(FB_BAD_INDEX, start);
         if (offsets) offsets[batch] = start;
-        /* The first row is the widest. An empty row counts as one token, so that batches stay bounded. */
-        int64_t size = least(max_rows, rows_within(max_tokens, most(widths[order[start]], 1)));
+        /* The first row is the widest. */
+        int64_t room = least(max_rows, rows_within(max_tokens, widths[order[start]]));
+        int64_t spared = room / (batch - since < FIRST_BATCHES ? FIRST_SHARE : HELD_SHARE);
+        if (room != size && (batch - since >= alike || room - size > spared)) size = room, since = batch;
         start += least(most(size, 1), count - start);
     }
     if (offsets) offsets[batch] = count;

@@ -18,14 +18,24 @@ typedef struct {
     int64_t row;
 } fb_status;
 
+#define FB_MAX_PARTS 32
+
+/* What each of a row's parts costs alone, row after row. None is negative, and the parts' greatest add up to at
+ * most INT32_MAX. */
+typedef struct {
+    const int32_t *values;
+    int64_t rows, parts;
+} fb_widths;
+
 /* ---- rng.c: the streams are pinned by tests/golden; changing one needs a new plan version ---- */
 
 /* The key of the stream that `word` names within the stream `key`. */
 uint64_t fb_key(uint64_t key, uint64_t word);
 
 /* Copies segments [first, last) to `out`, each shuffled by a stream of its own.
- * `source` may be `out` itself; NULL stands for 0, 1, 2, ... */
-void fb_shuffle(const int32_t *source, const int64_t *offsets, int64_t first, int64_t last, uint64_t key,
+ * `source` may be `out` itself; NULL stands for 0, 1, 2, ...
+ * `quick` takes two places from each draw while they are small, with a bias below 2^-14. */
+void fb_shuffle(const int32_t *source, const int64_t *offsets, int64_t first, int64_t last, uint64_t key, int quick,
                 int32_t *out);
 
 /* Entry `index` of a random permutation of [0, size), in constant time and memory. */
@@ -56,12 +66,13 @@ fb_status fb_find_runs(const int32_t *lengths, const int32_t *order, int64_t row
 /* ---- cut.c: `order` holds `count` numbers of rows of `widths`, by falling width ---- */
 
 /* The fewest batches with at most `max_rows` rows and rows x width <= max_tokens; a wider row goes
- * alone. With NULL `offsets`, only counts them. */
+ * alone. Up to `alike` batches in a row keep one size, so that they can be pooled, though the later ones
+ * have room for a few rows more. With NULL `offsets`, only counts them. */
 fb_status fb_cut(const int32_t *widths, int64_t rows, const int32_t *order, int64_t count, int64_t max_rows,
-                 int64_t max_tokens, int64_t *offsets, int64_t *batches);
+                 int64_t max_tokens, int64_t alike, int64_t *offsets, int64_t *batches);
 
-/* Trades a row of like width across each cut, within max_tokens, so that batches differ between
- * epochs even where no two lengths are equal. Each batch still starts with its widest row. */
+/* For plans of version 1. Trades a row of like width across each cut, within max_tokens, so that batches
+ * differ between epochs even where no two lengths are equal. Each batch still starts with its widest row. */
 fb_status fb_blur_cuts(const int32_t *widths, int64_t rows, int32_t *order, const int64_t *offsets, int64_t batches,
                        int64_t max_tokens, uint64_t key);
 
@@ -69,14 +80,59 @@ fb_status fb_blur_cuts(const int32_t *widths, int64_t rows, int32_t *order, cons
 void fb_gather(const int32_t *order, const int64_t *offsets, const int64_t *chosen, const int64_t *out_offsets,
                int64_t first, int64_t last, int64_t *out);
 
+/* ---- tile.c, cut_parts.c ---- */
+
+/* Rows in some order, with their widths in that order, so that passes over them read memory in turn. */
+typedef struct {
+    int32_t *order, *widths;
+    int64_t count, parts;
+} fb_lineup;
+
+/* Copies the widths of the rows in `out->order`, which the caller has checked. */
+void fb_line_up(const fb_widths *widths, const fb_lineup *out);
+
+/* Takes the rows from `first` on by falling width of their first part. Cuts them into strips, sorts each by the next
+ * part, and so on, so that batches within these limits have little padding in every part. The key moves the strips'
+ * edges. Rows that are equal in all parts keep their order, and which of them comes first changes nothing else. */
+fb_status fb_tile(const fb_lineup *rows, int64_t first, int64_t max_rows, int64_t max_tokens, uint64_t key);
+
+/* Cuts where the next row would pass a limit, and returns the number of batches. A row that passes it alone goes alone.
+ * `offsets` has room for count + 1. With `full`, rows move so that each batch but the last has as many as its width
+ * allows, if that is as many as there are parts, and its first `parts` rows make that width. */
+int64_t fb_cut_parts(const fb_lineup *rows, int64_t max_rows, int64_t max_tokens, int full, int64_t *offsets);
+
+/* Each part's greatest width in each batch. */
+void fb_find_widest(const fb_lineup *rows, const int64_t *offsets, int64_t batches, int32_t *widest);
+
+/* ---- pool.c ---- */
+
+/* The batches fall into `groups`, of which `count` need shuffling. Those are batches [bounds[2i], bounds[2i + 1]), and
+ * add at most `added` padding. `bounds` has room for an entry a batch. */
+typedef struct {
+    int64_t *bounds, count, groups, added;
+} fb_pools;
+
+/* Joins neighbouring batches of one size into pools, any rows of which make a batch within max_tokens. A pool grows
+ * until it is large or may add about `price` of padding. `widest` has a row for each batch. */
+void fb_find_pools(const fb_widths *widest, const int64_t *offsets, int64_t max_tokens, double price, uint64_t key,
+                   fb_pools *out);
+
+/* Shuffles the rows of each of those pools, but for the first `pinned` of each batch. */
+void fb_stir_pools(int32_t *order, const int64_t *offsets, const fb_pools *pools, int64_t pinned, uint64_t key);
+
 /* ---- split.c ---- */
 
-/* Regroups one step's `count` rows, in place, into parts x ranks non-empty batches in dealing order,
- * and writes their sizes. No batch costs more than `batch_size` rows of the longest. On one rank the
- * padded cost is the least possible; on several, the slowest rank's is the least that a local search
- * finds. Needs parts x ranks <= count <= parts x ranks x batch_size. */
-fb_status fb_split(const int32_t *widths, int64_t rows, int64_t *step, int64_t count, int64_t parts, int64_t ranks,
-                   int64_t batch_size, int64_t *sizes);
+/* How many batches a rank may get. Each past the fewest must save more than `pass_cost`. */
+typedef struct {
+    int64_t fewest, most, pass_cost;
+} fb_pieces;
+
+/* Regroups one step's `count` rows, in place, into pieces x ranks non-empty batches in dealing order,
+ * and writes their sizes. No batch costs more than `batch_size` rows as wide as the step. For one part on
+ * one rank the padded cost is the least possible; otherwise the slowest rank's is the least that a search
+ * finds. Needs most x ranks <= count <= fewest x ranks x batch_size. */
+fb_status fb_split(const fb_widths *widths, int64_t *step, int64_t count, const fb_pieces *wanted, int64_t ranks,
+                   int64_t batch_size, int64_t *sizes, int64_t *pieces);
 
 /* ---- balance.c ---- */
 
@@ -151,6 +207,11 @@ void fb_deal_packs(const fb_patterns *patterns, const int32_t *pattern_of, int64
 /* Trades rows that are neighbours in `order` between packs that have room for the difference. */
 fb_status fb_trade_rows(const int32_t *lengths, int64_t rows, const int32_t *order, int64_t *indices,
                         const int64_t *offsets, int64_t packs, int64_t capacity, uint64_t key);
+
+/* Deals the rows of neighbouring packs, none of them empty, among those packs anew, in random order. Packs for
+ * which it finds no other way stay as they are. */
+fb_status fb_refill_packs(const int32_t *lengths, int64_t rows, int64_t *indices, int64_t *offsets, int64_t packs,
+                          int64_t capacity, uint64_t key);
 
 /* ---- mix.c ---- */
 

@@ -11,11 +11,16 @@ FB_INLINE void insert(const int32_t *source, int64_t start, int64_t i, int64_t p
     out[start + place] = value;
 }
 
-void fb_shuffle(const int32_t *source, const int64_t *offsets, int64_t first, int64_t last, uint64_t key,
+void fb_shuffle(const int32_t *source, const int64_t *offsets, int64_t first, int64_t last, uint64_t key, int quick,
                 int32_t *out) {
     for (int64_t segment = first; segment < last; segment++) {
         int64_t start = offsets[segment], size = offsets[segment + 1] - start, i = 0;
         uint64_t state = fb_key(key, (uint64_t)segment);
+        for (; quick && i + 1 < least(size, CACHED_ROWS); i += 2) {
+            uint64_t bits = draw(&state);
+            insert(source, start, i, (int64_t)((bits >> 32) * (uint64_t)(i + 1) >> 32), out);
+            insert(source, start, i + 1, (int64_t)((bits & 0xffffffffu) * (uint64_t)(i + 2) >> 32), out);
+        }
         for (; i < least(size, CACHED_ROWS); i++) insert(source, start, i, draw_below(&state, i + 1), out);
         while (i < size) {
             int64_t places[LOOKAHEAD], block = least(LOOKAHEAD, size - i);

@@ -1,4 +1,5 @@
 from fastbatch.adapters.attach import attach as attach
+from fastbatch.cli.savings import report as report
 from fastbatch.collators.kinds import CausalLMCollator as CausalLMCollator
 from fastbatch.collators.kinds import Collator as Collator
 from fastbatch.collators.kinds import MaskedLMCollator as MaskedLMCollator
@@ -6,9 +7,9 @@ from fastbatch.mixing.mixture import Mixture as Mixture
 from fastbatch.models.packing import PackingCollator as PackingCollator
 from fastbatch.models.unpad import unpad as unpad
 from fastbatch.models.verify import verify_packing as verify_packing
+from fastbatch.planning.buckets import aspect_buckets as aspect_buckets
 from fastbatch.planning.packs import pack as pack
 from fastbatch.planning.plan import Plan as Plan
-from fastbatch.planning.report import report as report
 from fastbatch.samplers.kinds import BatchSampler as BatchSampler
 from fastbatch.samplers.kinds import PackingSampler as PackingSampler
 from fastbatch.samplers.kinds import ShapeSampler as ShapeSampler
@@ -17,6 +18,6 @@ from fastbatch.store.folders import save as save
 from fastbatch.store.precompute import precompute as precompute
 from fastbatch.streams.batch_stream import BatchStream as BatchStream
 from fastbatch.streams.mixture_stream import MixtureStream as MixtureStream
+from fastbatch.table.lengths import lengths_of as lengths_of
 from fastbatch.table.ragged import Ragged as Ragged
 from fastbatch.table.table import Table as Table
-from fastbatch.table.table import lengths_of as lengths_of

@@ -14,7 +14,7 @@ _MOVED = {
     "data.arrow": "table.arrow",
     "data.column_files": "store.column_files",
     "data.columns": "table.columns",
-    "data.lengths": "table.table",
+    "data.lengths": "table.lengths",
     "data.mixture": "mixing.mixture",
     "data.mixture_stream": "streams.mixture_stream",
     "data.precompute": "store.precompute",
@@ -26,6 +26,7 @@ _MOVED = {
     "hf.attach": "adapters.attach",
     "hf.packing": "models.packing",
     "hf.verify": "models.verify",
+    "planning.report": "cli.savings",
     "samplers.stream": "streams.batch_stream",
 }
 

@@ -1,7 +1,9 @@
 """Checks for the arguments that every layer takes."""
 
+import math
 import operator
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any, TypeVar
 
 import numpy as np
@@ -31,6 +33,18 @@ def whole_number(name: str, value: object, least: int = 1, most: int = _LARGEST)
 
 def optional_number(name: str, value: object, least: int = 1, most: int = _LARGEST) -> int | None:
     return None if value is None else whole_number(name, value, least, most)
+
+
+def token_limit(name: str, value: object, most: int = _LARGEST) -> int:
+    """Also 60.0, as a limit in seconds is often written."""
+    return whole_number(name, int(value) if isinstance(value, float) and value.is_integer() else value, most=most)
+
+
+def real_number(name: str, value: object, *, zero: bool = True) -> float:
+    is_finite = isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < math.inf
+    if not (isinstance(value, Real) and is_finite and (value or zero)):
+        raise ValueError(f"{name} must be a finite number {'of at least' if zero else 'above'} 0, not {value!r}.")
+    return float(value)
 
 
 def seed_number(value: object) -> int:

@@ -128,3 +128,13 @@ cpdef check_offsets(offsets, int64_t limit, what, int64_t first_row=0):
         status = fb_check_offsets(held.span.data, held.span.type == FB_I64, held.span.length - 1, limit)
     if status.code != FB_OK:
         raise ValueError(f"{what}, row {first_row + status.row}: {problem(status.code)}.")
+
+
+cdef Borrowed plan_output(int64_t size, dtype):
+    """Large arrays lie on whole huge pages: faulting in small ones takes as long as the planning itself."""
+    cdef int64_t nbytes = size * dtype.itemsize, huge_page = 1 << 21
+    if nbytes < huge_page:
+        return output(size, dtype)
+    memory = empty(nbytes + 2 * huge_page, np.uint8)  # numpy asks for huge pages from 4 MiB on.
+    start = -memory.ctypes.data % huge_page
+    return borrow(memory[start : start + nbytes].view(dtype))

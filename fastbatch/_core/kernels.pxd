@@ -12,11 +12,24 @@ cdef extern from "fastbatch.h" nogil:
         FB_KEEP_NONE, FB_KEEP_FIRST, FB_KEEP_LEFT
     enum:
         FB_SPECIAL, FB_CONTINUES_WORD, FB_OPEN_ENDED
-    const int64_t FB_MAX_MIXTURE
+    const int64_t FB_MAX_MIXTURE, FB_MAX_PARTS
 
     ctypedef struct fb_status:
         fb_code code
         int64_t row
+    ctypedef struct fb_widths:
+        const int32_t *values
+        int64_t rows, parts
+    ctypedef struct fb_lineup:
+        int32_t *order
+        int32_t *widths
+        int64_t count, parts
+
+    ctypedef struct fb_pools:
+        int64_t *bounds
+        int64_t count, groups, added
+    ctypedef struct fb_pieces:
+        int64_t fewest, most, pass_cost
     ctypedef struct fb_digit:
         int32_t longest
         uint32_t shift, mask
@@ -64,16 +77,22 @@ cdef extern from "fastbatch.h" nogil:
         double select, replace, randomize
 
     uint64_t fb_key(uint64_t, uint64_t)
-    void fb_shuffle(const int32_t *, const int64_t *, int64_t, int64_t, uint64_t, int32_t *)
+    void fb_shuffle(const int32_t *, const int64_t *, int64_t, int64_t, uint64_t, int, int32_t *)
     int64_t fb_permuted(int64_t, int64_t, uint64_t)
     fb_status fb_narrow(const int64_t *, int64_t, int64_t, int32_t *)
     void fb_count_digits(const int32_t *, const int32_t *, int64_t, int64_t, fb_digit, int64_t *)
     void fb_place_by_digit(const int32_t *, const int32_t *, int64_t, int64_t, fb_digit, int64_t *, int32_t *)
     fb_status fb_find_runs(const int32_t *, const int32_t *, int64_t, int64_t, int64_t *, int64_t *)
-    fb_status fb_cut(const int32_t *, int64_t, const int32_t *, int64_t, int64_t, int64_t, int64_t *, int64_t *)
+    fb_status fb_cut(const int32_t *, int64_t, const int32_t *, int64_t, int64_t, int64_t, int64_t, int64_t *, int64_t *)
     fb_status fb_blur_cuts(const int32_t *, int64_t, int32_t *, const int64_t *, int64_t, int64_t, uint64_t)
     void fb_gather(const int32_t *, const int64_t *, const int64_t *, const int64_t *, int64_t, int64_t, int64_t *)
-    fb_status fb_split(const int32_t *, int64_t, int64_t *, int64_t, int64_t, int64_t, int64_t, int64_t *)
+    void fb_line_up(const fb_widths *, const fb_lineup *)
+    fb_status fb_tile(const fb_lineup *, int64_t, int64_t, int64_t, uint64_t)
+    int64_t fb_cut_parts(const fb_lineup *, int64_t, int64_t, int, int64_t *)
+    void fb_find_widest(const fb_lineup *, const int64_t *, int64_t, int32_t *)
+    void fb_find_pools(const fb_widths *, const int64_t *, int64_t, double, uint64_t, fb_pools *)
+    void fb_stir_pools(int32_t *, const int64_t *, const fb_pools *, int64_t, uint64_t)
+    fb_status fb_split(const fb_widths *, int64_t *, int64_t, const fb_pieces *, int64_t, int64_t, int64_t *, int64_t *)
     fb_status fb_balance(const int32_t *, int64_t, int64_t *, const int64_t *, int64_t)
     int64_t fb_find_rows(const uint8_t *, int64_t, int64_t, fb_lead, int, fb_row *)
     fb_status fb_group_rows(fb_row *, int64_t, fb_group_cost, int64_t *, int64_t *)
@@ -85,6 +104,7 @@ cdef extern from "fastbatch.h" nogil:
     fb_status fb_trade_rows(
         const int32_t *, int64_t, const int32_t *, int64_t *, const int64_t *, int64_t, int64_t, uint64_t
     )
+    fb_status fb_refill_packs(const int32_t *, int64_t, int64_t *, int64_t *, int64_t, int64_t, uint64_t)
     fb_status fb_mix(const int64_t *, const int64_t *, int64_t, uint64_t, const int64_t *, int64_t, int64_t *, int64_t *)
     int64_t fb_type_size(fb_type)
     fb_status fb_check_offsets(const void *, int, int64_t, int64_t)

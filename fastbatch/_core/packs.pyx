@@ -6,9 +6,11 @@ cimport cython
 
 from fastbatch._core.buffers cimport *
 from fastbatch._core.buffers import MAX_ROWS
-from fastbatch._core.plans import shuffle_segments
+from fastbatch._core.plans import gather_batches, shuffle_segments, stream_key
 
 MAX_CAPACITY = 1 << 26
+# Refilled packs are repeated only as far as leaves this many rows to refill, and this many for each row of a pattern.
+cdef int64_t REFILLED_ROWS = 1 << 16, REFILLED_COPIES = 4
 
 
 @cython.final
@@ -66,6 +68,26 @@ cdef class Packing:
         check(status)
         return self
 
+    def refilled(self, uint64_t key):
+        """As many packs, whose lengths look like random draws.
+
+        Where patterns are repeated often, each pack that is refilled stands for 2 ** level packs, which takes next to
+        no time. Their rows still differ. A pattern gives the lower levels the lower bits of its number of packs.
+        """
+        lengths, counts, capacity, offsets, repeats, kinds, copies = self.__reduce__()[1]
+        rows, cuts = np.repeat(kinds, copies), np.append(0, copies.cumsum())[offsets]
+        top = max(int(counts.sum() // max(REFILLED_COPIES * len(rows), REFILLED_ROWS)).bit_length() - 1, 0)
+        found = []
+        for level in range(top + 1):
+            packs = np.repeat(np.arange(len(repeats), dtype=INT32), repeats >> level & (-1 if level == top else 1))
+            packs = shuffle_segments(packs, np.array([0, len(packs)], INT64), stream_key(key, level, "packs"))
+            members, ends = gather_batches(rows, cuts, packs.astype(INT64))
+            refill_packs(lengths, members, ends, capacity, stream_key(key, level, "rows"))
+            found.append((np.diff(ends), np.full(len(packs), 1 << level), members))
+        sizes, repeats, kinds = map(np.concatenate, zip(*found))
+        offsets, copies = np.append(0, sizes.cumsum()), np.ones(len(kinds), INT32)
+        return restore_packing(lengths, counts, capacity, offsets, repeats, kinds, copies)
+
     def copy(self):
         return restore_packing(*self.__reduce__()[1])
 
@@ -120,5 +142,19 @@ def trade_rows(lengths, order, indices, offsets, int64_t capacity, uint64_t key)
         status = fb_trade_rows(
             int32s(sizes), sizes.span.length, int32s(rows), int64s(packed), int64s(cuts), cuts.span.length - 1,
             capacity, key,
+        )
+    check(status)
+
+
+def refill_packs(lengths, indices, offsets, int64_t capacity, uint64_t key):
+    """Deals the rows among as many packs anew, at random, in place."""
+    cdef Borrowed sizes = row_vector(lengths), packed = changeable(indices, FB_I64), cuts = changeable(offsets, FB_I64)
+    cdef fb_status status
+    check_offsets(offsets, min(packed.span.length, INT32_MAX), "offsets")
+    if not 1 <= capacity <= MAX_CAPACITY:
+        raise ValueError(f"the capacity must lie in [1, {MAX_CAPACITY:,}]")
+    with nogil:
+        status = fb_refill_packs(
+            int32s(sizes), sizes.span.length, int64s(packed), int64s(cuts), cuts.span.length - 1, capacity, key
         )
     check(status)

@@ -9,8 +9,8 @@ from fastbatch._core.lists import as_indices
 
 MAX_MIXTURE = FB_MAX_MIXTURE
 # From here on, a second thread saves more than it costs to start.
-cdef int64_t THREADED_ROWS = 1 << 21
-cdef int64_t HUGE_PAGE = 1 << 21, MAX_DIGIT_BITS = 13
+cdef int64_t THREADED_ROWS = 1 << 19
+cdef int64_t MAX_DIGIT_BITS = 13
 
 
 def stream_key(*words):
@@ -35,17 +35,7 @@ cdef in_halves(work, int64_t count, offsets=None):
         helper.join()
 
 
-cdef Borrowed plan_output(int64_t size, dtype):
-    """Large arrays lie on whole huge pages: faulting in small ones takes as long as the planning itself."""
-    cdef int64_t nbytes = size * dtype.itemsize
-    if nbytes < HUGE_PAGE:
-        return output(size, dtype)
-    memory = empty(nbytes + 2 * HUGE_PAGE, np.uint8)  # numpy asks for huge pages from 4 MiB on.
-    start = -memory.ctypes.data % HUGE_PAGE
-    return borrow(memory[start : start + nbytes].view(dtype))
-
-
-def shuffle_segments(source, offsets, uint64_t key, bint in_place=False):
+def shuffle_segments(source, offsets, uint64_t key, bint in_place=False, bint quick=False):
     """`source`, or 0, 1, 2, ... if it is None, shuffled within each segment."""
     cdef Borrowed given = changeable(source, FB_I32) if in_place else None if source is None else row_vector(source)
     cdef Borrowed cuts = segments(offsets, INT32_MAX if given is None else given.span.length)
@@ -58,7 +48,7 @@ def shuffle_segments(source, offsets, uint64_t key, bint in_place=False):
 
     def work(int64_t first, int64_t last):
         with nogil:
-            fb_shuffle(values, int64s(cuts), first, last, key, int32s(out))
+            fb_shuffle(values, int64s(cuts), first, last, key, quick, int32s(out))
 
     in_halves(work, cuts.span.length - 1, cuts.array)
     return out.array
@@ -137,8 +127,8 @@ def sort_rows(lengths):
     return order.array, runs.array[: count + 1].copy()
 
 
-def cut_by_budget(widths, order, int64_t max_rows, int64_t max_tokens):
-    """The offsets of the fewest batches of sorted rows within both limits."""
+def cut_by_budget(widths, order, int64_t max_rows, int64_t max_tokens, int64_t alike=1):
+    """The offsets of batches of sorted rows within both limits: the fewest, unless several are to be `alike`."""
     cdef Borrowed sizes = row_vector(widths), rows = row_vector(order), out = None
     cdef int64_t count = 0
     cdef int64_t *offsets = NULL
@@ -146,7 +136,8 @@ def cut_by_budget(widths, order, int64_t max_rows, int64_t max_tokens):
     for counting in (True, False):
         with nogil:
             status = fb_cut(
-                int32s(sizes), sizes.span.length, int32s(rows), rows.span.length, max_rows, max_tokens, offsets, &count
+                int32s(sizes), sizes.span.length, int32s(rows), rows.span.length, max_rows, max_tokens, alike,
+                offsets, &count,
             )
         check(status)
         if counting:
@@ -180,32 +171,6 @@ def gather_batches(order, offsets, chosen):
 
     in_halves(work, batches.span.length, out_cuts.array)
     return out.array, out_cuts.array
-
-
-def split_steps(widths, indices, step_offsets, parts, int64_t ranks, int64_t batch_size):
-    """Regroups step s of `indices`, in place, into parts[s] batches a rank. Returns the batches' offsets."""
-    cdef Borrowed sizes = row_vector(widths), rows = changeable(indices, FB_I64)
-    cdef Borrowed steps = segments(step_offsets, rows.span.length), counts = vector(parts, FB_I64)
-    cdef int64_t step, written = 1
-    cdef fb_status status = fb_status(FB_OK, 0)
-    if counts.span.length != steps.span.length - 1 or not 1 <= ranks <= INT32_MAX:
-        raise ValueError("each step needs a number of parts, and there must be a rank")
-    if ((counts.array < 1) | (counts.array > np.diff(steps.array) // ranks)).any():
-        raise ValueError("each part needs a row")
-    cdef Borrowed out = output(counts.array.sum() * ranks + 1, INT64)
-    int64s(out)[0] = int64s(steps)[0]
-    with nogil:
-        for step in range(counts.span.length):
-            status = fb_split(
-                int32s(sizes), sizes.span.length, int64s(rows) + int64s(steps)[step],
-                int64s(steps)[step + 1] - int64s(steps)[step], int64s(counts)[step], ranks, batch_size,
-                int64s(out) + written,
-            )
-            if status.code != FB_OK:
-                break
-            written += int64s(counts)[step] * ranks
-    check(status)
-    return out.array.cumsum()
 
 
 def balance_steps(lengths, indices, offsets, int64_t step_batches):

@@ -3,19 +3,23 @@
 from importlib import import_module
 
 from fastbatch.samplers.base import PlannedSampler
+from fastbatch.table.lengths import Measure, names_in
 
 # Each trainer's class, and the module here whose `attach` serves it. A subclass goes by its nearest base.
 ADAPTERS = {"transformers.trainer.Trainer": "trainer.attach"}
 
 
 def attach(
-    trainer: object, sampler: PlannedSampler | None = None, *, column: str = "input_ids", **sampler_options: object
+    trainer: object, sampler: PlannedSampler | None = None, *, column: Measure = "input_ids", **sampler_options: object
 ) -> None:
     """Makes a `Trainer`, or a subclass, train and evaluate on batches of like length.
 
     Pass one of our samplers, or options for `BatchSampler` (for an iterable dataset, `BatchStream`). The
     batch size, seed and ranks are the trainer's. With `max_tokens` there is no batch size unless you pass one.
     `strategy="unpadded"` keeps random batches instead, and takes the padding out inside the model.
+
+    It finds the parts of a row by itself: ids, a decoder's labels, choices, or what the collator makes of raw rows.
+    `column` says what to measure instead, as in `lengths_of`.
     """
     kinds = (f"{kind.__module__}.{kind.__name__}" for kind in type(trainer).__mro__)
     if (adapter := next(filter(None, map(ADAPTERS.get, kinds)), None)) is None:
@@ -27,4 +31,6 @@ def attach(
         )
     if sampler is not None and sampler_options:
         raise ValueError(f"Pass a sampler or options for one, not both: give {list(sampler_options)} to the sampler.")
+    if not callable(column):
+        names_in(column)
     import_module(f"fastbatch.adapters.{adapter}").attach(trainer, sampler, column, sampler_options)

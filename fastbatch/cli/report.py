@@ -12,9 +12,10 @@ import numpy as np
 from fastbatch._core.buffers import MAX_LENGTH, MAX_ROWS
 from fastbatch._core.lists import rank_of
 from fastbatch.cli.files import FORMATS, DataFile, add_file_options, read_file
-from fastbatch.planning.report import report
+from fastbatch.cli.savings import report
 from fastbatch.table.columns import Column
-from fastbatch.table.table import lengths_of
+from fastbatch.table.lengths import lengths_of
+from fastbatch.table.parts import mask_of
 
 _WHOLE_NUMBER = re.compile(r"\s*\+?(\d+)(\.0+)?\s*")
 # 1.000 is one in some countries and a thousand in others.
@@ -71,7 +72,18 @@ def _measure(file: DataFile, options: argparse.Namespace) -> tuple[Any, str]:
 
 def _stored_lengths(file: DataFile, name: str, chosen: bool) -> Any:
     values = file.column(name, "--column")
-    if isinstance(values, Column) and len(values) and rank_of(values[:1]) > 0:
+    is_lists = len(values) and rank_of(values[:1]) > 0
+    if is_lists and (mask := mask_of(name.casefold())):
+        # As rows, whose masks, choices and seq2seq labels then count.
+        others = {"attention_mask": mask, "labels": "labels"}
+        beside = {key: file.column(own, "--column") for key, own in others.items() if file.has(own)}
+        if not isinstance(values, Column):
+            values = file.filled(name, "--column")
+            if rank_of(values[:1]) == 1:
+                _counts(file, name)
+            beside = {key: file.filled(others[key], "--column") for key, own in beside.items() if rank_of(own[:1]) > 0}
+        return {"input_ids": values, **beside}
+    if is_lists and isinstance(values, Column):
         return lengths_of(values, name)
     lengths = _counts(file, name)
     if file.has("count") and name.casefold() == "length":

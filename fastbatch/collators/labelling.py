@@ -22,12 +22,6 @@ from fastbatch.table.row_source import Columns
 LABELS = ("labels", "label", "label_ids")
 
 
-def real_tokens(mask: Cells) -> Int64s:
-    """How many values of each line are not zero."""
-    before: Int64s = np.append(0, mask.flat(mask.dtype).astype(bool).cumsum())[np.append(0, mask.lengths().cumsum())]
-    return np.diff(before)
-
-
 def required_inputs(columns: Columns, rows: Int64s | None) -> Cells:
     if "input_ids" not in columns:
         raise ValueError(f"column 'input_ids' is missing from the rows, which have {list(columns)}. Tokenize first.")

@@ -11,9 +11,10 @@ from fastbatch._core.buffers import as_array
 from fastbatch._core.cells import Cells, cells_of
 from fastbatch._core.fill import POSITIONS
 from fastbatch.collators.batch import Batch, Draft
-from fastbatch.collators.labelling import Masker, labels_in, real_tokens, required_inputs, token_mask
+from fastbatch.collators.labelling import Masker, labels_in, required_inputs, token_mask
 from fastbatch.collators.padder import Padder
 from fastbatch.collators.rule import Rule
+from fastbatch.table.parts import real_tokens
 from fastbatch.table.row_source import Columns, Row
 from fastbatch.table.sources import columns_of
 

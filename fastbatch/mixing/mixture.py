@@ -1,18 +1,20 @@
 """Several datasets as one, in chosen proportions."""
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from fractions import Fraction
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 
-from fastbatch._core.arguments import Int64s, seed_number, whole_number
+from fastbatch._core.arguments import Array, Int64s, one_of, seed_number, whole_number
 from fastbatch._core.cells import Cells, as_lists, merge_cells
 from fastbatch._core.lists import transpose
 from fastbatch._core.plans import MAX_MIXTURE, mix, sort_rows, stream_key
 from fastbatch.mixing import shares
 from fastbatch.table.columns import blocks, is_indexed
+from fastbatch.table.lengths import Measure, real_tokens_in
 from fastbatch.table.ragged import row_number
 from fastbatch.table.row_source import Columns, Row, RowSource
 from fastbatch.table.sources import IndexedSource, pruned, register, rows_at, source_of
@@ -28,9 +30,15 @@ class Mixture:
     the default is 1; or to `weights`; or as equal as `max_epochs` passes over each source allow (UniMax).
     A source repeats no row before it has served all, and is shuffled anew for each pass.
 
+    With `unit="tokens"`, shares are of the real tokens in `column`, which is measured as in `lengths_of`, so a source
+    of short rows gives more of them. `size` and `max_rows` still count rows.
+
     >>> Mixture({"big": range(900), "small": range(100)}, 400, alpha=0.5).summary()["small"]
     {'rows': 100, 'share': 0.25, 'drawn': 100, 'passes': 1.0}
     """
+
+    # Under unit="tokens": each source's rows' tokens.
+    _tokens: list[Array] | None = None
 
     def __init__(
         self,
@@ -43,6 +51,8 @@ class Mixture:
         max_epochs: float | None = None,
         max_rows: int | None = None,
         seed: int = 0,
+        unit: Literal["rows", "tokens"] = "rows",
+        column: Measure = "input_ids",
     ) -> None:
         shares.check_sources(sources)
         for name, source in sources.items():
@@ -57,18 +67,44 @@ class Mixture:
         self._size = whole_number("size", size, 0, MAX_MIXTURE)
         self._key = stream_key(seed_number(seed), "mixture")
         sizes = [len(source) for source in self._sources]
-        found = shares.weights_for(self._names, sizes, self._size, alpha, temperature, weights, max_epochs, max_rows)
-        self._shares = [float(weight / sum(found)) for weight in found]
+        means = [Fraction(1)] * len(sizes)
+        if one_of("unit", unit, "rows", "tokens") == "tokens":
+            self._tokens = [
+                _tokens_in(name, source, column) for name, source in zip(self._names, self._sources, strict=True)
+            ]
+            means = [Fraction(own.sum().item()) / len(own) if len(own) else Fraction(1) for own in self._tokens]
+        rule = alpha, temperature, weights, max_epochs, max_rows
+        found = shares.weights_for(self._names, sizes, means, self._size, *rule)
+        whole = sum(found)
+        self._shares = [float(weight / whole) for weight in found]
         self._sizes = np.array(sizes, np.int64)
-        self._draws = np.cumsum([0, *shares.apportion(found, self._size)], dtype=np.int64)
+        self._draws = np.cumsum([0, *shares.apportion(shares.of_rows(found, means), self._size)], dtype=np.int64)
 
     def summary(self) -> dict[str, dict[str, float]]:
-        """Each source's `rows`, its `share`, the rows `drawn` and the `passes` over it. It prints as a table."""
+        """Each source's `rows`, its `share`, the rows `drawn` and the `passes` over it. It prints as a table.
+
+        With `unit="tokens"` the share is of tokens, and there are also the source's `tokens` and its `drawn_tokens`.
+        """
         figures = zip(self._names, self._sizes.tolist(), self._shares, np.diff(self._draws).tolist(), strict=True)
-        return _Summary(
+        summary = _Summary(
             (name, {"rows": rows, "share": share, "drawn": drawn, "passes": drawn / max(rows, 1)})
             for name, rows, share, drawn in figures
         )
+        for source, tokens in enumerate(self._tokens or ()):
+            summary[self._names[source]] |= {
+                "tokens": tokens.sum().item(),
+                "drawn_tokens": self._drawn_tokens(source, tokens),
+            }
+        return summary
+
+    def _drawn_tokens(self, source: int, tokens: Array) -> float:
+        """Whole passes, and then the very rows of the last one."""
+        drawn = int(self._draws[source + 1] - self._draws[source])
+        passes, rest = divmod(drawn, max(len(tokens), 1))
+        alone = np.where(np.arange(len(self._draws)) > source, drawn, 0)
+        last = (mix(alone, self._sizes, self._key, drawn - rest + block)[1] for block in blocks(rest, 1 << 20))
+        total: float = passes * tokens.sum().item() + sum(tokens[rows].sum().item() for rows in last)
+        return total
 
     def __len__(self) -> int:
         return self._size
@@ -97,6 +133,17 @@ class Mixture:
     _source = cached_property(_as_it_is_now)
 
 
+def _tokens_in(name: str, data: object, column: Measure) -> Array:
+    source = _source_in_mixture(data)
+    try:
+        tokens = real_tokens_in(source, column)
+    except ValueError as error:
+        raise type(error)(f"source {name!r}: {error}") from error
+    if len(tokens) and not tokens.any():
+        raise ValueError(f"source {name!r} has rows but no tokens, so it can have no share of them. Leave it out.")
+    return tokens
+
+
 def _source_in_mixture(data: object) -> RowSource:
     changes_rows = isinstance(data, Mixture) and type(data).__getitem__ is not Mixture.__getitem__
     return IndexedSource(data) if changes_rows else source_of(data)
@@ -120,15 +167,17 @@ class _MixedSource:
         for places in np.split(order.astype(np.int64), runs[1:-1]) if len(order) else ():
             yield int(sources[places[0]]), places, rows[places]
 
-    def sizes(self, column: str, indices: Int64s | None = None) -> Int64s:
+    def sizes(self, column: str, indices: Int64s | None = None) -> Array:
         indices = np.arange(len(self), dtype=np.int64) if indices is None else indices
-        found = np.empty(len(indices), np.int64)
+        found: Array = np.zeros(len(indices), np.int64)
         for source, places, rows in self._by_source(indices):
             part = self._parts[source]
             try:
-                found[places] = part.sizes(column, rows) if len(rows) < len(part) else part.sizes(column)[rows]
+                own = part.sizes(column, rows) if len(rows) < len(part) else part.sizes(column)[rows]
             except ValueError as error:
                 raise type(error)(f"source {self._mixture._names[source]!r}: {error}") from error
+            found = found.astype(np.result_type(found, own), copy=False)
+            found[places] = own
         return found
 
     def cells(self, indices: Int64s, numbers: Int64s) -> Columns:
@@ -170,5 +219,12 @@ class _Summary(dict[str, dict[str, float]]):
             f"{name!s:<{width}} {of['rows']:>14,} {of['share']:>8.2%} {of['drawn']:>14,} {of['passes']:>9,.2f}"
             for name, of in self.items()
         ]
-        total = sum(of["drawn"] for of in self.values())
-        return "\n".join([*lines, f"These {total:,} rows are the whole training budget: train for one epoch."])
+        total = f"{sum(of['drawn'] for of in self.values()):,} rows"
+        if all("tokens" in of for of in self.values()):
+            more = [
+                ("tokens", "drawn tokens"),
+                *((f"{of['tokens']:,.0f}", f"{of['drawn_tokens']:,.0f}") for of in self.values()),
+            ]
+            lines = [f"{line} {tokens:>17} {drawn:>17}" for line, (tokens, drawn) in zip(lines, more, strict=True)]
+            total += f", of {sum(of['drawn_tokens'] for of in self.values()):,.0f} tokens,"
+        return "\n".join([*lines, f"These {total} are the whole training budget: train for one epoch."])

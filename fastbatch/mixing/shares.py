@@ -3,21 +3,13 @@
 import math
 from collections.abc import Mapping
 from fractions import Fraction
-from numbers import Real
 
-from fastbatch._core.arguments import optional_number
+from fastbatch._core.arguments import optional_number, real_number
 
 
 def check_sources(sources: object) -> None:
     if not isinstance(sources, Mapping) or not sources:
         raise ValueError("sources must be a dict with at least one named dataset, such as {'hi': hindi}.")
-
-
-def real_number(name: str, value: object, *, zero: bool = True) -> float:
-    is_finite = isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < math.inf
-    if not (isinstance(value, Real) and is_finite and (value or zero)):
-        raise ValueError(f"{name} must be a finite number {'of at least' if zero else 'above'} 0, not {value!r}.")
-    return float(value)
 
 
 def named_weights(weights: object, names: list[str]) -> list[Fraction]:
@@ -36,6 +28,7 @@ def named_weights(weights: object, names: list[str]) -> list[Fraction]:
 def weights_for(
     names: list[str],
     sizes: list[int],
+    means: list[Fraction],
     budget: int,
     alpha: object,
     temperature: object,
@@ -43,7 +36,7 @@ def weights_for(
     max_epochs: object,
     max_rows: object,
 ) -> list[Fraction]:
-    """See `Mixture`."""
+    """See `Mixture`. The weights are of the unit of which a source's mean row has `means`."""
     options = {"alpha": alpha, "temperature": temperature, "weights": weights, "max_epochs": max_epochs}
     given = [name for name, value in options.items() if value is not None]
     if max_rows is not None and given[:1] in (["weights"], ["max_epochs"]):
@@ -58,16 +51,25 @@ def weights_for(
             raise ValueError("Every source with a weight above 0 is empty. Give a weight to one that has rows.")
         return found
     if max_epochs is not None:
-        return unimax_weights(sizes, max(budget, 1), real_number("max_epochs", max_epochs, zero=False))
+        return unimax_weights(sizes, means, max(budget, 1), real_number("max_epochs", max_epochs, zero=False))
     if temperature is not None:
         alpha = 1 / real_number("temperature", temperature, zero=False)
     cap = min(optional_number("max_rows", max_rows) or max(sizes), max(sizes))
     power = real_number("alpha", 1 if alpha is None else alpha)
     # Relative to the largest, so that no alpha overflows.
-    return [Fraction((min(size, cap) / cap) ** power if size else 0) for size in sizes]
+    amounts = [min(size, cap) * mean for size, mean in zip(sizes, means, strict=True)]
+    largest = max(amounts)
+    return [Fraction(float(amount / largest) ** power if amount else 0) for amount in amounts]
 
 
-def unimax_weights(sizes: list[int], budget: int, max_epochs: float) -> list[Fraction]:
+def of_rows(weights: list[Fraction], means: list[Fraction]) -> list[Fraction]:
+    """Rounded to floats, or the exact sum of a thousand sources' would have thousands of digits."""
+    return [
+        weight if mean == 1 else Fraction(float(weight / mean)) for weight, mean in zip(weights, means, strict=True)
+    ]
+
+
+def unimax_weights(sizes: list[int], means: list[Fraction], budget: int, max_epochs: float) -> list[Fraction]:
     """Smallest source first, each takes the lesser of an equal share of what is left and `max_epochs` passes."""
     passes = Fraction(str(max_epochs))
     limits = [math.floor(size * passes) for size in sizes]
@@ -76,10 +78,12 @@ def unimax_weights(sizes: list[int], budget: int, max_epochs: float) -> list[Fra
             f"max_epochs={max_epochs:g} allows {sum(limits):,} rows, fewer than size={budget:,}. "
             "Lower size, or raise max_epochs."
         )
-    weights, left = [Fraction(0)] * len(sizes), Fraction(budget)
-    for taken, source in enumerate(sorted(range(len(sizes)), key=sizes.__getitem__)):
-        weights[source] = min(left / (len(sizes) - taken), Fraction(limits[source]))
-        left -= weights[source]
+    # Rows of the sources that are left, if each is to have one unit.
+    rows_a_unit = of_rows([Fraction(1)] * len(sizes), means)
+    weights, left, needed = [Fraction(0)] * len(sizes), Fraction(budget), sum(rows_a_unit)
+    for source in sorted(range(len(sizes)), key=lambda source: limits[source] * means[source]):
+        rows = min(left / needed * rows_a_unit[source], Fraction(limits[source]))
+        weights[source], left, needed = rows * means[source], left - rows, needed - rows_a_unit[source]
     return weights
 
 

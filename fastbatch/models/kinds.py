@@ -27,6 +27,13 @@ def has_head(model: object, *suffixes: str) -> bool:
     return any(kind.__name__.endswith(suffixes) for kind in type(model).__mro__)
 
 
+def is_seq2seq(model: object) -> bool:
+    """Whether its labels are a sequence of their own, which a decoder reads."""
+    inner = unwrapped(model)
+    can_generate = getattr(inner, "can_generate", bool)
+    return bool(getattr(getattr(inner, "config", None), "is_encoder_decoder", False) and can_generate())
+
+
 def shifts_labels(model: object) -> bool:
     config = getattr(model, "config", None)
     # The decoders of BART and its kin take labels that are already shifted, also without their encoder.

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastbatch._core.arguments import Int32s, Int64s, one_of, round_up, whole_number
+from fastbatch._core.arguments import Array, Int32s, Int64s, one_of, round_up, token_limit, whole_number
 from fastbatch._core.buffers import MAX_ROWS
 from fastbatch._core.packs import MAX_CAPACITY, Packing, trade_rows
 from fastbatch._core.plans import shuffle_segments
-from fastbatch.planning.cost import Summed
+from fastbatch.planning.cost import Summed, across
 from fastbatch.planning.plan import Plan
-from fastbatch.planning.planner import Planner, as_lengths, every, refuse_long_rows, sorted_within, split_tail
+from fastbatch.planning.planner import Planner, every, refuse_long_rows, sorted_within, split_tail
+from fastbatch.planning.sizes import as_sizes
 from fastbatch.planning.spec import Spec
 
 # Effort is counted in operations, never in seconds, so that every rank finds the same packs.
@@ -21,6 +22,10 @@ _RELAXED_EFFORT = 3_000_000_000
 _NEGLIGIBLE = 2_000
 # With fewer rows a length than this, shuffling equal lengths changes too few packs.
 _FEW_TIES = 8
+# With fewer rows a pack than this, their lengths decide which can meet, and refilling finds no other way.
+_FEW_MATES = 3
+# Fractions are packed in whole ticks, of which a pack holds about this many.
+_PACK_TICKS = 1 << 18
 
 
 def fewest_packs(lengths: Int32s, counts: Int64s, capacity: int) -> Packing:
@@ -50,7 +55,7 @@ class PackSpec(Spec):
 
     def __post_init__(self) -> None:
         vars(self).update(
-            capacity=whole_number("capacity", self.capacity, most=MAX_CAPACITY),
+            capacity=token_limit("capacity", self.capacity, MAX_CAPACITY),
             batch_size=whole_number("batch_size", self.batch_size, most=MAX_ROWS),
             too_long=one_of("too_long", self.too_long, "error", "drop"),
         )
@@ -61,21 +66,22 @@ class PackSpec(Spec):
         return Summed()
 
     def planner(self, sizes: object, world_size: int = 1) -> "PackPlanner":
-        return PackPlanner(self, as_lengths(sizes), world_size)
+        return PackPlanner(self, as_sizes(sizes), world_size)
 
 
 class PackPlanner(Planner):
     spec: PackSpec
 
-    def __init__(self, spec: PackSpec, sizes: Int32s, world_size: int) -> None:
+    def __init__(self, spec: PackSpec, sizes: Array, world_size: int) -> None:
         super().__init__(spec, sizes, world_size)
-        if spec.too_long == "error":
+        self._lengths, self._capacity = _whole_lengths(across(sizes), spec.capacity)
+        if spec.too_long == "error" and self._lengths.max(initial=0) > self._capacity:
             remedy = 'cut the rows with Table.split, or pass too_long="drop" to PackingSampler'
-            refuse_long_rows(sizes, sizes, "capacity", spec.capacity, remedy)
-        self._order, self._runs, self.too_long_rows = sorted_within(sizes, sizes, spec.capacity)
-        kinds, counts = self.sizes[self._order[self._runs[:-1]]], np.diff(self._runs)
+            refuse_long_rows(sizes, self._lengths > self._capacity, spec.cost, "capacity", spec.capacity, remedy)
+        self._order, self._runs, self.too_long_rows = sorted_within(self._lengths, self._lengths, self._capacity)
+        kinds, counts = self._lengths[self._order[self._runs[:-1]]], np.diff(self._runs)
         self._filled_rows = int(counts[kinds > 0].sum())
-        self._packing = fewest_packs(kinds[kinds > 0], counts[kinds > 0], self.spec.capacity)
+        self._packing = fewest_packs(kinds[kinds > 0], counts[kinds > 0], self._capacity)
 
         packs = len(self._packing) or min(len(self._order), 1)
         if spec.drop_last:
@@ -86,11 +92,13 @@ class PackPlanner(Planner):
             self.evened_out(self._deal(0)[1])  # Raises here, not in the first epoch, if packs cannot be split.
 
     def _deal(self, epoch: int) -> tuple[Int64s, Int64s]:
-        order = shuffle_segments(self._order, self._runs, self.key(epoch, "ties"))
+        order = shuffle_segments(self._order, self._runs, self.key(epoch, "ties"), quick=self.spec.version > 1)
         filled, empty = order[: self._filled_rows], order[self._filled_rows :]
-        indices, offsets = self._packing.deal(filled, self.key(epoch, "packs"))
+        refills = self.spec.version > 1 and len(filled) >= _FEW_MATES * len(self._packing)
+        packing = self._packing.refilled(self.key(epoch, "mates")) if refills else self._packing
+        indices, offsets = packing.deal(filled, self.key(epoch, "packs"))
         if len(filled) < _FEW_TIES * len(self._runs):
-            trade_rows(self.sizes, filled, indices, offsets, self.spec.capacity, self.key(epoch, "trades"))
+            trade_rows(self._lengths, filled, indices, offsets, self._capacity, self.key(epoch, "trades"))
         if len(empty):
             # Empty rows take no room, so the last pack has space for them all.
             indices = np.concatenate([indices, empty])
@@ -108,8 +116,15 @@ class PackPlanner(Planner):
             offsets = packs[split_tail(every(self.spec.batch_size, self._packs), self.batches, self.world_size)]
         return Plan(indices[: packs[-1]], offsets, np.concatenate([self.too_long_rows, indices[packs[-1] :]]))
 
-    def computed(self, plan: Plan) -> int:
+    def computed(self, plan: Plan) -> float:
         return max(self._packs, self.batches) * self.spec.capacity
+
+
+def _whole_lengths(lengths: Array, capacity: int) -> tuple[Int32s, int]:
+    if lengths.dtype == np.int32:
+        return lengths, capacity
+    per_token = 1 << max((_PACK_TICKS // capacity).bit_length() - 1, 0) if lengths.dtype.kind == "f" else 1
+    return np.ceil(np.minimum(lengths, capacity + 1) * per_token).astype(np.int32), capacity * per_token
 
 
 def pack(lengths: ArrayLike, capacity: int, *, seed: int = 0) -> Plan:

@@ -1,15 +1,15 @@
-"""What every planner shares: checked lengths, equal steps on all ranks, and the order of steps."""
+"""What every planner shares: equal steps on all ranks, and the order of steps."""
 
 import heapq
+import math
 from abc import ABC, abstractmethod
-from typing import Any
 
 import numpy as np
 
 from fastbatch._core.arguments import Array, Int32s, Int64s, rank_among, round_up
-from fastbatch._core.buffers import MAX_LENGTH, MAX_ROWS, as_array
-from fastbatch._core.lists import read_integers
-from fastbatch._core.plans import gather_batches, narrow, sample, shuffle_segments, sort_rows, stream_key
+from fastbatch._core.parts import MAX_PARTS
+from fastbatch._core.plans import gather_batches, sample, shuffle_segments, sort_rows, stream_key
+from fastbatch.planning.cost import Cost, Ticks, across, in_ticks
 from fastbatch.planning.cursor import State
 from fastbatch.planning.plan import Plan
 from fastbatch.planning.spec import Spec
@@ -26,25 +26,31 @@ class Planner(ABC):
     # The rows that every epoch leaves out.
     too_long_rows: Int32s = np.zeros(0, np.int32)
 
-    def __init__(self, spec: Spec, sizes: Int32s, world_size: int) -> None:
+    def __init__(self, spec: Spec, sizes: Array, world_size: int) -> None:
         self.spec, self.sizes, self.world_size = spec, sizes, rank_among(0, world_size)[1]
 
     def __setstate__(self, state: State) -> None:
         if "options" in state:  # Pickled by the first release.
             options = state["options"] | {"drop_last": state["drop_last"], "seed": state["seed"]}
             spec = Spec.from_json({"plan_version": 1, "options": options})
-            state = vars(spec.planner(state["sizes"], state["world_size"]))
+            made = spec.planner(state["sizes"], state["world_size"])
+            self.__class__, state = type(made), vars(made)
         vars(self).update(state)
 
     @abstractmethod
     def plan(self, epoch: int) -> Plan: ...
 
-    def computed(self, plan: Plan) -> int:
-        """The tokens of a plan's batches, padding included."""
-        return int(self.spec.cost.of_batches(self.sizes[plan.indices], plan.offsets).sum())
+    def computed(self, plan: Plan) -> float:
+        """The cost of a plan's batches, padding included."""
+        total: float = self.spec.cost.of_batches(self.sizes[plan.indices], plan.offsets).sum().item()
+        return total
 
     def key(self, epoch: int, purpose: str) -> int:
         return stream_key(self.spec.seed, epoch, purpose)
+
+    def cut_by_size(self, batch_size: int) -> Int64s:
+        spare = len(self.sizes) % (batch_size * self.world_size) if self.spec.drop_last else 0
+        return self.evened_out(every(batch_size, len(self.sizes) - spare))
 
     def evened_out(self, offsets: Int64s) -> Int64s:
         """Splits the last batches until every rank has as many."""
@@ -74,48 +80,26 @@ class Planner(ABC):
         return steps[order].ravel()
 
 
-def as_lengths(lengths: object, what: str = "length") -> Int32s:
-    """A checked copy, so that later changes to the caller's array cannot spoil a plan."""
-    array: Array | None = read_integers(lengths)
-    if array is None:
-        if not hasattr(lengths, "__len__"):
-            raise ValueError(f"Expected a {what} for each row, not {type(lengths).__name__}: see fb.lengths_of.")
-        if len(lengths) > MAX_ROWS:
-            raise ValueError(f"There are {len(lengths):,} rows; a plan holds at most {MAX_ROWS:,}. Shard them.")
-        array = _as_numbers(lengths, what)
-    if array.dtype == np.int64 and (narrowed := narrow(array)) is not None:
-        return narrowed
-    if array.size and not 0 <= array.min() <= array.max() <= MAX_LENGTH:
-        row = np.argmax((array < 0) | (array > MAX_LENGTH))
-        raise ValueError(f"row {row} has the {what} {array[row]:,}. Each must lie between 0 and {MAX_LENGTH:,}.")
-    return array.astype(np.int32)
+def padded_ticks(spec: Spec, sizes: Array) -> Ticks:
+    ticks = in_ticks(spec.cost.of_parts(sizes))
+    if ticks.values.ndim > 1 and ticks.values.shape[1] > MAX_PARTS:
+        raise ValueError(
+            f"The lengths have {ticks.values.shape[1]:,} parts a row, and at most {MAX_PARTS} can be grouped. "
+            "If these are rows of tokens, pass fb.lengths_of(dataset) instead."
+        )
+    return ticks
 
 
-def _as_numbers(lengths: Any, what: str) -> Array:
-    if hasattr(lengths, "__array__"):
-        array = as_array(lengths)
-        if array.ndim == 1 and array.dtype.kind in "iu":
-            return array
-        lengths = array.tolist()
-    numbers = np.empty(len(lengths), object)
-    for row, value in enumerate(lengths):
-        if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0) > 0:
-            raise ValueError(
-                f"row {row} has the {what} {repr(value)[:40]}, which is not an integer. "
-                "Pass one integer a row, as fb.lengths_of(dataset) gives."
-            )
-        numbers[row] = int(value)
-    return numbers
-
-
-def refuse_long_rows(lengths: Int32s, widths: Int32s, name: str, limit: int, remedy: str) -> None:
-    if not len(widths) or widths.max() <= limit:
+def refuse_long_rows(sizes: Array, too_long: Array, cost: Cost, name: str, limit: int, remedy: str) -> None:
+    if not len(rows := np.flatnonzero(too_long)):
         return
-    rows = np.flatnonzero(widths > limit)
-    row = rows[0]
-    padded = f" ({widths[row]:,} when padded)" if widths[row] != lengths[row] else ""
+    size = sizes[rows[:1]]
+    tokens, counted = across(size)[0], cost.of_rows(size)[0]
+    parts = f" in {size.shape[1]} parts" if size.ndim > 1 else ""
+    because = "with attention" if getattr(cost, "quadratic", None) else "when padded"
+    more = f" ({math.ceil(counted):,} {because})" if counted != tokens else ""
     raise ValueError(
-        f"row {row} has {lengths[row]:,} tokens{padded}, more than {name}={limit:,} "
+        f"row {rows[0]} has {tokens:,} tokens{parts}{more}, more than {name}={limit:,} "
         f"({len(rows):,} {'row does' if len(rows) == 1 else 'rows do'}). Raise {name}, {remedy}."
     )
 

@@ -10,7 +10,8 @@ from fastbatch._core.buffers import MAX_LENGTH, MAX_ROWS, as_array
 from fastbatch._core.plans import gather_batches, shuffle_segments, sort_rows
 from fastbatch.planning.cost import Boxed, padded
 from fastbatch.planning.plan import Plan
-from fastbatch.planning.planner import Planner, as_lengths, rows_outside
+from fastbatch.planning.planner import Planner, rows_outside
+from fastbatch.planning.sizes import as_whole_sizes
 from fastbatch.planning.spec import Spec
 
 
@@ -35,7 +36,7 @@ class ShapeSpec(Spec):
         return Boxed(self.pad_to_multiple_of)
 
     def planner(self, sizes: object, world_size: int = 1) -> "ShapePlanner":
-        return ShapePlanner(self, _as_shapes(sizes), world_size)
+        return ShapePlanner(self, as_shapes(sizes), world_size)
 
 
 class ShapePlanner(Planner):
@@ -70,7 +71,7 @@ class ShapePlanner(Planner):
         return Plan(*gather_batches(order, self._offsets, batches), rows_outside(order, self._offsets, batches))
 
 
-def _as_shapes(shapes: Any) -> Int32s:
+def as_shapes(shapes: Any) -> Int32s:
     if hasattr(shapes, "ndim") and shapes.ndim == 2:
         axes = list(as_array(shapes).T)
     else:
@@ -82,4 +83,4 @@ def _as_shapes(shapes: Any) -> Int32s:
                     "Give each row a shape with the same number of axes, such as (height, width)."
                 )
         axes = list(zip(*shapes, strict=True))
-    return np.stack([as_lengths(sizes, "size") for sizes in axes or [[]]], axis=1)
+    return np.stack([as_whole_sizes(sizes, "size") for sizes in axes or [[]]], axis=1)

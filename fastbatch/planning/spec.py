@@ -10,8 +10,8 @@ from fastbatch.planning.cost import Cost
 if TYPE_CHECKING:
     from fastbatch.planning.planner import Planner
 
-# Saved sampler state names this. Raise it if the batches for a seed ever change.
-PLAN_VERSION = 1
+# Saved state names its version, and finishes its run under that one. Add one if the batches for a seed ever change.
+PLAN_VERSIONS = 1, 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +23,7 @@ class Spec(ABC):
 
     drop_last: bool = False
     seed: int = 0
+    version: int = PLAN_VERSIONS[-1]
 
     def __post_init__(self) -> None:
         vars(self).update(drop_last=bool(one_of("drop_last", self.drop_last, False, True)), seed=seed_number(self.seed))
@@ -35,16 +36,16 @@ class Spec(ABC):
     def planner(self, sizes: object, world_size: int = 1) -> "Planner": ...
 
     def to_json(self) -> dict[str, Any]:
-        return {"plan_version": PLAN_VERSION, "options": {name: getattr(self, name) for name in _saved(type(self))}}
+        return {"plan_version": self.version, "options": {name: getattr(self, name) for name in _saved(type(self))}}
 
     @staticmethod
     def from_json(saved: dict[str, Any]) -> "Spec":
         """The options' names tell the kinds apart. One that was added since then has its default."""
         for kind in Spec.__subclasses__():
-            if saved["plan_version"] == PLAN_VERSION and saved["options"].keys() <= set(_saved(kind)):
-                return kind(**saved["options"])
+            if saved["plan_version"] in PLAN_VERSIONS and saved["options"].keys() <= set(_saved(kind)):
+                return kind(**saved["options"], version=saved["plan_version"])
         raise ValueError(f"This fastbatch has no planner for {saved}. Upgrade it.")
 
 
 def _saved(kind: type[Spec]) -> list[str]:
-    return [field.name for field in fields(kind) if field.compare]
+    return [field.name for field in fields(kind) if field.compare and field.name != "version"]

@@ -1,6 +1,5 @@
 """Epochs, ranks and saved state, for every sampler."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,13 +8,12 @@ from typing import Any
 from torch.utils.data import Sampler
 
 from fastbatch._core.arguments import rank_among, whole_number
+from fastbatch._core.telling import logger
 from fastbatch.planning.cursor import Cursor, State
 from fastbatch.planning.plan import Plan
 from fastbatch.planning.planner import Planner
 from fastbatch.samplers import upstream
 from fastbatch.samplers.state import Position, check_identity, identity_of, replanned
-
-logger = logging.getLogger("fastbatch")
 
 
 @dataclass
@@ -91,8 +89,11 @@ class PlannedSampler(Sampler[list[int]]):
         return self._identity | {"world_size": self._world_size} | place
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next pass go on from a saved state, also one from another number of ranks."""
-        check_identity(state, self._identity)
+        """Makes the next pass go on from a saved state, also one from another number of ranks.
+
+        A state that an earlier release saved goes on with that release's batches, in all later epochs too.
+        """
+        version = check_identity(state, self._identity)
         try:
             epoch, consumed = (whole_number(name, state[name], 0) for name in ("epoch", "consumed"))
             ranks = whole_number("world_size", state["world_size"])
@@ -102,8 +103,18 @@ class PlannedSampler(Sampler[list[int]]):
         position = Position(epoch, consumed, earlier)
         if ranks != self._world_size and consumed > position.replanned_at:
             position = replace(position, earlier=(*earlier, (ranks, consumed)))
-        self._next = self._loaded = self._normalized(position)
+        before = self._planner
+        try:
+            if version != before.spec.version:
+                self._plan_by(replace(before.spec, version=version).planner(before.sizes, self._world_size))
+            self._next = self._loaded = self._normalized(position)
+        except ValueError:
+            self._plan_by(before)
+            raise
         self._latest = None
+
+    def _plan_by(self, planner: Planner) -> None:
+        self._planner, self._cached, self._identity = planner, None, identity_of(planner)
 
     @cached_property
     def _identity(self) -> State:

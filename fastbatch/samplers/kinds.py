@@ -18,6 +18,9 @@ class BatchSampler(PlannedSampler):
     regroups them by length. "unpadded" keeps them too, and deals them so that ranks have like numbers
     of real tokens, for a model under `unpad`.
 
+    `lengths` may have the shape (rows, parts), as for inputs and labels; a batch's width is then the sum of its parts'.
+    With `quadratic`, a part of n tokens costs n + n * n / quadratic, in budgets, cuts and between ranks.
+
     >>> list(BatchSampler([3, 9, 4, 8], batch_size=2, strategy="sorted"))
     [[1, 3], [2, 0]]
     """
@@ -32,6 +35,7 @@ class BatchSampler(PlannedSampler):
         micro_batches: int = 1,
         pad_to_multiple_of: int | None = None,
         too_long: Literal["error", "drop", "alone"] = "error",
+        quadratic: float | None = None,
         drop_last: bool = False,
         seed: int = 0,
         rank: int = 0,
@@ -44,6 +48,7 @@ class BatchSampler(PlannedSampler):
             micro_batches,
             pad_to_multiple_of,
             too_long,
+            quadratic=quadratic,
             drop_last=drop_last,
             seed=seed,
         )

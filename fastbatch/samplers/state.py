@@ -9,6 +9,7 @@ import numpy as np
 from fastbatch.planning.cursor import State
 from fastbatch.planning.plan import Plan
 from fastbatch.planning.planner import Planner, UnevenRanks
+from fastbatch.planning.spec import PLAN_VERSIONS
 
 STATE_VERSION = 1
 
@@ -30,29 +31,32 @@ class Position:
 
 
 def identity_of(planner: Planner) -> State:
-    lengths = hashlib.sha256(planner.sizes.astype("<i4", copy=False).ravel().data).hexdigest()[:16]
+    sizes = planner.sizes.astype(planner.sizes.dtype.newbyteorder("<"), copy=False)
+    lengths = hashlib.sha256(sizes.ravel().data).hexdigest()[:16]
     return {"version": STATE_VERSION, **planner.spec.to_json(), "rows": len(planner.sizes), "lengths": lengths}
 
 
-def check_identity(state: object, identity: State) -> None:
+def check_identity(state: object, identity: State) -> int:
+    """Returns the version of the state's plans, which may be an earlier one."""
     if not isinstance(state, Mapping) or not isinstance(state.get("options"), Mapping):
         raise ValueError("This is not a fastbatch sampler's state. Pass what state_dict() returned.")
     saved, ours = ({**side, **side["options"]} for side in (state, identity))
-    for name in ("version", "plan_version"):
-        if saved.get(name) != ours[name]:
+    for name, known in (("version", [STATE_VERSION]), ("plan_version", PLAN_VERSIONS)):
+        if saved.get(name) not in known:
             raise ValueError(
-                f"The sampler state has {name} {saved.get(name)!r}; this fastbatch reads {ours[name]}. Upgrade it."
+                f"The sampler state has {name} {saved.get(name)!r}; this fastbatch reads up to {known[-1]}. Upgrade it."
             )
     differences = [
         "the lengths differ" if name == "lengths" else f"{name} was {saved.get(name)!r} and is {ours.get(name)!r}"
         for name in dict.fromkeys([*ours, *state["options"]])
-        if name != "options" and saved.get(name) != ours.get(name)
+        if name not in ("options", "plan_version") and saved.get(name) != ours.get(name)
     ]
     if differences:
         raise ValueError(
             f"The saved state is another sampler's: {'; '.join(differences)}. "
             "Use the data and options of the saved run, or start the epoch anew."
         )
+    return int(saved["plan_version"])
 
 
 def replanned(planner: Planner, position: Position) -> Plan:

@@ -1,5 +1,6 @@
 """Length grouping for datasets that can only be iterated."""
 
+import copy
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -10,23 +11,24 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from fastbatch._core.arguments import Int32s, rank_among, whole_number
+from fastbatch._core.arguments import Array, rank_among, whole_number
 from fastbatch._core.passes import SharedEpoch
 from fastbatch._core.plans import stream_key
 from fastbatch.planning.batches import BatchSpec
 from fastbatch.planning.cost import padding_of
 from fastbatch.planning.cursor import Cursor, State
-from fastbatch.planning.planner import as_lengths
+from fastbatch.planning.sizes import as_sizes
 from fastbatch.streams.mixture_stream import MixtureStream, share_of, sources_of
 from fastbatch.streams.share import BLOCK_ROWS, Share, at_epoch, check_first_use, worker_turn
 from fastbatch.streams.upstream import is_streaming_dataset, split_of
+from fastbatch.table.lengths import Measure, sizes_of_rows
 from fastbatch.table.row_source import Collate, Row, row_length
 
 
 class Groups(Cursor[list[Row]]):
     """Its state names the buffered rows by their numbers, and does not hold them."""
 
-    def __init__(self, share: Share, spec: BatchSpec, buffer_size: int, column: str) -> None:
+    def __init__(self, share: Share, spec: BatchSpec, buffer_size: int, column: Measure) -> None:
         self._share, self._spec, self._buffer_size, self._column = share, spec, buffer_size, column
         self._held: dict[int, Row] = {}
         self._batches: deque[list[int]] = deque()
@@ -54,16 +56,20 @@ class Groups(Cursor[list[Row]]):
             raise StopIteration
         return [self._held.pop(number) for number in self._batches.popleft()]
 
-    def _lengths(self) -> Int32s:
-        lengths = as_lengths([row_length(row, self._column, number) for number, row in self._held.items()])
+    def _lengths(self) -> Array:
+        if self._spec.version == 1 and isinstance(self._column, str):  # It did not count a row's choices.
+            sizes = as_sizes([row_length(row, self._column, number) for number, row in self._held.items()])
+        else:
+            sizes = as_sizes(sizes_of_rows(self._held.items(), self._column))
         limit = self._spec.max_tokens
-        if limit is not None and len(too_long := np.flatnonzero(self._spec.cost.of_rows(lengths) > limit)):
-            number, length = [*self._held][too_long[0]], lengths[too_long[0]]
+        if limit is not None and len(too_long := np.flatnonzero(self._spec.cost.of_rows(sizes) > limit)):
+            number, length = [*self._held][too_long[0]], sizes[too_long[0]].sum()
+            column = "" if callable(self._column) else f"column {self._column!r}, "
             raise ValueError(
-                f"column {self._column!r}, row {number} of the stream has {length:,} tokens, which do not fit "
+                f"{column}row {number} of the stream has {length:,} tokens, which do not fit "
                 f"max_tokens={limit:,}. Raise max_tokens, or cut or filter such rows."
             )
-        return lengths
+        return sizes
 
 
 class BatchStream(IterableDataset[Any]):
@@ -81,7 +87,7 @@ class BatchStream(IterableDataset[Any]):
         *,
         max_tokens: int | None = None,
         buffer_size: int = 4096,
-        column: str = "input_ids",
+        column: Measure = "input_ids",
         seed: int = 0,
         rank: int = 0,
         world_size: int = 1,
@@ -98,7 +104,7 @@ class BatchStream(IterableDataset[Any]):
 
     def __setstate__(self, state: State) -> None:
         if "_options" in state:  # Pickled by the first release.
-            state["_spec"] = BatchSpec(**state.pop("_options"), seed=state.pop("_seed"))
+            state["_spec"] = BatchSpec(**state.pop("_options"), seed=state.pop("_seed"), version=1)
         vars(self).update(state)
 
     def set_epoch(self, epoch: int) -> None:
@@ -133,6 +139,13 @@ class BatchStream(IterableDataset[Any]):
 def layout_of(stream: BatchStream) -> tuple[int, int, int]:
     """Its rank, its number of ranks, and the size of its buffer."""
     return stream._rank, stream._world_size, stream._buffer_size
+
+
+def at_version(stream: BatchStream, version: int) -> BatchStream:
+    """The stream with the batches of that version of plans."""
+    twin = copy.copy(stream)
+    twin._spec = replace(stream._spec, version=version)
+    return stream if version == stream._spec.version else twin
 
 
 def _split_by_rank(source: Iterable[Row], rank: int, world_size: int) -> Iterable[Row]:

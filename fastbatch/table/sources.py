@@ -1,21 +1,26 @@
 """The sources of rows, and a batch of one that has not been read yet."""
 
 from collections import UserList
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, singledispatch
+from numbers import Real
 from typing import Any, SupportsIndex, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 from tqdm.auto import tqdm
 
-from fastbatch._core.arguments import Int64s
+from fastbatch._core.arguments import Array, Int64s
+from fastbatch._core.cells import Cells
 from fastbatch._core.lists import as_indices, transpose
 from fastbatch.table import arrow
-from fastbatch.table.columns import Column, Fetched, ragged_column
+from fastbatch.table.columns import Column, Fetched, has_choices, ragged_column
 from fastbatch.table.ragged import Ragged
 from fastbatch.table.row_source import Columns, Row, RowSource, no_column, row_length
 
 Data = TypeVar("Data")
+# A row that is read may hold a decoded image.
+_ROWS_AT_ONCE, _NUMBERS_AT_ONCE = 32, 1 << 16
 
 
 @singledispatch
@@ -45,13 +50,14 @@ class ColumnSource:
     def __len__(self) -> int:
         return self._size
 
-    def sizes(self, column: str, indices: Int64s | None = None) -> Int64s:
+    def sizes(self, column: str, indices: Int64s | None = None) -> Array:
         if self._size and column not in self.names:
             raise no_column(column, self.names, 0)
         lengths = self.columns[column].lengths(column) if self._size else np.zeros(0, np.int64)
-        if lengths is None:
-            return _measured(lambda row: {column: self.columns[column][row]}, column, self._size, indices)
-        return lengths if indices is None else lengths[indices]
+        if lengths is not None:
+            return lengths if indices is None else lengths[indices]
+        numbers = _stored_numbers(self.columns[column], column, indices)
+        return _measured(self.select([column]), column, indices) if numbers is None else numbers
 
     def cells(self, indices: Int64s, numbers: Int64s) -> Columns:
         cells: Columns = {}
@@ -89,11 +95,11 @@ class IndexedSource:
     def __len__(self) -> int:
         return len(self._data)
 
-    def sizes(self, column: str, indices: Int64s | None = None) -> Int64s:
+    def sizes(self, column: str, indices: Int64s | None = None) -> Array:
         data = ragged_column(self._data) if isinstance(self._data, Ragged) else self._data
         if isinstance(data, Column):
             return ColumnSource({column: data}, len(data)).sizes(column, indices)
-        return _measured(lambda row: data[row], column, len(data), indices)
+        return _measured(IndexedSource(data), column, indices)
 
     def cells(self, indices: Int64s, numbers: Int64s) -> Columns:
         return transpose(self.rows(indices), numbers)
@@ -112,10 +118,42 @@ def pruned(rows: list[Row], wanted: Container[str] | None) -> list[Row]:
     return [{k: v for k, v in row.items() if k in wanted} if isinstance(row, Mapping) else row for row in rows]
 
 
-def _measured(read: Callable[[int], Row], column: str, size: int, indices: Int64s | None) -> Int64s:
-    numbers = range(size) if indices is None else indices.tolist()
-    progress = tqdm(numbers, desc="Measuring rows", unit=" rows", delay=1, leave=False)
-    return np.fromiter((row_length(read(row), column, row) for row in progress), np.int64, len(numbers))
+def numbered_rows(source: RowSource, indices: Int64s | None = None) -> Iterator[tuple[int, Row]]:
+    """Those rows or all, with a progress bar if it takes long."""
+    numbers = np.arange(len(source), dtype=np.int64) if indices is None else indices
+    with tqdm(total=len(numbers), desc="Measuring rows", unit=" rows", delay=1, leave=False) as progress:
+        for start in range(0, len(numbers), _ROWS_AT_ONCE):
+            block = numbers[start : start + _ROWS_AT_ONCE]
+            yield from zip(block.tolist(), source.rows(block), strict=True)
+            progress.update(len(block))
+
+
+def numbers_of(values: ArrayLike) -> Array:
+    """int64, or float64 if any is a fraction or too large."""
+    numbers = np.asarray(values)
+    if numbers.dtype.kind != "i":
+        numbers = numbers.astype(np.float64)
+        if (numbers % 1).any() or numbers.max(initial=0) > 2**53:
+            return numbers
+    return numbers.astype(np.int64, copy=False)
+
+
+def _measured(source: RowSource, column: str, indices: Int64s | None) -> Array:
+    return numbers_of([row_length(row, column, number) for number, row in numbered_rows(source, indices)])
+
+
+def _stored_numbers(column: Column, name: str, indices: Int64s | None) -> Array | None:
+    """A column of numbers from its buffers. None for any other, and where a number is no length."""
+    rows, found = np.arange(len(column), dtype=np.int64) if indices is None else indices, []
+    if has_choices(name) or not len(rows) or not isinstance(column[int(rows[0])], Real):
+        return None
+    for block in np.split(rows, range(_NUMBERS_AT_ONCE, len(rows), _NUMBERS_AT_ONCE)):
+        cells = column.cells(block, name, block, {})
+        if not isinstance(cells, Cells) or not cells.scalar or cells.dtype.kind not in "iuf":
+            return None
+        found.append(cells.flat(cells.dtype))
+    numbers = np.concatenate(found)
+    return numbers_of(numbers) if 0 <= numbers.min() <= numbers.max() < np.inf else None
 
 
 class Rows(UserList[Row]):

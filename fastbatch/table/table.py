@@ -24,7 +24,7 @@ from fastbatch.table.columns import (
 )
 from fastbatch.table.ragged import Ragged, row_number
 from fastbatch.table.row_source import Row
-from fastbatch.table.sources import ColumnSource, Rows, register, source_of
+from fastbatch.table.sources import ColumnSource, Rows, register
 
 
 class Table:
@@ -118,19 +118,6 @@ class Table:
 
 register(Table, lambda table: table._source)
 register(pa.Table, lambda table: Table(table)._source)
-
-
-def lengths_of(data: object, column: str = "input_ids") -> Int64s:
-    """The length of `column` in each row: from offsets where there are any, else by reading rows.
-
-    For multiple choice it is the longest choice's, and for an array that of its first axis.
-
-    >>> lengths_of([{"input_ids": [5, 6]}, {"input_ids": [7]}]).tolist()
-    [2, 1]
-    """
-    if isinstance(data, Mapping):
-        data = Table({column: data[column]} if column in data else data)
-    return source_of(data).sizes(column)
 
 
 def _first_axes(column: Column, expected: Int64s | None = None) -> Int64s | None:

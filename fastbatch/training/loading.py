@@ -1,18 +1,22 @@
 """Loading the batches of one rank, so that exactly one party deals the rows."""
 
-from collections.abc import Container, Iterable, Iterator, Sequence
+import math
+import warnings
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice, pairwise
+from itertools import islice, pairwise, repeat
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from fastbatch._core.arguments import Array
 from fastbatch._core.plans import stream_key
 from fastbatch.collators.labelling import Masker
-from fastbatch.planning.batches import BatchPlanner
 from fastbatch.planning.cost import padding_of
 from fastbatch.planning.planner import Planner
+from fastbatch.planning.steps import SplitPlanner
 from fastbatch.samplers.base import PlannedSampler
 from fastbatch.table.ragged import row_number
 from fastbatch.table.row_source import Collate, Row, RowSource
@@ -20,6 +24,8 @@ from fastbatch.table.sources import pruned, rows_at, source_of
 from fastbatch.training.steps import MicroBatches
 
 Loader = DataLoader[Row]
+# Inputs that are not tokens.
+MEDIA = "input_values", "input_features", "pixel_values"
 
 
 def is_stream(dataset: object) -> bool:
@@ -42,38 +48,61 @@ class TrainingDraws:
     def __init__(self, planner: Planner, rank: int, accumulated: int) -> None:
         self._rank = rank
         self.plan_by(planner)
-        self._batches_per_draw = np.ones(len(self.sampler), np.int64)
-        if isinstance(planner, BatchPlanner) and planner.spec.strategy == "split":
+        # For each step of a split plan, its draws.
+        self._step_draws = np.ones(0, np.int64)
+        if isinstance(planner, SplitPlanner):
             if (micro_batches := planner.spec.micro_batches) % accumulated:
                 raise ValueError(
                     f"The sampler's micro_batches={micro_batches} is no multiple of gradient_accumulation_steps="
                     f'{accumulated}, so its steps are not the trainer\'s. Use attach(trainer, strategy="split").'
                 )
-            draws = -(-accumulated * planner.step_batches // micro_batches)
-            place = np.arange(draws.sum()) - np.repeat(draws.cumsum() - draws, draws)
-            self._batches_per_draw = (np.repeat(planner.step_pieces, draws) + place) // np.repeat(draws, draws)
+            self._step_draws = -(-accumulated * planner.step_batches // micro_batches)
 
     def plan_by(self, planner: Planner) -> None:
         """A later planner must have the steps of the first."""
         self.planner, self.sampler = planner, PlannedSampler(planner, self._rank)
 
     def __len__(self) -> int:
-        return len(self._batches_per_draw)
+        return int(self._step_draws.sum()) or len(self.sampler)
 
     def __iter__(self) -> Iterator[Draw]:
         batches = iter(self.sampler)
         key = stream_key(self.planner.spec.seed, batches.coming_epoch, self._rank)
-        for number, count in enumerate(map(int, self._batches_per_draw)):
+        for number, count in enumerate(self._batches_per_draw(batches.coming_epoch)):
             yield Draw(islice(batches, count), stream_key(key, number))
+
+    def _batches_per_draw(self, epoch: int) -> Iterable[int]:
+        if not isinstance(self.planner, SplitPlanner):
+            return repeat(1, len(self))
+        pieces, draws = self.planner.step_pieces(self.sampler.plan(epoch)), self._step_draws
+        place = np.arange(draws.sum()) - np.repeat(draws.cumsum() - draws, draws)
+        return map(int, (np.repeat(pieces, draws) + place) // np.repeat(draws, draws))
+
+
+def token_tensors(batch: object, is_seq2seq: bool) -> dict[str, Array | torch.Tensor]:
+    """What counts against a budget: the ids, and a decoder's labels or else its own ids."""
+    items = batch.items() if isinstance(batch, Mapping) else ()
+    tensors = {name: value for name, value in items if getattr(value, "ndim", 0) > 1}
+    ids = {name: value for name, value in tensors.items() if str(name).endswith("input_ids")}
+    if ids and is_seq2seq and "labels" in tensors:
+        return {name: value for name, value in ids.items() if name != "decoder_input_ids"} | {
+            "labels": tensors["labels"]
+        }
+    return ids
 
 
 @dataclass
 class Collating:
-    """A collator that is given only the `wanted` columns, if any are named. Each draw seeds the `masker` in it."""
+    """A collator that is given only the `wanted` columns, if any are named. Each draw seeds the `masker` in it.
+
+    It warns once of a batch that has more tokens than the `budget`.
+    """
 
     collate: Collate
     wanted: Container[str] | None = None
     masker: Masker | None = None
+    is_seq2seq: bool = False
+    budget: float | None = None
 
     def __post_init__(self) -> None:
         self.pad_to_multiple_of = padding_of(self.collate).multiple
@@ -85,7 +114,21 @@ class Collating:
         batch = self.collate(rows)
         if self.wanted is not None and "pixel_mask" not in self.wanted and isinstance(batch, dict):
             batch.pop("pixel_mask", None)
+        if self.budget is not None:
+            self._check_budget(batch, self.budget)
         return batch
+
+    def _check_budget(self, batch: Any, budget: float) -> None:
+        tensors = token_tensors(batch, self.is_seq2seq)
+        if (tokens := sum(math.prod(own.shape) for own in tensors.values())) > budget:
+            self.budget = None
+            if not any(name in batch for name in MEDIA):  # Its budget may be in seconds.
+                warnings.warn(
+                    f"fastbatch: a batch has {tokens:,} tokens in {' and '.join(tensors)}, more than max_tokens. The "
+                    "collator makes rows longer than the lengths that were planned with. Give attach no sampler or "
+                    "column=, or lengths that count all that the collator emits.",
+                    stacklevel=2,
+                )
 
     def _collated_draw(self, drawn: Any) -> object:
         key, parts = drawn

@@ -13,20 +13,24 @@ from fastbatch.planning.plan import Plan
 from fastbatch.planning.planner import every
 from fastbatch.table.row_source import NoLengths, RowSource
 from fastbatch.training.loading import Draw
+from fastbatch.training.measuring import Measurer
 from fastbatch.training.steps import Gather
 
 
 class SortedDraws:
-    """One rank's batches, by the lengths of `column` if it has any and else in order.
+    """One rank's batches, by size if there is a `measurer` and it finds any, and else in order.
 
     `rows[step, rank]` is 0 where a rank runs filler, whose results are discarded.
     """
 
-    def __init__(self, source: RowSource, column: str | None, batch_size: int, rank: int, world_size: int) -> None:
+    def __init__(
+        self, source: RowSource, measurer: Measurer | None, batch_size: int, rank: int, world_size: int
+    ) -> None:
         self.plan, self._rank = Plan(np.arange(len(source)), every(batch_size, len(source))), rank
-        if column is not None:
+        if measurer is not None:
             with suppress(NoLengths):
-                self.plan = BatchSpec(batch_size, strategy="sorted").planner(source.sizes(column)).plan(0)
+                sizes = measurer.sizes(source).for_planning()
+                self.plan = BatchSpec(batch_size, strategy="sorted").planner(sizes).plan(0)
         self.rows = np.pad(np.diff(self.plan.offsets), (0, -len(self.plan) % world_size)).reshape(-1, world_size)
 
     def __len__(self) -> int:

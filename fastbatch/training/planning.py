@@ -3,34 +3,46 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from fastbatch._core.arguments import Int64s, whole_number
+from fastbatch._core.arguments import Array, whole_number
 from fastbatch.planning.batches import USUAL_PIECES, BatchSpec
 from fastbatch.planning.cost import padding_of
 from fastbatch.planning.packs import PackSpec
 from fastbatch.planning.planner import Planner
+from fastbatch.planning.spec import PLAN_VERSIONS
 from fastbatch.training.agreement import capacity_of, check_agreement
 
-OPTIONS = [field.name for field in fields(BatchSpec) if field.name not in ("pieces", "balanced")]
+OPTIONS = [field.name for field in fields(BatchSpec) if field.compare and field.name not in ("pieces", "version")]
+_OF_PACKS = [field.name for field in fields(PackSpec)]
 
 
 @dataclass(frozen=True)
 class Loop:
-    """Each of `world_size` ranks makes a step of `accumulated` batches of this collator."""
+    """Each of `world_size` ranks makes a step of `accumulated` batches of this collator.
+
+    A pass of its model costs as much as `pass_cost` tokens, if that is known. `version` is that of its plans.
+    """
 
     collator: object
     world_size: int = 1
     accumulated: int = 1
     drop_last: bool = False
+    pass_cost: int | None = None
+    version: int = PLAN_VERSIONS[-1]
 
-    def planner(self, lengths: Int64s, given: dict[str, Any]) -> Planner:
+    def planner(self, lengths: Array, given: dict[str, Any]) -> Planner:
         """For `BatchSampler`'s options. A collator with a capacity gets packs, unless they ask for something else."""
-        options, strategy = {"drop_last": self.drop_last, **given}, given.get("strategy")
+        options, strategy = {"drop_last": self.drop_last, "version": self.version, **given}, given.get("strategy")
         if (capacity := capacity_of(self.collator)) and not {"strategy", "max_tokens", "micro_batches"} & set(given):
+            if unknown := [name for name in given if name not in _OF_PACKS and options.pop(name) is not None]:
+                raise ValueError(f"The collator's lines are always capacity={capacity:,} wide. Leave out {unknown[0]}.")
             return self._checked(PackSpec(capacity, **options).planner(lengths, self.world_size))
-        options.setdefault("pad_to_multiple_of", padding_of(self.collator).multiple)
+        if lengths.dtype.kind != "f":  # The collator does not round seconds.
+            options.setdefault("pad_to_multiple_of", padding_of(self.collator).multiple)
         if strategy == "unpadded" and "micro_batches" in given:
             raise ValueError('strategy="unpadded" takes its steps from gradient_accumulation_steps, not micro_batches.')
-        if strategy == "split":
+        if strategy == "split" and "micro_batches" not in given and self.pass_cost is not None and self.version > 1:
+            options["pass_cost"] = self.pass_cost
+        elif strategy == "split":
             pieces = given.get("micro_batches", USUAL_PIECES if self.accumulated == 1 else self.accumulated)
             name = "micro_batches, with this gradient_accumulation_steps,"
             options["pieces"] = whole_number(name, pieces, self.accumulated)
@@ -40,7 +52,7 @@ class Loop:
 
     def adapted(self, planner: Planner) -> Planner:
         """A sampler's batches for this loop's ranks, whatever ranks it was made for."""
-        spec = replace(planner.spec, drop_last=planner.spec.drop_last or self.drop_last)
+        spec = replace(planner.spec, drop_last=planner.spec.drop_last or self.drop_last, version=self.version)
         if isinstance(spec, BatchSpec) and spec.strategy == "unpadded" and self.accumulated % spec.micro_batches:
             raise ValueError(
                 f"The sampler's micro_batches={spec.micro_batches} does not divide gradient_accumulation_steps="
@@ -50,7 +62,7 @@ class Loop:
         return self._checked(planner if same else spec.planner(planner.sizes, self.world_size))
 
     def _checked(self, planner: Planner) -> Planner:
-        check_agreement(planner.spec, self.collator)
+        check_agreement(planner.spec, self.collator, planner.sizes.dtype.kind != "f")
         if (rows := len(planner.sizes)) and not planner.batches:
             raise ValueError(f"All {rows:,} rows would be dropped. Use smaller batches, or turn drop_last off.")
         return planner

@@ -81,7 +81,7 @@ def test_split_changes_nothing_but_the_padding(tmp_path, accumulated, pieces):
     assert {path.name for path in (tmp_path / "split").iterdir()} == {
         path.name for path in (tmp_path / "random").iterdir()
     }
-    assert sum(map(len, split.model.seen[: pieces or (4 if accumulated == 1 else 2)])) == 7 * accumulated
+    assert sum(map(len, split.model.seen[: pieces or accumulated])) == 7 * accumulated
 
 
 def test_attaching_again_replaces_the_first_and_training_again_starts_over(tmp_path):
@@ -246,6 +246,7 @@ def test_a_model_learns_a_mixture_of_languages_within_a_token_budget(tmp_path, d
         num_train_epochs=1,
         optim="adamw_torch",
         learning_rate=0.01,
+        lr_scheduler_type="linear",
         per_device_eval_batch_size=50,
     )
     fb.attach(trainer, max_tokens=1500)

@@ -49,9 +49,10 @@ def test_the_line_names_the_method_and_the_true_share_saved(tmp_path, padding):
         row.update(attention_mask=[1] * len(row["input_ids"]) + pads, input_ids=row["input_ids"] + pads)
     found = against_random(lambda: classifier(tmp_path, rows, fb.Collator(pad_token_id=0, **options)))
     (line,) = found["lines"]
-    method, share = re.fullmatch(
-        r'fastbatch: 24 rows in 3 batches; unpadded by "(.*)", which saves (.*)% of the input tokens', line
+    method, share, rest = re.fullmatch(
+        r'fastbatch: 24 rows in 3 batches; unpadded by "(.*)", which saves (.*)% of the input tokens(.*)', line
     ).groups()
+    assert rest == (", with the padding that rows are stored with" if padding == "beforehand" else "")
     assert method == ("flat" if VERSION_5 else "groups")
     assert float(share) == pytest.approx(100 * (1 - found["tokens"] / found["padded"]), abs=0.05)
     assert float(share) > 50

@@ -143,3 +143,29 @@ def test_the_demo_trains_four_ways(tmp_path, capsys, caplog):
 def test_an_empty_text_is_a_row(tmp_path, report):
     (tmp_path / "a.csv").write_text('text\n"a, b"\n""\n\nbye\n')
     assert report(tmp_path / "a.csv")["rows"] == 3
+
+
+def test_rows_that_were_padded_beforehand_are_counted_by_their_masks(tmp_path, capsys):
+    lengths = list(range(5, 70))
+    rows = [{"input_ids": [5] * 512, "attention_mask": [1] * n + [0] * (512 - n)} for n in lengths]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    main(["report", str(tmp_path / "rows.jsonl"), "--column", "input_ids", "--json"])
+    for found in (json.loads(capsys.readouterr().out), *(fb.report(own).to_dict() for own in (rows, fb.Table(rows)))):
+        assert found["tokens"] == sum(lengths)
+        assert found["stored_padding"] == found["strategies"]["fixed"]["padding"] == 1 - sum(lengths) / (65 * 512)
+        assert (
+            found["strategies"]["uniform"]["tokens"] == fb.report(lengths).to_dict()["strategies"]["uniform"]["tokens"]
+        )
+    assert "92.8% of what is stored is padding" in repr(fb.report(rows))
+
+
+def test_the_report_counts_every_part(tmp_path):
+    sizes = np.random.default_rng(0).integers(1, 90, (300, 2))
+    report = fb.report(sizes, 8)
+    tokens = sum(len(rows) * sizes[rows].max(axis=0).sum() for rows in fb.BatchSampler(sizes, 8))
+    assert (report.to_dict()["tokens"], report.to_dict()["strategies"]["uniform"]["tokens"]) == (sizes.sum(), tokens)
+    rows = [{"input_ids": [5] * a, "labels": [6] * b} for a, b in sizes]
+    assert fb.report(rows, 8).to_dict() == report.to_dict()
+    assert fb.report(sizes[:, 0] / 4, 8).to_dict()["lengths"]["max"] == sizes[:, 0].max() / 4
+    report.plot(tmp_path / "parts.png")
+    assert (tmp_path / "parts.png").stat().st_size

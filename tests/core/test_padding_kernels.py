@@ -14,7 +14,8 @@ from fastbatch import _core
 from fastbatch._core.cells import Chunks, as_lists, cells_of, lines_of, merge_cells, simd
 from fastbatch._core.fill import ONES, POSITIONS, VALUES, fill, fill_block, mask_tokens
 from fastbatch._core.lists import read_sequences
-from fastbatch._core.packs import Packing, trade_rows
+from fastbatch._core.packs import Packing, refill_packs, trade_rows
+from fastbatch._core.parts import Lineup, Pools, Widths
 from fastbatch._core.plans import (
     blur_cuts,
     cut_by_budget,
@@ -22,7 +23,6 @@ from fastbatch._core.plans import (
     mix,
     shuffle_segments,
     sort_rows,
-    split_steps,
 )
 
 INT64, FLOAT32 = np.dtype("i8"), np.dtype("f4")
@@ -153,13 +153,20 @@ def test_hostile_arguments_never_reach_past_a_buffer(a, b, c, number, form):
     """The sanitizers watch this. Whatever is not refused must leave its read-only inputs as they were."""
     widths, order, cuts = awkward(a.astype(np.int32), form), awkward(b.astype(np.int32), form), awkward(c, form)
     cells = read_sequences([[1, 2], [], [3]], "x")
+    ones, pairs = np.ones(max(len(c) - 1, 0), np.int64), np.column_stack([widths, widths[::-1]])
     for call in (
         lambda: sort_rows(widths),
         lambda: shuffle_segments(order, cuts, 1),
         lambda: cut_by_budget(widths, order, number, number),
         lambda: blur_cuts(widths, order.astype(np.int32), cuts, number, 1),
         lambda: gather_batches(order, cuts, a),
-        lambda: split_steps(widths, b.copy(), cuts, np.ones(max(len(c) - 1, 0), np.int64), 1, number),
+        lambda: Widths(widths).split_steps(b.copy(), cuts, ones, ones + 1, number, 1, number),
+        lambda: Widths(pairs).split_steps(b.copy(), cuts, ones, ones, 0, number, number),
+        lambda: Lineup(Widths(pairs), order.copy()).tile(number, number, number, 1),
+        lambda: Lineup(Widths(pairs), order.copy()).cut(number, number, True),
+        lambda: Lineup(Widths(pairs), order.copy()).widest(cuts),
+        lambda: Pools(Widths(widths), cuts, number, 1e18, 1).stir(order.copy(), number, 1),
+        lambda: refill_packs(widths, a.copy(), cuts.copy(), number, 1),
         lambda: Packing(widths, b % 7, number).relaxed(10**5).least_slack(10**4).best_fit().deal(order, 1),
         lambda: trade_rows(widths, order, a.copy(), cuts, number, 1),
         lambda: mix(cuts, a, 1, b),

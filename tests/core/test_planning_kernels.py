@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from references import quick
 
 from fastbatch._core.packs import Packing, trade_rows
+from fastbatch._core.parts import Widths
 from fastbatch._core.plans import (
     balance_steps,
     blur_cuts,
@@ -18,7 +19,6 @@ from fastbatch._core.plans import (
     sample,
     shuffle_segments,
     sort_rows,
-    split_steps,
     stream_key,
 )
 
@@ -109,10 +109,8 @@ def test_blur_and_gather(lengths, max_tokens, key):
 
 def split_costs(lengths, parts, ranks, batch_size):
     indices = np.arange(len(lengths))
-    batches = cut(
-        indices,
-        split_steps(int32(lengths), indices, int64([0, len(lengths)]), int64([parts]), ranks, batch_size),
-    )
+    step, pieces = int64([0, len(lengths)]), int64([parts])
+    batches = cut(indices, Widths(int32(lengths)).split_steps(indices, step, pieces, pieces, 0, ranks, batch_size))
     assert sorted(indices) == list(range(len(lengths)))
     costs = [len(rows) * max(lengths[row] for row in rows) for rows in batches]
     assert len(costs) == parts * ranks

@@ -88,3 +88,53 @@ def test_lengths(size):
 def test_bad_options(options, message):
     with pytest.raises(ValueError, match=message):
         fb.Mixture(named(a=3, b=0), 10, **options)
+
+
+def token_sources(short=400, long=400):
+    return {"short": fb.Table({"input_ids": [[1] * 10] * short}), "long": [{"input_ids": [2] * 100}] * long}
+
+
+def tokens_drawn(mixture):
+    return [sum(row["input_ids"].count(token) for row in mixture) for token in (1, 2)]
+
+
+@pytest.mark.parametrize(
+    ("options", "tokens"),
+    [
+        ({"weights": {"short": 1, "long": 1}}, [2000, 2000]),
+        ({"alpha": 0}, [2000, 2000]),
+        ({}, [1100, 11_000]),
+        ({"temperature": 2}, [1670, 5300]),
+    ],
+)
+def test_shares_of_tokens(options, tokens):
+    mixture = fb.Mixture(token_sources(), 220, unit="tokens", **options)
+    assert tokens_drawn(mixture) == tokens
+    summary = mixture.summary()
+    assert [(own["tokens"], own["drawn_tokens"]) for own in summary.values()] == [
+        (4000, tokens[0]),
+        (40_000, tokens[1]),
+    ]
+    assert summary["short"]["share"] == pytest.approx(tokens[0] / sum(tokens), abs=0.002)
+    assert f"220 rows, of {sum(tokens):,} tokens" in repr(summary)
+
+
+def test_unimax_by_tokens_keeps_to_its_passes():
+    mixture = fb.Mixture(token_sources(short=50), 220, unit="tokens", max_epochs=2)
+    assert tokens_drawn(mixture) == [1000, 12_000]
+
+
+def test_the_tokens_drawn_are_those_of_the_very_rows_and_leave_out_stored_padding():
+    rows = [{"input_ids": [1] * n + [0] * (40 - n), "attention_mask": [1] * n + [0] * (40 - n)} for n in range(1, 38)]
+    sources = {"empty": [], "padded": fb.Table(rows), "other": [{"input_ids": [2] * n} for n in range(1, 9)]}
+    mixture = fb.Mixture(sources, 301, alpha=0, unit="tokens", seed=3)
+    assert [own["drawn_tokens"] for own in mixture.summary().values()] == [0, *tokens_drawn(mixture)]
+    assert mixture.summary()["padded"]["tokens"] == sum(range(38))
+
+
+def test_tokens_may_be_measured_in_any_way_and_a_source_without_them_is_named():
+    sources = {"a": ["x"] * 50, "b": ["x y z"] * 50}
+    mixture = fb.Mixture(sources, 40, alpha=0, unit="tokens", column=lambda text: len(text.split()))
+    assert [own["drawn"] for own in mixture.summary().values()] == [30, 10]
+    with pytest.raises(ValueError, match=r"source 'a'.*column="):
+        fb.Mixture(sources, 40, unit="tokens")

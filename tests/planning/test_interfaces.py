@@ -49,7 +49,7 @@ def test_costs_equal_their_plain_definitions(batch_sizes, parts, multiple, fixed
 
 def test_a_new_cost_bounds_the_batches_and_counts_them():
     class Squared(Padded):
-        def of_rows(self, sizes):
+        def of_parts(self, sizes):
             return sizes * sizes
 
     class SquaredSpec(BatchSpec):

@@ -24,6 +24,14 @@ KINDS = {
     "shapes": lambda n, **o: ShapePlanner(np.stack([n % 3, n % 2], axis=1), 4, **o),
     "unpadded": lambda n, **o: BatchPlanner(n, 5, strategy="unpadded", micro_batches=2, **o),
 }
+BY_COST = {
+    "two parts": lambda n, **o: BatchPlanner(np.column_stack([n, n * 7 % 90]), 5, **o),
+    "two parts, budget": lambda n, **o: BatchPlanner(np.column_stack([n, n * 7 % 90]), max_tokens=900, **o),
+    "two parts, split": lambda n, **o: KINDS["split"](np.column_stack([n, n * 7 % 90]), **o),
+    "seconds": lambda n, **o: BatchPlanner(n / 16, max_tokens=40, **o),
+    "quadratic": lambda n, **o: BatchPlanner(n, max_tokens=1500, quadratic=100, **o),
+    "large packs": lambda n, **o: PackPlanner(n, 700, **o),
+}
 
 
 def sets_of(plan):
@@ -62,20 +70,22 @@ def test_every_row_once_in_equal_steps_within_budgets(kind, world_size, rows, mo
             assert all(len(set(lengths[batch] % 6)) == 1 for batch in plan)
 
 
-def golden_plans():
+def golden_plans(version):
     lengths = np.array([(i * i * 37 + 11 * i) % 181 + 20 for i in range(40)])
     return {
         f"{kind}, {ranks} ranks": [
-            batch.tolist() for batch in make(lengths, seed=7, world_size=ranks, drop_last=ranks == 3).plan(2)
+            batch.tolist()
+            for batch in make(lengths, seed=7, world_size=ranks, drop_last=ranks == 3, version=version).plan(2)
         ]
-        for kind, make in KINDS.items()
+        for kind, make in (KINDS if version == 1 else KINDS | BY_COST).items()
         for ranks in (1, 2, 3)
     } | {"mixture": list(fb.Mixture({"a": range(9), "b": range(10, 13)}, 20, alpha=0.5, seed=7))}
 
 
-def test_golden_plans():
-    """Saved state relies on these. If they must change, raise PLAN_VERSION and keep reading the old one."""
-    assert golden_plans() == json.loads((Path(__file__).parents[1] / "golden" / "plans.json").read_text())
+@pytest.mark.parametrize(("version", "name"), [(1, "plans.json"), (2, "plans-2.json")])
+def test_golden_plans(version, name):
+    """Saved state relies on these. If they must change, add to PLAN_VERSIONS and keep making the old ones."""
+    assert golden_plans(version) == json.loads((Path(__file__).parents[1] / "golden" / name).read_text())
 
 
 def test_seeds_and_epochs_are_separate_streams():
@@ -151,7 +161,7 @@ def test_unpadded_keeps_each_random_step_and_each_batchs_size(ranks):
 @pytest.mark.parametrize("options", [{"batch_size": 2}, {"batch_size": 32}, {"max_tokens": 3_200_000}])
 @pytest.mark.parametrize("name", ["dev-clean", "train-clean-100"])
 def test_batches_change_even_where_lengths_are_nearly_distinct(data, name, options):
-    lengths = [int(row["length"]) for row in sets.read_rows(f"lengths/librispeech_{name}.csv")]
+    lengths = sets.speech_lengths(name)
     first, second = (sets_of(BatchPlanner(lengths, **options).plan(epoch)) for epoch in range(2))
     assert len(first & second) < 0.2 * len(first)
 
@@ -186,7 +196,7 @@ def test_pack_is_never_worse_than_best_fit(case):
 
 
 def test_pack_mates_change_each_epoch(data):
-    speech = [int(row["length"]) for row in sets.read_rows("lengths/librispeech_dev-clean.csv")]
+    speech = sets.speech_lengths("dev-clean")
     for lengths, capacity in ((sets.token_lengths("GSM8K"), 512), (speech, 1_000_000)):
         planner = pickle.loads(pickle.dumps(PackPlanner(lengths, capacity)))
         first, second = planner.plan(0), planner.plan(1)
@@ -218,10 +228,15 @@ def test_shapes_round_up_and_keep_small_buckets():
     ("make", "message"),
     [
         (lambda: BatchPlanner([1, -2], 2), "row 1 has the length -2"),
-        (lambda: BatchPlanner([1, 2.5], 2), "row 1 has the length 2.5"),
+        (lambda: BatchPlanner([1, "2"], 2), "row 1 has the length '2'"),
         (lambda: BatchPlanner(np.array([np.nan]), 2), "row 0 has the length nan"),
         (lambda: BatchPlanner([1, None], 2), "row 1 has the length None"),
-        (lambda: BatchPlanner([[1], [2]], 2), "row 0 .*lengths_of"),
+        (lambda: BatchPlanner([[1], [2, 3]], 2), "row 1 .*lengths_of"),
+        (lambda: BatchPlanner(np.arange(80).reshape(2, 40), 2), "40 parts a row.*lengths_of"),
+        (lambda: BatchPlanner([[1, 2], [3, -4]], 2), "row 1 has the length -4"),
+        (lambda: BatchPlanner([[1, 2], [3, 4]], max_tokens=6), "row 1 has 7 tokens in 2 parts"),
+        (lambda: BatchPlanner([10], max_tokens=15, quadratic=10), r"10 tokens \(20 with attention\)"),
+        (lambda: BatchPlanner([1], 1, quadratic=0), "quadratic"),
         (lambda: BatchPlanner([1, 2**70], 2), "row 1 .* between 0 and 2,147,483,647"),
         (lambda: BatchPlanner(range(2**31), 2), "at most 2,147,483,647"),
         (lambda: BatchPlanner([1], 0), "batch_size must be at least 1"),

@@ -2,11 +2,14 @@
 
 import json
 import pickle
+import re
 import shutil
 
 import pytest
 import released
 from processes import run_python
+
+from fastbatch.streams.batch_stream import at_version
 
 SAMPLES = released.GOLDEN / "release-1"
 BEHAVIOURS = json.loads((SAMPLES / "behaviours.json").read_text("utf-8"))
@@ -25,7 +28,9 @@ def test_its_pickles_load_and_behave_as_ours_do(name, objects):
     pickled_again = pickle.loads(pickle.dumps(loaded))
     assert released.behaviour(name, loaded) == expected
     assert released.behaviour(name, pickled_again) == expected
-    assert released.behaviour(name, objects[name]) == expected
+    if name not in ("Plan", "a report"):  # These have no state, and so always have the latest plans.
+        new = at_version(objects[name], 1) if "BatchStream" in name else objects[name]
+        assert released.behaviour(name, new) == expected
 
 
 def test_a_pickle_loads_before_fastbatch_is_imported():
@@ -34,7 +39,11 @@ def test_a_pickle_loads_before_fastbatch_is_imported():
 
 
 def test_its_arguments_keep_their_names_places_and_defaults():
-    assert released.signatures().items() >= json.loads((SAMPLES / "signatures.json").read_text()).items()
+    """Only keywords with defaults may have been added."""
+    ours = released.signatures()
+    for name, signature in json.loads((SAMPLES / "signatures.json").read_text()).items():
+        kept = [own for own in ours[name].split(" ") if own in signature.split(" ") or not re.match(r"3:\w+=", own)]
+        assert " ".join(kept) == signature
 
 
 def test_its_cache_is_found_again(tmp_path):

@@ -214,3 +214,22 @@ def test_accelerate_cannot_discard_a_loaded_state():
         list(loader)
     loader.set_epoch(2)
     assert list(map(names_in, loader)) == planned(sampler, 2)[6:]
+
+
+def test_a_state_of_earlier_plans_changes_them_only_if_it_is_accepted():
+    lengths = list(range(1, 200))
+    sampler, later = fb.BatchSampler(lengths, 4), fb.BatchSampler(lengths, 4).plan(0)
+    earlier = sampler.state_dict() | {"plan_version": 1}
+    with pytest.raises(ValueError, match="consumed is 999"):
+        sampler.load_state_dict(earlier | {"consumed": 999})
+    assert (sampler.plan(0), sampler.state_dict()["plan_version"]) == (later, 2)
+    sampler.load_state_dict(earlier)
+    assert sampler.plan(0) != later
+    assert sampler.state_dict()["plan_version"] == 1
+
+
+def test_a_state_tells_parts_and_quadratic_apart():
+    state = fb.BatchSampler([[1, 2], [3, 4]], 1).state_dict()
+    for other in (fb.BatchSampler([[1, 2], [3, 5]], 1), fb.BatchSampler([[1, 2], [3, 4]], 1, quadratic=9)):
+        with pytest.raises(ValueError, match="another sampler's"):
+            other.load_state_dict(state)

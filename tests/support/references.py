@@ -31,11 +31,14 @@ def subkey(key, word):
     return scramble(next(draws(key)) ^ word)
 
 
-def shuffled(values, key):
-    out, stream = [], draws(key)
-    for value in values:
+def shuffled(values, key, quick=False):
+    """`quick` takes each pair of places from the halves of one draw."""
+    values, out, stream = list(values), [], draws(key)
+    words = itertools.islice(stream, len(values) // 2 if quick else 0)
+    halves = (half << 32 for word in words for half in divmod(word, 2**32))
+    for value, word in zip(values, itertools.chain(halves, stream), strict=False):
         out.append(value)
-        place = below(stream, len(out))
+        place = word * len(out) >> 64
         out[-1], out[place] = out[place], out[-1]
     return out
 

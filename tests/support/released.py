@@ -44,6 +44,13 @@ def begun(thing, use):
     return thing
 
 
+def first_plans(kind, *arguments, **options):
+    """A new sampler has later plans, until it is given a state of the first release."""
+    sampler = kind(*arguments, **options)
+    sampler.load_state_dict(sampler.state_dict() | {"plan_version": 1})
+    return sampler
+
+
 def objects():
     def masker():
         return fb.MaskedLMCollator(pad_token_id=0, mask_token_id=1, vocab_size=99, mlm_probability=0.5, seed=3)
@@ -53,7 +60,9 @@ def objects():
         list(itertools.islice(sampler, 3))
 
     def resumed(sampler):
-        sampler.load_state_dict(begun(fb.BatchSampler(LENGTHS, 2, world_size=2), three_batches).state_dict())
+        sampler.load_state_dict(
+            begun(first_plans(fb.BatchSampler, LENGTHS, 2, world_size=2), three_batches).state_dict()
+        )
 
     table, dataset = fb.Table(ROWS), dataset_as(None)
     mixture = fb.Mixture({"table": table, "dataset": dataset}, 9, alpha=0.5, seed=1)
@@ -71,13 +80,17 @@ def objects():
         "a summary": mixture.summary(),
         "Plan": fb.pack(LENGTHS, 16),
         "a report": fb.report(LENGTHS, 4),
-        "BatchSampler": begun(fb.BatchSampler(LENGTHS, 4, seed=5), three_batches),
-        "BatchSampler, budget": fb.BatchSampler(LENGTHS, max_tokens=10, too_long="drop", pad_to_multiple_of=2),
-        "BatchSampler, split": fb.BatchSampler(LENGTHS, 3, strategy="split", micro_batches=2, rank=1, world_size=2),
-        "BatchSampler, resumed": begun(fb.BatchSampler(LENGTHS, 2, world_size=3), resumed),
-        "a pass": begun(iter(fb.BatchSampler(LENGTHS, 4)), next),
-        "PackingSampler": begun(fb.PackingSampler(LENGTHS, 16, 2, drop_last=True), list),
-        "ShapeSampler": fb.ShapeSampler([(n % 2, n % 3) for n in LENGTHS], 3, pad_to_multiple_of=2),
+        "BatchSampler": begun(first_plans(fb.BatchSampler, LENGTHS, 4, seed=5), three_batches),
+        "BatchSampler, budget": first_plans(
+            fb.BatchSampler, LENGTHS, max_tokens=10, too_long="drop", pad_to_multiple_of=2
+        ),
+        "BatchSampler, split": first_plans(
+            fb.BatchSampler, LENGTHS, 3, strategy="split", micro_batches=2, rank=1, world_size=2
+        ),
+        "BatchSampler, resumed": begun(first_plans(fb.BatchSampler, LENGTHS, 2, world_size=3), resumed),
+        "a pass": begun(iter(first_plans(fb.BatchSampler, LENGTHS, 4)), next),
+        "PackingSampler": begun(first_plans(fb.PackingSampler, LENGTHS, 16, 2, drop_last=True), list),
+        "ShapeSampler": first_plans(fb.ShapeSampler, [(n % 2, n % 3) for n in LENGTHS], 3, pad_to_multiple_of=2),
         "Collator": fb.Collator(pad_token_id=9, padding_side="left", return_position_ids=True, pad_to_multiple_of=4),
         "Collator, fixed": fb.Collator(pad_values={"input_ids": 3}, padding="max_length", max_length=15),
         "CausalLMCollator": fb.CausalLMCollator(pad_token_id=0, label_pad_token_id=-1, return_tensors="np"),
@@ -100,7 +113,9 @@ def behaviour(name, thing):
     if "Collator" in name:
         seen = [thing(TOKENS[:3]), thing(fb.Table(TOKENS).__getitems__([4, 3]))]
     elif "Sampler" in name:
-        seen = [thing.state_dict(), len(thing), list(thing), list(thing), thing.plan(1).dropped]
+        state = thing.state_dict()
+        state = state | {"options": {name: own for name, own in state["options"].items() if name != "quadratic"}}
+        seen = [state, len(thing), list(thing), list(thing), thing.plan(1).dropped]
     elif name == "Mixture":
         seen = [list(thing), fb.lengths_of(thing), fb.Collator(pad_token_id=0)(thing.__getitems__(range(9)))]
     elif name == "functions":

@@ -1,5 +1,6 @@
 """Runs through Trainer that tests make on one rank, and that torchrun makes on two by running this file."""
 
+import gc
 import os
 
 import datasets
@@ -98,7 +99,8 @@ COVERAGE = {
     "split, accumulated": (35, {"strategy": "split"}, {"gradient_accumulation_steps": 2}),
     "workers": (41, {"max_tokens": 60}, {"dataloader_num_workers": 2, "dataloader_persistent_workers": True}),
     "already sharded": (8, {"sampler": fb.BatchSampler(fb.lengths_of(named_rows(8)), 2, rank=1, world_size=2)}, {}),
-    "batches of 1, 2 and 3": (6, {"sampler": fb.BatchSampler([6, 3, 3, 2, 2, 2], max_tokens=6)}, {}),
+    "batches of 1, 2 and 3": (6, {"sampler": fb.BatchSampler([120, 60, 60, 40, 40, 40], max_tokens=120)}, {}),
+    "split where it pays": (300, {"strategy": "split"}, {"per_device_train_batch_size": 32}),
     "shapes": (21, {"sampler": fb.ShapeSampler([(i % 4, 9) for i in range(21)], 4)}, {}),
     "stream": (41, {"max_tokens": 60}, {"max_steps": 40}),
 }
@@ -133,6 +135,7 @@ def resume(folder, case):
     whole = VERSION_5 or RANKS == 1
 
     def run(checkpoint=None):
+        gc.collect()  # A forked worker must not be the one that clears an earlier trainer away.
         model = Recorder(dropout=0.3 if whole else 0.0)
         saving = {} if checkpoint else {"save_strategy": "steps", "save_steps": 1, "save_only_model": not whole}
         trainer = trainer_of(folder / case, model, named_rows(37), num_train_epochs=3, **arguments, **saving)

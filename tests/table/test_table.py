@@ -115,7 +115,7 @@ def test_lengths_of_other_rows():
         (lambda: fb.Table(ROWS).__getitems__([0.5]), IndexError, "integers"),
         (lambda: fb.Table(ROWS)["ids"], KeyError, "no column 'ids'"),
         (lambda: fb.lengths_of(pa.table({"input_ids": [[1], None]})), ValueError, "column 'input_ids', row 1 is null"),
-        (lambda: fb.lengths_of(ROWS, "text"), ValueError, "column 'text', row 0 holds str"),
+        (lambda: fb.lengths_of([{"input_ids": "text"}]), ValueError, "column 'input_ids', row 0 holds str"),
         (lambda: fb.lengths_of(fb.Table(ROWS), "ids"), ValueError, "column 'ids' is missing"),
     ],
 )

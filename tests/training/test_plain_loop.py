@@ -12,6 +12,7 @@ import fastbatch as fb
 from fastbatch.planning.batches import BatchSpec
 from fastbatch.table.sources import source_of
 from fastbatch.training.loading import Collating, TrainingDraws
+from fastbatch.training.measuring import Measurer
 from fastbatch.training.order import SortedDraws
 from fastbatch.training.steps import LossItems, StepWeights, gradients_for
 
@@ -67,7 +68,7 @@ def test_weighted_batches_give_the_gradient_of_the_whole_steps_mean(spec, ranks)
 @pytest.mark.parametrize("column", ["input_ids", "absent", None])
 def test_results_come_back_once_each_in_the_datasets_order(column, ranks):
     def results(rank, gather):
-        draws = SortedDraws(source_of(TABLE), column, 5, rank, ranks)
+        draws = SortedDraws(source_of(TABLE), column and Measurer(column, COLLATING), 5, rank, ranks)
         batches = enumerate(COLLATING.loader(TABLE, draws))
         found = torch.cat([draws.gathered(step, batch["input_ids"][:, 0], gather) for step, batch in batches])
         assert (found.tolist() == sorted(found.tolist())) == (column != "input_ids")

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import fastbatch as fb
+from fastbatch.table.parts import parts_in
 from fastbatch.table.sources import source_of
-from fastbatch.training.agreement import real_lengths
 from fastbatch.training.planning import Loop
 
 LENGTHS = np.arange(1, 30)
@@ -33,4 +33,4 @@ def test_a_budget_counts_what_the_collator_emits(wrap):
 def test_rows_that_were_padded_beforehand_are_as_long_as_their_masks(hold, kind):
     lengths = np.resize(LENGTHS, 200)
     rows = [{"input_ids": [1] * 30, "attention_mask": [kind(i < n) for i in range(30)]} for n in lengths]
-    assert np.array_equal(real_lengths(source_of(hold(rows)), "input_ids", np.full(200, 30)), lengths)
+    assert np.array_equal(parts_in(source_of(hold(rows)), ["input_ids"])[0].real, lengths)

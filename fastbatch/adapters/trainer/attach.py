@@ -3,13 +3,14 @@
 from functools import partial
 
 from fastbatch.adapters.trainer import upstream
-from fastbatch.adapters.trainer.epochs import EpochKeeper
+from fastbatch.adapters.trainer.epochs import EpochKeeper, run_at_saved_version
 from fastbatch.adapters.trainer.evaluation import Evaluation
-from fastbatch.adapters.trainer.loaders import TrainingLoader
+from fastbatch.adapters.trainer.loaders import TrainingLoader, measurer
 from fastbatch.adapters.trainer.steps import WeightedSteps, loss_items
 from fastbatch.adapters.trainer.unpadding import Unpadding
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.samplers.base import PlannedSampler, planner_of
+from fastbatch.table.lengths import Measure
 from fastbatch.table.row_source import NoLengths
 from fastbatch.training.loading import is_stream
 
@@ -17,11 +18,14 @@ from fastbatch.training.loading import is_stream
 _REPLACED = "fastbatch_replaced"
 
 
-def attach(trainer: Trainer, sampler: PlannedSampler | None, column: str, options: dict[str, object]) -> None:
+def attach(trainer: Trainer, sampler: PlannedSampler | None, column: Measure, options: dict[str, object]) -> None:
     _refuse_other_sharding(trainer)
-    training = TrainingLoader(trainer, None if sampler is None else planner_of(sampler), column, options)
+    planner = None if sampler is None else planner_of(sampler)
+    only_unpads = options == {"strategy": "unpadded"} and column == "input_ids"
+    # Raw rows may be a trainer's own to batch, as GRPO's prompts are.
+    measuring = partial(measurer, trainer, column, not only_unpads and not _makes_own_batches(trainer))
+    training = TrainingLoader(trainer, planner, measuring, options)
     unpadding = Unpadding(trainer, training) if training.strategy == "unpadded" else None
-    only_unpads = unpadding is not None and len(options) == 1 and column == "input_ids"
     plans = not (only_unpads and _has_own_batches(trainer))
     if plans and trainer.train_dataset is not None:
         try:
@@ -35,11 +39,14 @@ def attach(trainer: Trainer, sampler: PlannedSampler | None, column: str, option
     methods: dict[str, object] = {}
     if plans:
         items = partial(loss_items, trainer) if unpadding is None else unpadding.loss_items
-        evaluation = Evaluation(trainer, column, lambda: unpadding is None or unpadding.rows_may_move, items)
+        evaluation = Evaluation(trainer, measuring, lambda: unpadding is None or unpadding.rows_may_move, items)
         steps = WeightedSteps(trainer, items)
         stand_ins = training.get_train_dataloader, steps.get_batch_samples, steps.training_step
         evaluating = evaluation.get_eval_dataloader, evaluation.get_test_dataloader, evaluation.evaluation_loop
         methods = {method.__name__: method for method in (*stand_ins, *evaluating)}
+        methods[upstream.RUNS_TRAINING] = partial(
+            run_at_saved_version, training, getattr(trainer, upstream.RUNS_TRAINING)
+        )
         trainer.add_callback(EpochKeeper(training))
     if unpadding is not None:
         methods["compute_loss"] = unpadding.start()
@@ -57,15 +64,17 @@ def _detach(trainer: Trainer) -> None:
         earlier.stop()
 
 
+def _makes_own_batches(trainer: Trainer) -> bool:
+    replaced = vars(trainer) | vars(trainer).get(_REPLACED, {})
+    names = "get_train_dataloader", upstream.MAKES_SAMPLER
+    return any(replaced.get(name) or getattr(type(trainer), name) is not getattr(Trainer, name) for name in names)
+
+
 def _has_own_batches(trainer: Trainer) -> bool:
     """Whether the trainer's batches are anything but shuffled rows, so that ours would change its training."""
-    replaced = vars(trainer) | vars(trainer).get(_REPLACED, {})
     args, dataset = trainer.args, trainer.train_dataset
-    names = "get_train_dataloader", upstream.MAKES_SAMPLER
-    if any(replaced.get(name) or getattr(type(trainer), name) is not getattr(Trainer, name) for name in names):
-        return True
     groups = getattr(args, "train_sampling_strategy", "random") != "random" or getattr(args, "group_by_length", False)
-    return groups or (dataset is not None and is_stream(dataset))
+    return _makes_own_batches(trainer) or groups or (dataset is not None and is_stream(dataset))
 
 
 def _refuse_other_sharding(trainer: Trainer) -> None:

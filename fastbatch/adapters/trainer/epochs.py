@@ -1,18 +1,41 @@
 """Telling the sampler each epoch, and checking that a resumed run can be the one that was stopped."""
 
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from accelerate.utils import gather_object
 from transformers import TrainerCallback, TrainerState, TrainingArguments
+from transformers.trainer import TRAINER_STATE_NAME
 
+from fastbatch._core.arguments import one_of
 from fastbatch._core.plans import stream_key
 from fastbatch.adapters.trainer.loaders import TrainingLoader, data_seed
+from fastbatch.planning.batches import BatchSpec
 from fastbatch.planning.cursor import State
+from fastbatch.planning.spec import PLAN_VERSIONS
 from fastbatch.samplers.state import check_identity, identity_of
 
 # Kept among the callbacks' states in trainer_state.json.
 _STATE_NAME = "fastbatch"
 _START_ANEW = "or pass ignore_data_skip=True to start the epoch anew"
+
+
+def run_at_saved_version(
+    training: TrainingLoader, run: Callable[..., object], *arguments: object, **options: Any
+) -> object:
+    """Stands in for Trainer's loop, which counts an epoch's steps before any callback sees the checkpoint."""
+    training.version = PLAN_VERSIONS[-1]
+    if (checkpoint := options.get("resume_from_checkpoint")) and (
+        path := Path(checkpoint, TRAINER_STATE_NAME)
+    ).is_file():
+        saved = (json.loads(path.read_text("utf-8")).get("stateful_callbacks") or {}).get(_STATE_NAME)
+        # The first release saved nothing of a stream.
+        version = saved.get("plan_version") if saved else 1 if training.draws is None else training.version
+        training.version = one_of("The checkpoint is from a later fastbatch. Its plan_version", version, *PLAN_VERSIONS)
+    return run(*arguments, **options)
 
 
 class EpochKeeper(TrainerCallback):
@@ -24,6 +47,7 @@ class EpochKeeper(TrainerCallback):
     def on_train_begin(self, args: TrainingArguments, state: Any, control: object, **_: object) -> None:
         draws, self._epoch = self._training.draws, 0
         if draws is None:
+            state.stateful_callbacks[_STATE_NAME] = {"plan_version": self._training.version}
             return
         identity = identity_of(draws.planner)
         if args.world_size > 1 and any(other != identity for other in gather_object([identity])):
@@ -31,12 +55,16 @@ class EpochKeeper(TrainerCallback):
                 "The ranks have different lengths or seeds, so they would lose and repeat rows. If rows are cropped at "
                 "random, pass attach a sampler made from their full lengths; if they are shuffled, give that a seed."
             )
+        if args.world_size > 1 and isinstance(spec := draws.planner.spec, BatchSpec) and spec.pass_cost is not None:
+            # Ranks may count their shards of a model differently, and must all cut steps alike.
+            agreed = replace(spec, pass_cost=max(gather_object([spec.pass_cost])))
+            draws.plan_by(agreed.planner(draws.planner.sizes, args.world_size))
         steps = max(-(-len(draws) // args.gradient_accumulation_steps), 1)
         self._epoch, steps_done = divmod(state.global_step, steps)
         layout = {"world_size": args.world_size, "gradient_accumulation_steps": args.gradient_accumulation_steps}
         saved = state.stateful_callbacks.get(_STATE_NAME)
         if state.global_step and not args.ignore_data_skip:
-            if saved is not None:
+            if saved is not None and "options" in saved:
                 _check_saved(identity, saved, layout)
             elif steps_done:
                 raise ValueError(

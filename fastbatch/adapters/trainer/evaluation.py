@@ -19,6 +19,7 @@ from fastbatch.collators.kinds import parts_of
 from fastbatch.table.row_source import Collate
 from fastbatch.table.sources import source_of
 from fastbatch.training.loading import Loader, is_stream
+from fastbatch.training.measuring import Measurer
 from fastbatch.training.order import SortedDraws
 from fastbatch.training.steps import LossItems, rows_in
 
@@ -27,9 +28,13 @@ class Evaluation:
     """Stands in for the evaluation loaders, and steers the stock `evaluation_loop` over them."""
 
     def __init__(
-        self, trainer: Trainer, column: str, may_sort: Callable[[], bool], items: Callable[[], LossItems]
+        self,
+        trainer: Trainer,
+        measurer: Callable[[], Measurer],
+        may_sort: Callable[[], bool],
+        items: Callable[[], LossItems],
     ) -> None:
-        self._trainer, self._column, self._may_sort, self._items = trainer, column, may_sort, items
+        self._trainer, self._measurer, self._may_sort, self._items = trainer, measurer, may_sort, items
         self._stock_loop = trainer.evaluation_loop
         self._stock_eval_loader, self._stock_test_loader = trainer.get_eval_dataloader, trainer.get_test_dataloader
         self._loaders: dict[str | None, tuple[tuple[object, ...], object, Loader]] = {}
@@ -42,7 +47,7 @@ class Evaluation:
             with overridden(trainer, data_collator=self._collate()):
                 return self._stock_eval_loader(eval_dataset)
         # Kept for the next evaluation, which then neither measures rows nor starts persistent workers again.
-        made_for = *identity(trainer, dataset), trainer.args.eval_batch_size, self._sorts_by()
+        made_for = *identity(trainer, dataset), trainer.args.eval_batch_size, self._sorts()
         if name not in self._loaders or self._loaders[name][0] != made_for:
             self._loaders[name] = made_for, dataset, self._loader(dataset)
         return self._loaders[name][2]
@@ -63,15 +68,16 @@ class Evaluation:
             return is_stream(dataset)
         return rows_in(collating(self._trainer)([dataset[0], dataset[1]])) != 2
 
-    def _sorts_by(self) -> str | None:
+    def _sorts(self) -> bool:
         """Results that are handed over batch by batch cannot be put back in order afterwards."""
         args = self._trainer.args
         joins_batches = args.eval_do_concat_batches and not args.batch_eval_metrics
-        return self._column if joins_batches and self._may_sort() else None
+        return joins_batches and self._may_sort()
 
     def _loader(self, dataset: object) -> Loader:
         args, source = self._trainer.args, source_of(dataset)
-        draws = SortedDraws(source, self._sorts_by(), args.eval_batch_size, args.process_index, args.world_size)
+        measurer = self._measurer() if self._sorts() else None
+        draws = SortedDraws(source, measurer, args.eval_batch_size, args.process_index, args.world_size)
         return collating(self._trainer, self._collate()).loader(dataset, draws, **loader_options(args, training=False))
 
     def evaluation_loop(self, dataloader: Loader, *arguments: Any, **options: Any) -> EvalLoopOutput:

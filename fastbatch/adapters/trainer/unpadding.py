@@ -10,6 +10,7 @@ import torch
 from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
+from fastbatch._core.telling import tell
 from fastbatch.adapters.trainer.loaders import TrainingLoader
 from fastbatch.adapters.trainer.loss_trial import Findings, Loss, try_loss
 from fastbatch.adapters.trainer.steps import loss_items
@@ -21,7 +22,7 @@ from fastbatch.models.patch import patches_in
 from fastbatch.models.unpad import language_heads, method_of, unpad, without_logits
 from fastbatch.planning.batches import BatchSpec
 from fastbatch.planning.cost import padding_of
-from fastbatch.training.agreement import counted, tell
+from fastbatch.training.describing import counted
 from fastbatch.training.loading import TrainingDraws, is_stream
 from fastbatch.training.steps import LossItems
 
@@ -141,10 +142,13 @@ class Unpadding(TrainerCallback):
         return "; ".join(parts)
 
     def _saving(self, backbone: BackbonePatch, draws: TrainingDraws) -> str:
-        plan, cost, padded, computed = draws.sampler.plan(0), padding_of(self._trainer.data_collator), 0, 0
+        if self._training.parts is None:
+            return ""
+        plan, cost, inputs = draws.sampler.plan(0), padding_of(self._trainer.data_collator), self._training.parts[0]
+        padded = computed = 0
         for rows in plan[:_COUNTED_BATCHES]:
-            width = cost.width(int(self._training.stored_lengths[rows].max()))
-            mask = np.arange(width) < draws.planner.sizes[rows, None]
+            mask = np.arange(cost.width(int(inputs.lengths[rows].max()))) < inputs.of_lines(rows)[:, None]
             padded, computed = padded + mask.size, computed + backbone.tokens_computed(mask, self._trainer.args.device)
         scope = f" in the first {_COUNTED_BATCHES:,} batches" if len(plan) > _COUNTED_BATCHES else ""
-        return f", which saves {1 - computed / padded if padded else 0:.1%} of the input tokens{scope}"
+        stored = ", with the padding that rows are stored with" if inputs.has_padding else ""
+        return f", which saves {1 - computed / padded if padded else 0:.1%} of the input tokens{scope}{stored}"

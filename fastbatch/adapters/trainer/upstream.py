@@ -14,6 +14,8 @@ else:
     Trainer = transformers.Trainer
 
 MAKES_SAMPLER, COUNTS_ITEMS = "_get_train_sampler", "_get_num_items_in_batch"
+# `train` calls this with the checkpoint's path, before anything asks for the loader.
+RUNS_TRAINING = "_inner_training_loop"
 # accelerate leaves this on a model whose `forward` it has put under autocast.
 AUTOCAST_MARK = "_original_forward"
 

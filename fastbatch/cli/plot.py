@@ -4,14 +4,18 @@ from typing import Any
 
 import numpy as np
 
-from fastbatch._core.arguments import Int32s
+from fastbatch._core.arguments import Array
+from fastbatch.planning.cost import across
 from fastbatch.planning.plan import Plan
 
 _REAL, _PADDING = "#2b6cb0", "#f6ad55"
 _SHOWN_STEPS, _MOST_ROWS = 10, 4000
 
 
-def draw(lengths: Int32s, width: int, plans: dict[str, Plan], paddings: dict[str, float], batch_size: int) -> Any:
+def draw(
+    lengths: Array, sizes: Array, width: int, plans: dict[str, Plan], paddings: dict[str, float], batch_size: int
+) -> Any:
+    """`lengths` are whole rows', and `sizes` their parts' as they were planned."""
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
@@ -30,8 +34,8 @@ def draw(lengths: Int32s, width: int, plans: dict[str, Plan], paddings: dict[str
     shown = min(_SHOWN_STEPS * batch_size, _MOST_ROWS, len(lengths))
     for name, plan in plans.items():
         offsets = plan.offsets[: np.searchsorted(plan.offsets, shown) + 1]
-        real = np.minimum(lengths[plan.indices[: offsets[-1]]], width)
-        padded = np.repeat(np.maximum.reduceat(real, offsets[:-1]), np.diff(offsets))
+        parts = sizes[plan.indices[: offsets[-1]]]
+        real, padded = across(parts), np.repeat(across(np.maximum.reduceat(parts, offsets[:-1])), np.diff(offsets))
         axes = panels[name]
         for values, color, label in ((padded, _PADDING, "padding"), (real, _REAL, "real tokens")):
             axes.stairs(values[:shown], orientation="horizontal", fill=True, color=color, label=label)

@@ -1,0 +1,122 @@
+"""How long each row is, by whatever the user says to measure."""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from fastbatch._core.arguments import Array
+from fastbatch.table.parts import lines_in, padded_sizes, parts_in, sampled_rows
+from fastbatch.table.row_source import Row, RowSource, row_length
+from fastbatch.table.sources import numbered_rows, numbers_of, source_of
+from fastbatch.table.table import Table
+
+# A column, several, or a function that gives a row's length or those of its parts.
+Measure = str | Sequence[str] | Callable[[Row], float | Sequence[float]]
+
+
+class IfPresent(tuple[str, ...]):
+    """Columns of a stream. Its collator may make all but the first, which are then not measured."""
+
+
+def lengths_of(data: object, column: Measure = "input_ids") -> Array:
+    """The length of `column` in each row: from offsets where there are any, else by reading rows.
+
+    For multiple choice it is the longest choice's, for an array that of its first axis, for text its characters, and
+    for a number, such as seconds, the number itself. A function of a row may give its length instead.
+
+    Several columns give an array of shape (rows, parts), in which a column of choices is a part for each choice.
+
+    >>> rows = [{"input_ids": [5, 6], "labels": [1]}, {"input_ids": [7], "labels": [2, 3, 4]}]
+    >>> lengths_of(rows).tolist(), lengths_of(rows, ("input_ids", "labels")).tolist()
+    ([2, 1], [[2, 1], [1, 3]])
+    """
+    if isinstance(data, Mapping):
+        names = [] if callable(column) else names_in(column)
+        data = Table({name: data[name] for name in names} if names and all(name in data for name in names) else data)
+    return sizes_in(source_of(data), column)
+
+
+def names_in(column: object) -> list[str]:
+    names: list[Any] = list(column) if isinstance(column, (list, tuple)) else [column]
+    if not names or not all(isinstance(name, str) for name in names):
+        raise ValueError(f"column must be a column's name, several names, or a function of a row, not {column!r}.")
+    return names
+
+
+def sizes_in(source: RowSource, column: Measure) -> Array:
+    if callable(column):
+        return _by_function(numbered_rows(source), column)
+    for name in (names := names_in(column)):
+        is_text(source, name)
+    if isinstance(column, str):
+        return source.sizes(column)
+    sizes = padded_sizes(parts_in(source, names))
+    return sizes if sizes.ndim > 1 else sizes[:, None]
+
+
+def real_tokens_in(source: RowSource, column: Measure) -> Array:
+    """Each row's, over all its parts, without any padding that it was stored with."""
+    if callable(column):
+        sizes = sizes_in(source, column)
+    else:
+        for name in (names := names_in(column)):
+            is_text(source, name)
+        sizes = np.column_stack([part.by_row(np.add) for part in parts_in(source, names)])
+    return sizes if sizes.ndim == 1 else sizes.sum(axis=1)
+
+
+def sizes_of_rows(rows: Collection[tuple[int, Row]], column: Measure) -> Array:
+    """For a planner, of rows with their numbers. Every choice counts."""
+    if callable(column):
+        return _by_function(rows, column)
+    names, parts = names_in(column), []
+    if isinstance(column, IfPresent):
+        names[1:] = (name for name in names[1:] if any(isinstance(row, Mapping) and name in row for _, row in rows))
+    for name in names:
+        lengths = numbers_of([row_length(row, name, number) for number, row in rows])
+        parts += [lengths] * max((lines_in(row, name) for _, row in rows), default=1)
+    return parts[0] if len(parts) == 1 else np.column_stack(parts)
+
+
+def is_text(source: RowSource, name: str) -> bool:
+    """Refuses numbers that were read as text, whose digits would be counted."""
+    if name.endswith("input_ids") or (source.names is not None and name not in source.names):
+        return False
+    values = [row.get(name) if isinstance(row, Mapping) else row for _, row in sampled_rows(source.select([name]))]
+    texts = [value for value in values if isinstance(value, str)]
+    if not texts or len(texts) < len(values):
+        return False
+    if all(text.strip().replace(".", "", 1).replace(",", "").isdigit() for text in texts):
+        raise ValueError(
+            f"column {name!r} holds numbers as text, such as {texts[0][:40]!r} in row 0. "
+            f"Convert them, or pass column=lambda row: float(row[{name!r}])."
+        )
+    return True
+
+
+def _by_function(rows: Iterable[tuple[int, Row]], function: Callable[[Row], Any]) -> Array:
+    found: list[list[float]] = []
+    has_parts = False
+    for number, row in rows:
+        try:
+            given = function(row)
+        except Exception as error:
+            raise ValueError(f"row {number}: the function that measures rows failed with {error!r}.") from error
+        value = given.tolist() if hasattr(given, "tolist") else given
+        has_parts = has_parts if found else isinstance(value, (list, tuple))
+        sizes = list(value) if isinstance(value, (list, tuple)) else [value]
+        if not sizes or not all(map(_is_size, sizes)) or len(sizes) != len(found[0] if found else sizes):
+            raise ValueError(
+                f"row {number}: the function that measures rows gave {repr(given)[:40]}. "
+                "It must give a number of at least 0, or equally many such numbers for every row."
+            )
+        found.append(sizes)
+    flat = numbers_of([size for sizes in found for size in sizes])
+    return flat.reshape(len(found), -1) if has_parts else flat
+
+
+def _is_size(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < math.inf

@@ -1,0 +1,100 @@
+"""Runs whose checkpoints every later release must finish.
+
+Under a release, `checkpoint_runs.py FOLDER write` makes its samples, on one rank or two.
+"""
+
+import dataclasses
+import json
+import os
+import sys
+import zlib
+from pathlib import Path
+
+import transformers
+from processes import run_as_rank
+from toys import Stream, named_rows
+from trainer_runs import RANKS, tiny, trainer_of
+
+import fastbatch as fb
+
+SAMPLES = Path(__file__).parents[1] / "golden" / "release-1"
+STEP = 5
+ROWS = [{"input_ids": row["input_ids"], "labels": row["labels"]} for row in named_rows(57, longest=60)]
+CASES = {
+    "uniform": lambda: {},
+    "random": lambda: {"strategy": "random"},
+    "sorted": lambda: {"strategy": "sorted"},
+    "split": lambda: {"strategy": "split"},
+    "budget": lambda: {"max_tokens": 200},
+    "sampler": lambda: {"sampler": fb.BatchSampler(fb.lengths_of(ROWS), 4, seed=3)},
+    "shapes": lambda: {"sampler": fb.ShapeSampler([(i % 3, 9) for i in range(len(ROWS))], 4)},
+    "stream": lambda: {"buffer_size": 24},
+    "packing": lambda: {},
+    "seq2seq": lambda: {"max_tokens": 200},
+    "choices": lambda: {},
+}
+
+
+def attached(folder, case, **arguments):
+    """A trainer, and the list that gets a digest of each batch that its model is given."""
+    rows, collator, seen = ROWS, fb.Collator(pad_token_id=0), []
+    model = tiny("ForSequenceClassification", num_labels=3)
+    if case == "packing":
+        rows, model = [{"input_ids": row["input_ids"]} for row in ROWS], tiny("ForCausalLM", "llama")
+        collator, arguments["per_device_train_batch_size"] = fb.PackingCollator(model=model, capacity=128), 1
+    elif case == "seq2seq":
+        rows, model = [row | {"labels": [3] * (i % 9 + 1)} for i, row in enumerate(ROWS)], tiny("ForSeq2SeqLM", "t5")
+    elif case == "choices":
+        rows, model = [row | {"input_ids": [row["input_ids"], [1], [2]]} for row in ROWS], tiny("ForMultipleChoice")
+    data = Stream(rows) if case == "stream" else rows
+    trainer = trainer_of(folder, model, data, collator, max_steps=STEP + 1 if case == "stream" else 18, **arguments)
+    fb.attach(trainer, **CASES[case]())
+
+    def record(module, _, inputs):
+        if module.training:
+            seen.append(zlib.crc32(str(inputs["input_ids"].tolist()).encode()))
+
+    model.register_forward_pre_hook(record, with_kwargs=True)
+    return trainer, seen
+
+
+def finished(folder, case):
+    """The batches after the release's checkpoint: ours, and its own. Then ours after a checkpoint of that run."""
+    sample = json.loads((SAMPLES / f"checkpoints-{RANKS}-{os.environ.get('RANK', 0)}.json").read_text())[case]
+    folder = folder / "released" / case
+    trainer, seen = attached(folder, case, learning_rate=0.0, save_strategy="steps", save_only_model=True)
+    trainer.save_model(folder / "saved")
+    if trainer.args.process_index == 0:
+        known = {field.name for field in dataclasses.fields(transformers.TrainerState)}
+        state = {name: value for name, value in sample["state"].items() if name in known}
+        (folder / "saved" / "trainer_state.json").write_text(json.dumps(state))
+    trainer.accelerator.wait_for_everyone()
+    trainer.train(str(folder / "saved"))
+    trainer.accelerator.wait_for_everyone()
+    if case == "stream":
+        return seen, sample["rest"], seen
+    trainer, later = attached(folder, case, learning_rate=0.0)
+    trainer.train(str(folder / f"checkpoint-{2 * STEP}"))
+    return seen, sample["rest"], later
+
+
+def sample_of(folder, case):
+    saving = {"save_strategy": "steps", "save_steps": STEP, "save_only_model": True}
+    trainer, seen = attached(folder, case, learning_rate=0.0, **saving)
+
+    class Restart(transformers.TrainerCallback):
+        def on_step_end(self, args, state, *_, **__):
+            if state.global_step == STEP:
+                seen.clear()
+
+    trainer.add_callback(Restart())
+    trainer.train()
+    trainer.accelerator.wait_for_everyone()
+    return {"state": json.loads((folder / f"checkpoint-{STEP}" / "trainer_state.json").read_text()), "rest": seen}
+
+
+if __name__ == "__main__" and sys.argv[2:] != ["write"]:
+    run_as_rank([(finished, case) for case in CASES])
+elif __name__ == "__main__":
+    lines = [f'"{case}": {json.dumps(sample_of(Path(sys.argv[1], case), case))}' for case in CASES]
+    (SAMPLES / f"checkpoints-{RANKS}-{os.environ.get('RANK', 0)}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
