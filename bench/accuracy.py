@@ -67,7 +67,8 @@ def run(task: str, method: str, seed: int, loaded: tuple[Any, int, int]) -> dict
         seed=seed,
     )
     if method not in ("group_by_length", "batch_rebalance"):
-        fb.attach(trainer, strategy="random" if fixed else method)
+        pieces = {"micro_batches": MICRO_BATCHES} if method == "split" else {}
+        fb.attach(trainer, strategy="random" if fixed else method, **pieces)
     scorer = Scorer(judge, data.select(rows[held_out]))
     trainer.add_callback(scorer)
     trainer.train()

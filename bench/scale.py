@@ -1,14 +1,40 @@
-"""Two checks too large for CI: a table of more than 2**31 tokens, and a million batches without a leak.
+"""Checks too large for CI: plans of 100M rows, a table of more than 2**31 tokens, and a million batches without a leak.
 
-Usage: python bench/scale.py. It needs 5 GB of memory and 3 GB of disk.
+Usage: python bench/scale.py. It needs 6 GB of memory and 3 GB of disk.
 """
 
 import tempfile
+import time
+from functools import partial
 
 import numpy as np
-from memory import status_bytes
+from memory import peak_bytes_added, status_bytes
+from sets import token_lengths
 
 import fastbatch as fb
+
+
+def check_plans_are_linear() -> None:
+    kinds = {
+        "one part": lambda sizes: fb.BatchSampler(sizes[:, 0], 64),
+        "two parts": lambda sizes: fb.BatchSampler(sizes, 64),
+        "two parts, budget": lambda sizes: fb.BatchSampler(sizes, max_tokens=8192),
+        "packs": lambda sizes: fb.PackingSampler(sizes[:, 0], 8192),
+    }
+    generator = np.random.default_rng(0)
+    sizes = np.column_stack([generator.choice(np.int32(token_lengths(name)), 10**8) for name in ("Dolly", "IMDb")])
+
+    def seconds_of(kind: str, rows: int) -> float:
+        start = time.perf_counter()
+        assert len(kinds[kind](sizes[:rows]).plan().indices) == rows
+        return time.perf_counter() - start
+
+    for kind in kinds:
+        seconds_of(kind, 1000)  # The first call imports torch.
+        for rows in (10**6, 10**7, 10**8):
+            peak = peak_bytes_added(partial(seconds_of, kind, rows))
+            seconds = min(seconds_of(kind, rows) for _ in range(2))
+            print(f"{kind}, {rows:,} rows: {seconds / rows * 1e9:.1f} ns and {peak / rows:.1f} bytes a row")
 
 
 def check_many_tokens() -> None:
@@ -46,5 +72,6 @@ def check_no_leak() -> None:
 
 
 if __name__ == "__main__":
+    check_plans_are_linear()
     check_many_tokens()
     check_no_leak()

@@ -1,4 +1,5 @@
 import json
+from functools import partial
 from itertools import islice
 
 import datasets
@@ -7,6 +8,7 @@ import pyarrow as pa
 import pytest
 import sets
 import torch
+from mates import met_again, padding_in, spread_within
 from memory import peak_bytes_added
 from transformers.trainer_pt_utils import BatchRebalanceSampler, DistributedLengthGroupedSampler, LengthGroupedSampler
 
@@ -46,6 +48,62 @@ def test_first_batch(timed, wikipedia, contender):
     }
     batch = timed("first batch of 1M rows", contender, work[contender], 2 if "Sampler" in contender else 30)
     assert lengths[batch].tolist() == [512] * 64
+
+
+def two_parts(rows):
+    generator = np.random.default_rng(0)
+    return np.column_stack([generator.choice(sets.token_lengths(name), rows) for name in ("Dolly", "IMDb")])
+
+
+@pytest.mark.parametrize("limit", [{"batch_size": 64}, {"max_tokens": 8192}], ids=str)
+def test_first_batch_of_two_parts(raced, limit):
+    """The peer knows one length a row, and is given their sum."""
+    sizes, batches = two_parts(MILLION), {}
+    listed = sizes.sum(axis=1).tolist()
+    work = {
+        "fastbatch": lambda: next(iter(fb.BatchSampler(sizes, **limit))),
+        "LengthGroupedSampler": lambda: list(islice(LengthGroupedSampler(64, lengths=listed), 64)),
+    }
+    contenders = {name: lambda _, name=name: lambda: batches.update({name: work[name]()}) for name in work}
+    raced(f"first batch of 1M rows in two parts: {', '.join(f'{k}={v}' for k, v in limit.items())}", contenders, 10)
+    assert len(batches["LengthGroupedSampler"]) == 64
+    ours = sizes[batches["fastbatch"]]
+    assert len(ours) == 64 if "batch_size" in limit else 8000 < len(ours) * ours.max(axis=0).sum() <= 8192
+
+
+def test_padding_of_two_parts(note):
+    sizes = two_parts(20_000)
+    plan = fb.BatchSampler(sizes, max_tokens=8192).plan()
+    assert sorted(plan.indices) == list(range(len(sizes)))
+    note("two parts", "% padding", 100 * padding_in(plan, sizes))
+    note("two parts", "batches over those of the real tokens", len(plan) * 8192 / sizes.sum())
+
+
+@pytest.mark.parametrize("name", ["train-clean-100", "dev-clean"])
+def test_batch_mates(note, name):
+    lengths = sets.speech_lengths(name)
+    cuts = [*range(0, len(lengths), 32), len(lengths)]
+
+    def grouped(epoch):
+        generator = torch.Generator().manual_seed(epoch)
+        return fb.Plan(list(LengthGroupedSampler(32, lengths=lengths.tolist(), generator=generator)), cuts)
+
+    for method, plan in {
+        "fastbatch": fb.BatchSampler(lengths, 32).plan,
+        "fastbatch by a budget": fb.BatchSampler(lengths, max_tokens=int(32 * lengths.mean())).plan,
+        "group_by_length": grouped,
+    }.items():
+        assert sorted(plan(1).indices) == list(range(len(lengths)))
+        note(name, f"% of mates met again, {method}", 100 * met_again(plan(0), plan(1)))
+        note(name, f"% padding, {method}", 100 * padding_in(plan(0), lengths))
+
+
+def test_pack_mates(note):
+    lengths = sets.token_lengths("GSM8K")
+    first, second = map(fb.PackingSampler(lengths, 8192).plan, range(2))
+    assert len(first) == len(second)
+    note("GSM8K in packs of 8,192", "% of mates met again", 100 * met_again(first, second))
+    note("GSM8K in packs of 8,192", "deviation over the data's", spread_within(first, lengths) / lengths.std())
 
 
 @pytest.mark.parametrize("contender", ["fastbatch", "1M rows"])
@@ -117,16 +175,24 @@ def test_idle_time(note, wikipedia, name):
         note(f"idle time at 8 ranks: {name}", f"%, {method}", 100 * np.mean(1 - costs.mean(axis=0) / costs.max(axis=0)))
 
 
-@pytest.mark.parametrize("contender", ["fastbatch", "LightBinPack obfd"])
-def test_pack(timed, note, wikipedia, contender):
-    if contender == "fastbatch":
-        packs = timed("pack 16.3M lengths", contender, lambda: fb.pack(wikipedia, 512))
-        assert len(packs.indices) == len(wikipedia)
-    else:
-        obfd, listed = pytest.importorskip("lightbinpack").obfd, wikipedia.tolist()
-        packs = timed("pack 16.3M lengths", contender, lambda: obfd(listed, 512), 1)
-        assert sum(map(len, packs)) == len(wikipedia)
-    note("pack 16.3M lengths", f"packs, {contender}", len(packs))
+@pytest.mark.parametrize("capacity", [512, 8192])
+def test_pack(raced, note, wikipedia, capacity):
+    obfd, listed, race = (
+        pytest.importorskip("lightbinpack").obfd,
+        wikipedia.tolist(),
+        f"pack 16.3M lengths: {capacity:,}",
+    )
+    work = {"fastbatch": lambda: fb.pack(wikipedia, capacity), "LightBinPack obfd": lambda: obfd(listed, capacity)}
+    packs = {}
+
+    def prepare(name, _):
+        packs.pop(name, None)  # Freeing the last round's packs is not timed.
+        return lambda: packs.update({name: work[name]()})
+
+    raced(race, {name: partial(prepare, name) for name in work}, 3)
+    assert len(packs["fastbatch"].indices) == sum(map(len, packs["LightBinPack obfd"])) == len(wikipedia)
+    for name, own in packs.items():
+        note(race, f"packs, {name}", len(own))
 
 
 @pytest.mark.parametrize("contender", ["fastbatch", "TRL pack_dataset"])

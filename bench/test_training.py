@@ -1,13 +1,14 @@
 """Through Trainer, on CUDA where there is one."""
 
 import time
+from functools import partial
 
 import numpy as np
 import pytest
 import sets
 import transformers
 from datasets import Dataset
-from models import bert, classification_set, quiet_trainer, renumbered, wait_for_device
+from models import bert, classification_set, minilm, quiet_trainer, renumbered, wait_for_device
 
 import fastbatch as fb
 
@@ -74,6 +75,27 @@ def test_train(timed, qnli, stock_collator, race, contender):
     result = timed(f"train on QNLI, {race}", contender, lambda: train(trainer), 1)
     assert result.global_step == ROWS // 64
     assert result.training_loss == pytest.approx(np.log(2), abs=0.05)
+
+
+@pytest.mark.parametrize("batch_size", [4, 8, 16, 32, 64, 128])
+def test_split_at_every_batch_size(raced, note, batch_size):
+    """The pretrained MiniLM on Banking77, whose short rows make a pass's fixed cost count most."""
+    data, _, labels = classification_set(["single/banking77_train.csv"], ["text"], "category")
+    steps, losses, passes = max(192 // batch_size, 3), {}, {}
+
+    def prepare(strategy, part):
+        rows = data.shuffle(seed=part).select(range(steps * batch_size))
+        model = minilm(labels, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+        arguments = {"per_device_train_batch_size": batch_size, "num_train_epochs": 1}
+        trainer = quiet_trainer(model, rows, fb.Collator(pad_token_id=0), **arguments)
+        fb.attach(trainer, strategy=strategy)
+        passes[strategy] = sum(len(draw) if isinstance(draw, list) else 1 for draw in trainer.get_train_dataloader())
+        return lambda: losses.update({strategy: train(trainer).training_loss})
+
+    race = f"split where it pays: MiniLM on Banking77, {batch_size}"
+    raced(race, {"fastbatch": partial(prepare, "split"), "random": partial(prepare, "random")}, 3)
+    assert losses["split"] == pytest.approx(losses["random"], rel=1e-4)
+    note(race, "passes a step", passes["split"] / steps)
 
 
 @pytest.mark.parametrize("method", ["random", "uniform", "packing"])
