@@ -6,17 +6,24 @@ CORE_SOURCES := setup.py pyproject.toml $(wildcard csrc/* fastbatch/_core/*.pyx 
 # A second environment, which has transformers 4 and takes everything else from the first, but for `kernels`,
 # which needs a newer hub client than transformers 4 allows.
 TRANSFORMERS_4 := $(VENV)/transformers4
+# A third, with DeepSpeed, which accelerate would otherwise import in every test.
+DEEPSPEED := $(VENV)/deepspeed
 PACKAGES := 'import sysconfig; print(sysconfig.get_path("purelib"))'
 SANITIZED := $(abspath build/sanitized)
 
-.PHONY: demo test lint sanitize wheel wheels bench accuracy
+.PHONY: demo test engines lint sanitize wheel wheels bench accuracy
 
 demo: $(VENV)/.package
 	$(BIN)/fastbatch demo
 
-test: $(VENV)/.tools $(TRANSFORMERS_4)/.installed
+test: $(VENV)/.tools $(TRANSFORMERS_4)/.installed $(DEEPSPEED)/.installed
 	$(BIN)/pytest -q
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(TRANSFORMERS_4)/bin/python -m pytest -q -p timeout tests/models tests/adapters
+	$(DEEPSPEED)/bin/python -m pytest -q tests/adapters/test_engines.py -k zero3
+
+# Every sharded engine on two CPU ranks. `make test` leaves out ZeRO 1 and 2.
+engines: $(VENV)/.tools $(DEEPSPEED)/.installed
+	$(DEEPSPEED)/bin/python -m pytest -q tests/adapters/test_engines.py
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -68,4 +75,10 @@ $(TRANSFORMERS_4)/.installed: $(VENV)/.tools
 	$(BIN)/python -m venv --clear --without-pip $(TRANSFORMERS_4)
 	echo "import site, sys; sys.modules['kernels'] = None; site.addsitedir('$$($(BIN)/python -c $(PACKAGES))')" >"$$($(TRANSFORMERS_4)/bin/python -c $(PACKAGES))/main.pth"
 	$(TRANSFORMERS_4)/bin/python -m pip install --quiet --no-warn-conflicts transformers==4.57.6 'datasets==4.4.*'
+	touch $@
+
+$(DEEPSPEED)/.installed: $(VENV)/.tools
+	$(BIN)/python -m venv --clear --without-pip $(DEEPSPEED)
+	echo "import site; site.addsitedir('$$($(BIN)/python -c $(PACKAGES))')" >"$$($(DEEPSPEED)/bin/python -c $(PACKAGES))/main.pth"
+	$(DEEPSPEED)/bin/python -m pip install --quiet 'deepspeed>=0.20,<0.21'
 	touch $@

@@ -21,3 +21,5 @@ from fastbatch.streams.mixture_stream import MixtureStream as MixtureStream
 from fastbatch.table.lengths import lengths_of as lengths_of
 from fastbatch.table.ragged import Ragged as Ragged
 from fastbatch.table.table import Table as Table
+from fastbatch.training.applying import apply as apply
+from fastbatch.training.loader import Loader as Loader

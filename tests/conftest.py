@@ -56,3 +56,11 @@ def tokenizer_of():
 def no_accelerator(monkeypatch):
     """Beside a GPU, `unpad` expects a model on the CPU to be moved, and puts its check off until the first call."""
     monkeypatch.setattr("torch.accelerator.is_available", lambda: False)
+
+
+@pytest.fixture(params=["1 rank", "2 ranks"])
+def results_of(request, tmp_path):
+    """Each rank's result of a run. The test's file says, by its fixture `two_ranks`, which script two ranks run."""
+    if request.param == "1 rank":
+        return lambda run, *case: [run(tmp_path, *case)]
+    return lambda run, *case: [rank[(run.__name__, *case)] for rank in request.getfixturevalue("two_ranks")]

@@ -5,8 +5,12 @@ from importlib import import_module
 from fastbatch.samplers.base import PlannedSampler
 from fastbatch.table.lengths import Measure, names_in
 
-# Each trainer's class, and the module here whose `attach` serves it. A subclass goes by its nearest base.
-ADAPTERS = {"transformers.trainer.Trainer": "trainer.attach"}
+# A trainer's class, or the package of one, and the module here whose `attach` serves it. The nearest base decides.
+ADAPTERS = {
+    "transformers.trainer.Trainer": "trainer.attach",
+    "trl": "trl",
+    "sentence_transformers": "sentence_transformers",
+}
 
 
 def attach(
@@ -16,15 +20,19 @@ def attach(
 
     Pass one of our samplers, or options for `BatchSampler` (for an iterable dataset, `BatchStream`). The
     batch size, seed and ranks are the trainer's. With `max_tokens` there is no batch size unless you pass one.
-    `strategy="unpadded"` keeps random batches instead, and takes the padding out inside the model.
+    `strategy="unpadded"` keeps random batches instead, and takes the padding out inside the model. It alone keeps
+    the batches of a trainer that has its own sampler; any other strategy then warns, or is refused.
 
     It finds the parts of a row by itself: ids, a decoder's labels, choices, or what the collator makes of raw rows.
     `column` says what to measure instead, as in `lengths_of`.
     """
-    kinds = (f"{kind.__module__}.{kind.__name__}" for kind in type(trainer).__mro__)
-    if (adapter := next(filter(None, map(ADAPTERS.get, kinds)), None)) is None:
-        known = " or ".join(f"{name.partition('.')[0]}.{name.rpartition('.')[2]}" for name in ADAPTERS)
-        raise TypeError(f"attach takes a {known}, not {type(trainer).__name__}.")
+    bases = type(trainer).__mro__
+    names = (name for kind in bases for name in (f"{kind.__module__}.{kind.__name__}", kind.__module__.split(".")[0]))
+    adapter = next(filter(None, map(ADAPTERS.get, names)), None)
+    if adapter is None or (adapter in ADAPTERS and not hasattr(trainer, "train_dataset")):
+        raise TypeError(
+            f"attach takes a transformers.Trainer, not {type(trainer).__name__}. For a loop, see fb.Loader."
+        )
     if sampler is not None and not isinstance(sampler, PlannedSampler):
         raise TypeError(
             f"sampler must be a BatchSampler, PackingSampler or ShapeSampler, not {type(sampler).__name__}."

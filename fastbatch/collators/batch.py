@@ -22,6 +22,9 @@ INT64, FLOAT32, BOOL = np.dtype(np.int64), np.dtype(np.float32), np.dtype(np.boo
 class Batch(dict[str, Any]):
     """A dict of tensors that can be moved like one."""
 
+    # Of a packed batch, whose tensors do not say which tokens are real.
+    row_lengths: Int64s | None = None
+
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "Batch":
         """Moves every tensor to the device, and returns this batch."""
         for name, value in self.items():

@@ -18,8 +18,10 @@ def without_wrappers(model: Any) -> Any:
 
 
 def unwrapped(model: Any) -> Any:
-    """The model inside data parallelism, torch.compile and PEFT."""
+    """The model inside data parallelism, sharding, torch.compile and PEFT. It is to be looked at, and may not run."""
     model = without_wrappers(model)
+    if has_head(model, "FullyShardedDataParallel", "DeepSpeedEngine"):
+        return unwrapped(model.module)
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
@@ -27,11 +29,16 @@ def has_head(model: object, *suffixes: str) -> bool:
     return any(kind.__name__.endswith(suffixes) for kind in type(model).__mro__)
 
 
-def is_seq2seq(model: object) -> bool:
-    """Whether its labels are a sequence of their own, which a decoder reads."""
+def with_head(model: nn.Module) -> Any:
+    """The outermost transformers model inside any wrapper, or else the model. Some wrappers pass attributes on."""
     inner = unwrapped(model)
-    can_generate = getattr(inner, "can_generate", bool)
-    return bool(getattr(getattr(inner, "config", None), "is_encoder_decoder", False) and can_generate())
+    return next(filter(_is_pretrained, inner.modules()), inner)
+
+
+def is_seq2seq(model: nn.Module) -> bool:
+    """Whether its labels are a sequence of their own, which a decoder reads."""
+    inner = with_head(model)
+    return _is_pretrained(inner) and getattr(inner.config, "is_encoder_decoder", False) and inner.can_generate()
 
 
 def shifts_labels(model: object) -> bool:
@@ -112,3 +119,8 @@ def steady_width(config: Any) -> float:
             limit = "original_max_position_embeddings"
             return float(kind.get(limit) or getattr(config, limit, None) or config.max_position_embeddings)
     return float("inf")
+
+
+def takes_any_backward_for_a_step(model: nn.Module) -> bool:
+    """ZeRO-3 and FSDP 1 do, so no trial may make one."""
+    return is_sharded(model) and not hasattr(model, "reshard")

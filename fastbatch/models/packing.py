@@ -18,8 +18,8 @@ from fastbatch.collators.packing import Head, Layout, Packer
 from fastbatch.collators.settings import Tokenizer
 from fastbatch.models import upstream
 from fastbatch.models.call import Arguments
-from fastbatch.models.kinds import has_head, shifts_labels, unwrapped
-from fastbatch.models.verify import verify_packing
+from fastbatch.models.kinds import has_head, is_sharded, shifts_labels, unwrapped
+from fastbatch.models.verify import ALTERNATIVE, verify_packing
 from fastbatch.table.row_source import Row
 from fastbatch.table.sources import columns_of
 
@@ -31,11 +31,8 @@ _ROBERTAS = frozenset({"roberta", "xlm-roberta", "camembert"})
 ENCODERS = _ROBERTAS | {"bert", "electra", "modernbert"}
 _OPTIONS = "pad_token_id", "pad_values", "pad_to_multiple_of", "label_pad_token_id", "return_tensors"
 _MAX_MASK_ENTRIES = 1 << 31
-_ALTERNATIVE = "Use fb.Collator with fb.BatchSampler, which removes most padding and needs no isolation"
-
-
-class _UnknownFamily(ValueError):
-    pass
+# Before this, transformers' GPT-2 does not hand the rows' bounds on to flash attention.
+_GPT2_TAKES_BOUNDS = 5, 3
 
 
 @dataclass(frozen=True)
@@ -75,8 +72,9 @@ class PackingCollator:
 
     Positions restart at each row, and a causal model's labels never cross from one row to the next.
     With `model=`, the batch has what keeps that model's rows from attending to each other, or the
-    model is refused. Without it, the batch is a causal model's, with `cu_seq_lens` for flash attention,
-    and labels that are one number a row stay so. `masking` takes a `MaskedLMCollator`.
+    model is refused; one of a family that is not listed is checked at once.
+    Without it, the batch is a causal model's, with `cu_seq_lens` for flash attention, and labels that are one
+    number a row stay so. `masking` takes a `MaskedLMCollator`.
     It also takes `pad_token_id`, `pad_values`, `pad_to_multiple_of`, `label_pad_token_id` and `return_tensors`.
     """
 
@@ -103,8 +101,13 @@ class PackingCollator:
         self._masks: _Masks | None = None
         self._needs_bounds, self._needs_types = True, False
         self._widest_line: int | None = None
-        if model is not None:
-            self._adapt(model)
+        if model is not None and not self._adapt(model):
+            if not can_run_now(model):
+                raise ValueError(
+                    f"{type(unwrapped(model)).__name__} must show that it keeps packed rows apart, and cannot run "
+                    "before it is prepared. Leave out model=; fb.attach then checks it before the first step."
+                )
+            verify_packing(model, self)
 
     def _join(self, padding: Collator, masking: MaskedLMCollator | None, head: Head) -> None:
         padder = parts_of(padding).padder
@@ -122,48 +125,52 @@ class PackingCollator:
             return Batch()
         batch, layout = self._packer.pack(columns, numbers, self.capacity)
         self._isolate(batch, layout, self._packer.padder.settings.as_torch)
+        batch.row_lengths = layout.lengths
         return batch
 
-    def _adapt(self, model: Any) -> None:
+    def _adapt(self, model: Any) -> bool:
+        """Returns whether the model's family is one of those that tests run."""
         prompted = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
         model = unwrapped(model)
-        config, name = getattr(model, "config", None), type(model).__name__
+        config: Any = getattr(model, "config", None)
+        name = type(model).__name__
         family = getattr(config, "model_type", None)
-        if config is None or family not in DECODERS | ENCODERS:
-            raise _UnknownFamily(
-                f"fastbatch does not know how to keep packed rows apart in {name}. "
-                f"{_ALTERNATIVE}; or leave out model= and check yours with fb.verify_packing."
-            )
-        attention = upstream.attention_name(config)
-        flash, version_5 = "flash" in attention, int(sys.modules["transformers"].__version__.split(".")[0]) >= 5
-        per_token = has_head(model, "ForMaskedLM", "ForTokenClassification") or model.base_model is model
-        causal = shifts_labels(model)
+        # Only a pass shows whether a family that is not listed keeps rows apart as a decoder does.
+        is_decoder = family not in ENCODERS
+        attention = "eager" if config is None else upstream.attention_name(config)
+        version = tuple(map(int, getattr(sys.modules.get("transformers"), "__version__", "0.0").split(".")[:2]))
+        flash, version_5 = "flash" in attention, version >= (5,)
+        is_bare = getattr(model, "base_model", model) is model
+        per_token = has_head(model, "ForMaskedLM", "ForTokenClassification") or is_bare
+        causal = shifts_labels(model) or (family not in DECODERS | ENCODERS and is_bare)
         both_ways = getattr(config, "use_bidirectional_attention", False)
         obstacles = {
             "its head reads a line as one row": not (per_token or causal),
             "its virtual tokens stand only before the first row": prompted,
             "it is set up as a decoder": family in ENCODERS and (causal or getattr(config, "is_decoder", False)),
-            "it attends in both directions": family in DECODERS and both_ways,
+            "it attends in both directions": is_decoder and both_ways,
             "that needs transformers 5": family == "modernbert" and not version_5,
-            f"it uses {attention}": attention not in ("sdpa", "eager") and not (flash and family in DECODERS),
+            f"it uses {attention}": attention not in ("sdpa", "eager") and not (flash and is_decoder),
+            "flash attention needs transformers 5.3 there": flash and family == "gpt2" and version < _GPT2_TAKES_BOUNDS,
         }
         for reason, holds in obstacles.items():
             if holds:
-                raise ValueError(f"Packed rows cannot be kept apart in {name}: {reason}. {_ALTERNATIVE}.")
+                raise ValueError(f"Packed rows cannot be kept apart in {name}: {reason}. {ALTERNATIVE}.")
         if flash and self.capacity is not None:
             raise ValueError("Flash attention takes one flat line. Give capacity to PackingSampler only.")
         if causal and self._packer.masker is not None:
             raise ValueError(f"{name} predicts the next token, not masked ones. Leave out masking=.")
 
         first_position = config.pad_token_id + 1 if family in _ROBERTAS else 0
-        head = Head(first_position, shifts_labels=causal, takes_row_labels=model.base_model is model)
+        head = Head(first_position, shifts_labels=causal, takes_row_labels=is_bare)
         self._packer = replace(self._packer, head=head)  # A copy of this collator has the same packer.
-        self._needs_bounds = family in DECODERS and self.capacity is None
+        self._needs_bounds = is_decoder and self.capacity is None
         # In transformers 4, these would slice a buffer that is only as wide as their longest row.
         self._needs_types = not version_5 and family in ENCODERS
         self._widest_line = config.n_positions if (family, attention, version_5) == ("gpt2", "eager", False) else None
         window = config.local_attention // 2 if family == "modernbert" else None
         self._masks = _Masks(model.dtype, version_5, window) if family in ENCODERS else None
+        return family in DECODERS | ENCODERS
 
     def _isolate(self, batch: Batch, layout: Layout, as_torch: bool) -> None:
         if self._widest_line is not None and layout.width > self._widest_line:
@@ -188,9 +195,19 @@ class PackingCollator:
 parts_of.register(PackingCollator, lambda own: Parts(own._packer.padder, own._packer.masker, own._packer))
 
 
-def fit(collator: PackingCollator, model: nn.Module) -> None:
-    """Adapts it to a trainer's model. One of an unknown family has to show that it does not leak."""
-    try:
-        collator._adapt(model)
-    except _UnknownFamily:
-        verify_packing(model, collator)
+def fit(collator: PackingCollator, model: nn.Module) -> bool:
+    """Adapts it to a trainer's model. Returns whether that has yet to show that it does not leak."""
+    return not collator._adapt(model) or _uses_flash(model)
+
+
+def _uses_flash(model: nn.Module) -> bool:
+    config = getattr(unwrapped(model), "config", None)
+    return config is not None and "flash" in upstream.attention_name(config)
+
+
+def can_run_now(model: nn.Module) -> bool:
+    """Flash attention needs a GPU and half precision, which a trainer may yet bring. Shards need the other ranks."""
+    weight = next(model.parameters(), None)
+    if weight is None or weight.is_meta or hasattr(weight, "ds_id") or is_sharded(model):
+        return False
+    return not _uses_flash(model) or (not weight.is_cpu and weight.dtype != torch.float32)

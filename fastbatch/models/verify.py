@@ -12,14 +12,15 @@ from fastbatch.collators.batch import Batch
 from fastbatch.collators.kinds import parts_of
 from fastbatch.models.call import Arguments, Call
 from fastbatch.models.check import Check
-from fastbatch.models.kinds import unwrapped
+from fastbatch.models.kinds import takes_any_backward_for_a_step, unwrapped
 from fastbatch.models.probe import made_up_ids
 from fastbatch.models.traceless import traceless
 from fastbatch.table.row_source import Collate
 
 # The last is longer than the common attention windows' halves.
 _LENGTHS = (7, 3, 12, 5, 80)
-_REMEDY = "Pass model= to fb.PackingCollator, or use fb.Collator with fb.BatchSampler."
+ALTERNATIVE = "Use fb.Collator with fb.BatchSampler, which removes most padding and needs no isolation"
+_REMEDY = f"{ALTERNATIVE}."
 
 
 def verify_packing(model: nn.Module, collator: Collate) -> None:
@@ -45,7 +46,8 @@ def verify_packing(model: nn.Module, collator: Collate) -> None:
         check = Check(inner, probe, alone)
         if difference := check.difference(packed):
             raise ValueError(f"Packing leaks or shifts positions: against each row alone, {difference}. {_REMEDY}")
-        if hasattr(inner, "get_input_embeddings") and (leak := check.leak(packed, by_mask=True)):
+        can_derive = hasattr(inner, "get_input_embeddings") and not takes_any_backward_for_a_step(model)
+        if can_derive and (leak := check.leak(packed, by_mask=True)):
             raise ValueError(f"Packing leaks: {leak}. {_REMEDY}")
 
 

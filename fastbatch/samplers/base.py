@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import Sampler
 
-from fastbatch._core.arguments import rank_among, whole_number
+from fastbatch._core.arguments import Int64s, rank_among, whole_number
 from fastbatch._core.telling import logger
 from fastbatch.planning.cursor import Cursor, State
 from fastbatch.planning.plan import Plan
@@ -54,7 +54,7 @@ class PlannedSampler(Sampler[list[int]]):
         if ranks > 1 and (self._world_size > 1 or len(self) % ranks or cuts_batches):
             raise ValueError(
                 "accelerate is sharding this sampler's batches, which would lose or repeat rows. "
-                "Give the sampler rank= and world_size=, and do not pass its DataLoader to accelerator.prepare."
+                "Use fb.Loader, or give the sampler rank= and world_size= and do not prepare its DataLoader."
             )
         return PlanCursor(self)
 
@@ -154,23 +154,35 @@ class PlanCursor(Cursor[list[int]]):
     def coming_epoch(self) -> int:
         return self._sampler._next.epoch
 
-    def __next__(self) -> list[int]:
+    def start(self) -> int:
+        """Takes its place now, and returns the batches of this epoch that lie before it."""
         sampler = self._sampler
+        self._plan = sampler._plan_at(sampler._next)
+        self._progress = sampler._latest = _Progress(sampler._next, sampler._next.consumed)
+        return self._progress.consumed
+
+    def next_rows(self) -> Int64s | None:
         if self._finished:
-            raise StopIteration
+            return None
         if self._plan is None:
-            self._plan = sampler._plan_at(sampler._next)
-            self._progress = sampler._latest = _Progress(sampler._next, sampler._next.consumed)
-        plan, progress, ranks = self._plan, self._progress, sampler._world_size
-        batch, batches = (progress.consumed - progress.start.replanned_at) * ranks + sampler._rank, len(plan)
+            self.start()
+        plan, progress, sampler = self._plan, self._progress, self._sampler
+        assert plan is not None
+        ranks, offsets = sampler._world_size, plan.offsets
+        batch, batches = (progress.consumed - progress.start.replanned_at) * ranks + sampler._rank, len(offsets) - 1
         if batch + ranks >= batches:
             self._finished, self._plan = True, None
             if sampler._next.epoch == progress.start.epoch:
                 sampler._next = Position(progress.start.epoch + 1)
         if batch >= batches:
-            raise StopIteration
+            return None
         progress.consumed += 1
-        indices: list[int] = plan.indices[plan.offsets[batch] : plan.offsets[batch + 1]].tolist()
+        return plan.indices[offsets.item(batch) : offsets.item(batch + 1)]
+
+    def __next__(self) -> list[int]:
+        if (rows := self.next_rows()) is None:
+            raise StopIteration
+        indices: list[int] = rows.tolist()
         return indices
 
     def state_dict(self) -> State:

@@ -21,14 +21,14 @@ from fastbatch.planning.sizes import as_sizes
 from fastbatch.streams.mixture_stream import MixtureStream, share_of, sources_of
 from fastbatch.streams.share import BLOCK_ROWS, Share, at_epoch, check_first_use, worker_turn
 from fastbatch.streams.upstream import is_streaming_dataset, split_of
-from fastbatch.table.lengths import Measure, sizes_of_rows
+from fastbatch.table.lengths import Measure, Unseen, sizes_of_rows
 from fastbatch.table.row_source import Collate, Row, row_length
 
 
 class Groups(Cursor[list[Row]]):
     """Its state names the buffered rows by their numbers, and does not hold them."""
 
-    def __init__(self, share: Share, spec: BatchSpec, buffer_size: int, column: Measure) -> None:
+    def __init__(self, share: Share, spec: BatchSpec, buffer_size: int, column: Measure | Unseen) -> None:
         self._share, self._spec, self._buffer_size, self._column = share, spec, buffer_size, column
         self._held: dict[int, Row] = {}
         self._batches: deque[list[int]] = deque()
@@ -49,27 +49,29 @@ class Groups(Cursor[list[Row]]):
             self._held.update(islice(self._share, self._buffer_size - len(self._held)))
             numbers, self._more = [*self._held], len(self._held) == self._buffer_size
             # While more rows come, a random remainder waits for them instead of making a short batch.
-            plan = replace(self._spec, drop_last=self._more).planner(self._lengths()).plan(self._turn)
+            spec, sizes = self._measured()
+            plan = replace(spec, drop_last=self._more).planner(sizes).plan(self._turn)
             self._batches.extend([numbers[i] for i in batch.tolist()] for batch in plan)
             self._turn += 1
         if not self._batches:
             raise StopIteration
         return [self._held.pop(number) for number in self._batches.popleft()]
 
-    def _lengths(self) -> Array:
-        if self._spec.version == 1 and isinstance(self._column, str):  # It did not count a row's choices.
-            sizes = as_sizes([row_length(row, self._column, number) for number, row in self._held.items()])
-        else:
-            sizes = as_sizes(sizes_of_rows(self._held.items(), self._column))
-        limit = self._spec.max_tokens
-        if limit is not None and len(too_long := np.flatnonzero(self._spec.cost.of_rows(sizes) > limit)):
+    def _measured(self) -> tuple[BatchSpec, Array]:
+        spec, rows = self._spec, self._held.items()
+        if spec.version == 1 and isinstance(self._column, str):  # It did not count a row's choices.
+            given = np.array([row_length(row, self._column, number) for number, row in rows])
+        elif (given := sizes_of_rows(rows, self._column)).dtype.kind == "f":  # The collator does not round seconds.
+            spec = replace(spec, pad_to_multiple_of=None)
+        sizes, limit = as_sizes(given), spec.max_tokens
+        if limit is not None and len(too_long := np.flatnonzero(spec.cost.of_rows(sizes) > limit)):
             number, length = [*self._held][too_long[0]], sizes[too_long[0]].sum()
             column = "" if callable(self._column) else f"column {self._column!r}, "
             raise ValueError(
                 f"{column}row {number} of the stream has {length:,} tokens, which do not fit "
                 f"max_tokens={limit:,}. Raise max_tokens, or cut or filter such rows."
             )
-        return sizes
+        return spec, sizes
 
 
 class BatchStream(IterableDataset[Any]):
@@ -87,7 +89,7 @@ class BatchStream(IterableDataset[Any]):
         *,
         max_tokens: int | None = None,
         buffer_size: int = 4096,
-        column: Measure = "input_ids",
+        column: Measure | Unseen = "input_ids",
         seed: int = 0,
         rank: int = 0,
         world_size: int = 1,

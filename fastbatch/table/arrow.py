@@ -115,6 +115,8 @@ class DatasetColumn(Column):
     `stored` has the same numbers in buffers, if there is such a column.
     """
 
+    is_stored = False
+
     def __init__(self, dataset: "Dataset", name: str, stored: Column | None) -> None:
         self.dataset, self.name, self.stored, self.size = dataset, name, stored, len(dataset)
         self._reader: Dataset | None = None

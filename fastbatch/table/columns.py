@@ -54,6 +54,8 @@ class Column(Sequence[Any]):
     origin: tuple[Callable[..., "Column"], tuple[Any, ...]] | None = None
     # The buffers, for a column of numbers or of flat sequences of numbers.
     chunks: Chunks | None = None
+    # Whether a row's value is the same whichever rows are read with it.
+    is_stored = True
 
     @abstractmethod
     def values(self, indices: Int64s, fetched: Fetched) -> list[Any]:
@@ -142,6 +144,7 @@ class Reordered(Column):
 
     def __init__(self, column: Column, row_map: Int64s) -> None:
         self.column, self.row_map, self.size = column, row_map, len(row_map)
+        self.is_stored = column.is_stored
 
     def values(self, indices: Int64s, fetched: Fetched) -> list[Any]:
         return self.column.values(self.row_map[indices], fetched)

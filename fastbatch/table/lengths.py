@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from fastbatch._core.arguments import Array
+from fastbatch.table.columns import has_items
 from fastbatch.table.parts import lines_in, padded_sizes, parts_in, sampled_rows
 from fastbatch.table.row_source import Row, RowSource, row_length
 from fastbatch.table.sources import numbered_rows, numbers_of, source_of
@@ -17,8 +19,19 @@ from fastbatch.table.table import Table
 Measure = str | Sequence[str] | Callable[[Row], float | Sequence[float]]
 
 
-class IfPresent(tuple[str, ...]):
-    """Columns of a stream. Its collator may make all but the first, which are then not measured."""
+@dataclass(frozen=True)
+class Unseen:
+    """How a stream's rows are measured: by `column`, and by those of `also` that they have.
+
+    Rows that lack it, or have text there, go to `otherwise`, which may give up too.
+    """
+
+    column: str
+    also: tuple[str, ...]
+    otherwise: Callable[[Collection[tuple[int, Row]]], Array | None]
+
+    def __repr__(self) -> str:
+        return repr(self.column)
 
 
 def lengths_of(data: object, column: Measure = "input_ids") -> Array:
@@ -49,9 +62,9 @@ def names_in(column: object) -> list[str]:
 def sizes_in(source: RowSource, column: Measure) -> Array:
     if callable(column):
         return _by_function(numbered_rows(source), column)
-    for name in (names := names_in(column)):
-        is_text(source, name)
+    names = names_in(column)
     if isinstance(column, str):
+        is_text(source, column)
         return source.sizes(column)
     sizes = padded_sizes(parts_in(source, names))
     return sizes if sizes.ndim > 1 else sizes[:, None]
@@ -62,19 +75,21 @@ def real_tokens_in(source: RowSource, column: Measure) -> Array:
     if callable(column):
         sizes = sizes_in(source, column)
     else:
-        for name in (names := names_in(column)):
-            is_text(source, name)
-        sizes = np.column_stack([part.by_row(np.add) for part in parts_in(source, names)])
+        if isinstance(column, str):
+            is_text(source, column)
+        sizes = np.column_stack([part.by_row(np.add) for part in parts_in(source, names_in(column))])
     return sizes if sizes.ndim == 1 else sizes.sum(axis=1)
 
 
-def sizes_of_rows(rows: Collection[tuple[int, Row]], column: Measure) -> Array:
+def sizes_of_rows(rows: Collection[tuple[int, Row]], column: Measure | Unseen) -> Array:
     """For a planner, of rows with their numbers. Every choice counts."""
     if callable(column):
         return _by_function(rows, column)
-    names, parts = names_in(column), []
-    if isinstance(column, IfPresent):
-        names[1:] = (name for name in names[1:] if any(isinstance(row, Mapping) and name in row for _, row in rows))
+    names, parts = names_in(column.column if isinstance(column, Unseen) else column), []
+    if isinstance(column, Unseen) and isinstance(first := next((row for _, row in rows), None), Mapping):
+        if isinstance(first.get(column.column, ""), str) and (sizes := column.otherwise(rows)) is not None:
+            return sizes
+        names += [name for name in column.also if has_items(first.get(name))]
     for name in names:
         lengths = numbers_of([row_length(row, name, number) for number, row in rows])
         parts += [lengths] * max((lines_in(row, name) for _, row in rows), default=1)

@@ -11,7 +11,7 @@ from fastbatch._core.cells import Cells
 from fastbatch._core.lists import read_sequences
 from fastbatch.table.columns import blocks, has_choices, has_items, is_sequence
 from fastbatch.table.row_source import Row, RowSource, no_column, row_length
-from fastbatch.table.sources import IndexedSource, numbered_rows, numbers_of
+from fastbatch.table.sources import numbered_rows, numbers_of
 
 # A row that is read whole may hold a decoded image, or a book.
 _SAMPLED_ROWS, _SAMPLED_MASKS, _MASKS_AT_ONCE = 32, 1024, 256
@@ -113,7 +113,7 @@ def measured(row: Row, name: str, number: int) -> Measured:
     if name == "labels" and not is_sequence(value[0]):
         return length, [int(np.count_nonzero(np.asarray(value) >= 0))]
     nested = has_choices(name) and is_sequence(value[0])
-    if not has_items(mask) or len(mask) != len(value):
+    if not has_items(mask) or len(mask) != len(value) or is_sequence(mask[0]) != nested:
         return length, [*map(len, value)] if nested else [length]
     return length, [*map(_kept, mask)] if nested else [_kept(mask)]
 
@@ -128,29 +128,31 @@ def _kept(mask: Any) -> int:
     return len(mask) - mask.count(0) if isinstance(mask, list) else int(np.count_nonzero(np.asarray(mask)))
 
 
-def _parts_in_rows(rows: Iterable[tuple[int, Row]], names: Sequence[str]) -> list[Part]:
+def parts_in_rows(rows: Iterable[tuple[int, Row]], names: Sequence[str]) -> list[Part]:
     """Of rows with their numbers, each of which is read once."""
     found = [[measured(row, name, number) for name in names] for number, row in rows]
     return [Part.of([own[i] for own in found]) for i in range(len(names))]
 
 
 def parts_in(source: RowSource, names: Sequence[str]) -> list[Part]:
-    """From offsets, unless a sample shows choices, or stored padding outside buffers."""
+    """From offsets, unless a sample shows choices, or there are no buffers."""
     if len(source) and source.names is not None and (missing := [name for name in names if name not in source.names]):
         raise no_column(missing[0], source.names, 0)
     chosen = source.select({*names, *filter(None, map(mask_of, names))})
-    sample = _parts_in_rows(sampled_rows(chosen), names)
-    has_padding = any(part.has_padding for part in sample)
-    reads_anyway = isinstance(source, IndexedSource) and len(names) > 1
-    if reads_anyway or any(part.lines is not None for part in sample) or (has_padding and chosen.names is None):
-        return _parts_in_rows(numbered_rows(chosen), names)
+    sample = parts_in_rows(sampled_rows(chosen), names)
+    if any(part.lines is not None for part in sample) or (chosen.names is None and _has_several(chosen, names)):
+        return parts_in_rows(numbered_rows(chosen), names)
     lengths = [source.sizes(name) for name in names]
     return [Part(own, _real(chosen, name, own)) for name, own in zip(names, lengths, strict=True)]
 
 
+def _has_several(source: RowSource, names: Sequence[str]) -> bool:
+    """Whether rows have more to count than one length. Only some of a list's may have a mask."""
+    return len(names) > 1 or any(isinstance(row, Mapping) for _, row in sampled_rows(source))
+
+
 def sampled_rows(source: RowSource) -> list[tuple[int, Row]]:
-    numbers = _evenly(len(source), _SAMPLED_ROWS)
-    return [*zip(numbers.tolist(), source.rows(numbers), strict=True)] if len(numbers) else []
+    return list(numbered_rows(source, _evenly(len(source), _SAMPLED_ROWS)))
 
 
 def _evenly(rows: int, most: int) -> Int64s:
@@ -165,13 +167,19 @@ def _real(source: RowSource, name: str, lengths: Array) -> Array:
     column = source.select([marks])
 
     def count(rows: Int64s) -> Array:
-        values = column.cells(rows, rows)[marks]
-        if not isinstance(values, Cells) and any(len(row) and is_sequence(row[0]) for row in values if has_items(row)):
-            return lengths[rows] if marks == name else np.array([sum(map(_kept, row)) for row in values])
-        cells = values if isinstance(values, Cells) else read_sequences(values, marks, rows)
-        return lengths[rows] if cells.scalar else real_tokens(cells, 0 if marks == name else None)
+        """A column that is null, or is no flag for each token, says nothing of padding."""
+        try:
+            values = column.cells(rows, rows)[marks]
+            cells = values if isinstance(values, Cells) else read_sequences(values, marks, rows)
+        except ValueError:
+            return lengths[rows]
+        if cells.scalar or len(cells.shape) > 1 or not np.array_equal(cells.lengths(), lengths[rows]):
+            return lengths[rows]
+        return real_tokens(cells, 0 if marks == name else None)
 
-    sample = _evenly(len(source), _SAMPLED_MASKS)
+    # Rows that were padded beforehand are likely to be the longest.
+    longest = np.flatnonzero(lengths == lengths.max())
+    sample = np.append(_evenly(len(source), _SAMPLED_MASKS), longest[_evenly(len(longest), _SAMPLED_ROWS)])
     if all(
         np.array_equal(count(rows), lengths[rows]) for rows in np.array_split(sample, len(sample) // _SAMPLED_ROWS + 1)
     ):

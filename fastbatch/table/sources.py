@@ -121,21 +121,21 @@ def pruned(rows: list[Row], wanted: Container[str] | None) -> list[Row]:
 def numbered_rows(source: RowSource, indices: Int64s | None = None) -> Iterator[tuple[int, Row]]:
     """Those rows or all, with a progress bar if it takes long."""
     numbers = np.arange(len(source), dtype=np.int64) if indices is None else indices
+    # A transform may pad the rows that it is given together.
+    is_stored = isinstance(source, ColumnSource) and all(column.is_stored for column in source.columns.values())
+    at_once = _ROWS_AT_ONCE if is_stored else 1
     with tqdm(total=len(numbers), desc="Measuring rows", unit=" rows", delay=1, leave=False) as progress:
-        for start in range(0, len(numbers), _ROWS_AT_ONCE):
-            block = numbers[start : start + _ROWS_AT_ONCE]
+        for start in range(0, len(numbers), at_once):
+            block = numbers[start : start + at_once]
             yield from zip(block.tolist(), source.rows(block), strict=True)
             progress.update(len(block))
 
 
 def numbers_of(values: ArrayLike) -> Array:
-    """int64, or float64 if any is a fraction or too large."""
+    """int64, or float64 if any is a float or too large. Floats stay so, as they are seldom tokens."""
     numbers = np.asarray(values)
-    if numbers.dtype.kind != "i":
-        numbers = numbers.astype(np.float64)
-        if (numbers % 1).any() or numbers.max(initial=0) > 2**53:
-            return numbers
-    return numbers.astype(np.int64, copy=False)
+    is_whole = not numbers.size or (numbers.dtype.kind in "iu" and numbers.max() < 2**63)
+    return numbers.astype(np.int64 if is_whole else np.float64, copy=False)
 
 
 def _measured(source: RowSource, column: str, indices: Int64s | None) -> Array:

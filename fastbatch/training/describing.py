@@ -30,7 +30,7 @@ def describe(planner: Planner, plan: Plan, collator: object, parts: list[Part] |
     random, packs, note = _at_random(planner, plan), parts_of(collator).packer is not None, ""
     if parts is None or isinstance(spec.cost, Boxed):
         real, before, now = _by_sizes(planner, random, plan, packs)
-        note = "" if isinstance(spec.cost, Boxed) else ", by the lengths given"
+        note = "" if isinstance(spec.cost, Boxed) else ", counted on the lengths and not on the collator's batches"
     else:
         real, before, now = _by_parts(parts, padding_of(collator), random, plan, packs)
         if not packs and any(part.has_padding for part in parts):

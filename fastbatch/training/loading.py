@@ -1,10 +1,9 @@
 """Loading the batches of one rank, so that exactly one party deals the rows."""
 
 import math
-import warnings
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice, pairwise, repeat
+from itertools import chain, islice, pairwise, repeat
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from fastbatch._core.arguments import Array
 from fastbatch._core.plans import stream_key
+from fastbatch._core.telling import warn
 from fastbatch.collators.labelling import Masker
 from fastbatch.planning.cost import padding_of
 from fastbatch.planning.planner import Planner
@@ -21,6 +21,7 @@ from fastbatch.samplers.base import PlannedSampler
 from fastbatch.table.ragged import row_number
 from fastbatch.table.row_source import Collate, Row, RowSource
 from fastbatch.table.sources import pruned, rows_at, source_of
+from fastbatch.training.placing import placed
 from fastbatch.training.steps import MicroBatches
 
 Loader = DataLoader[Row]
@@ -30,6 +31,15 @@ MEDIA = "input_values", "input_features", "pixel_values"
 
 def is_stream(dataset: object) -> bool:
     return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
+
+
+def check_indexed(data: object, collator: object, name: str) -> None:
+    if not callable(collator):
+        raise TypeError(f"collator must be callable, such as fb.Collator(tokenizer), not {type(collator).__name__}.")
+    if isinstance(data, Mapping):
+        raise TypeError(f"{name} takes rows, not a dict. Pass one split of it, or fb.Table(columns).")
+    if is_stream(data):
+        raise TypeError(f"{name} needs rows that can be indexed, not {type(data).__name__}. See fb.BatchStream.")
 
 
 class Draw(list[int]):
@@ -43,10 +53,13 @@ class Draw(list[int]):
 
 
 class TrainingDraws:
-    """One rank's batches, in steps of `accumulated` draws. A split step keeps that number, however it is cut."""
+    """One rank's batches, in steps of `accumulated` draws. A split step keeps that number, however it is cut.
 
-    def __init__(self, planner: Planner, rank: int, accumulated: int) -> None:
-        self._rank = rank
+    With `joins`, a draw is one batch, and not its micro-batches.
+    """
+
+    def __init__(self, planner: Planner, rank: int, accumulated: int, joins: bool = False) -> None:
+        self._rank, self._joins = rank, joins
         self.plan_by(planner)
         # For each step of a split plan, its draws.
         self._step_draws = np.ones(0, np.int64)
@@ -62,6 +75,11 @@ class TrainingDraws:
         """A later planner must have the steps of the first."""
         self.planner, self.sampler = planner, PlannedSampler(planner, self._rank)
 
+    def ranks_have_equal_rows(self) -> bool:
+        rows = np.diff(self.sampler.plan(0).offsets).reshape(-1, self.planner.world_size)
+        is_by_chance = isinstance(self.planner, SplitPlanner) or getattr(self.planner.spec, "max_tokens", None)
+        return not is_by_chance and bool((rows == rows[:, :1]).all())
+
     def __len__(self) -> int:
         return int(self._step_draws.sum()) or len(self.sampler)
 
@@ -69,7 +87,8 @@ class TrainingDraws:
         batches = iter(self.sampler)
         key = stream_key(self.planner.spec.seed, batches.coming_epoch, self._rank)
         for number, count in enumerate(self._batches_per_draw(batches.coming_epoch)):
-            yield Draw(islice(batches, count), stream_key(key, number))
+            parts = list(islice(batches, count))
+            yield Draw([list(chain(*parts))] if self._joins else parts, stream_key(key, number))
 
     def _batches_per_draw(self, epoch: int) -> Iterable[int]:
         if not isinstance(self.planner, SplitPlanner):
@@ -123,11 +142,10 @@ class Collating:
         if (tokens := sum(math.prod(own.shape) for own in tensors.values())) > budget:
             self.budget = None
             if not any(name in batch for name in MEDIA):  # Its budget may be in seconds.
-                warnings.warn(
-                    f"fastbatch: a batch has {tokens:,} tokens in {' and '.join(tensors)}, more than max_tokens. The "
-                    "collator makes rows longer than the lengths that were planned with. Give attach no sampler or "
-                    "column=, or lengths that count all that the collator emits.",
-                    stacklevel=2,
+                warn(
+                    f"a batch has {tokens:,} tokens in {' and '.join(tensors)}, more than max_tokens. The "
+                    "collator makes rows longer than the lengths that were planned with. Give column= a function that "
+                    "counts all that it emits, or lower max_tokens. A run resumed from plan version 1 counts one part."
                 )
 
     def _collated_draw(self, drawn: Any) -> object:
@@ -136,10 +154,32 @@ class Collating:
             self.masker.seek(key)
         return self._collated(parts[0]) if len(parts) == 1 else MicroBatches(map(self._collated, parts))
 
-    def loader(self, dataset: object, draws: Iterable[Draw], **options: Any) -> Loader:
+    def _rows_of(self, dataset: object) -> "_DrawnRows":
+        return _DrawnRows(source_of(dataset) if self.wanted is None else source_of(dataset).select(self.wanted))
+
+    def loader(self, dataset: object, draws: Iterable[Draw], **options: Any) -> "PlacingLoader":
         """The options are those of `DataLoader`."""
-        source = source_of(dataset) if self.wanted is None else source_of(dataset).select(self.wanted)
-        return DataLoader(_DrawnRows(source), batch_sampler=draws, collate_fn=self._collated_draw, **options)
+        return PlacingLoader(self._rows_of(dataset), batch_sampler=draws, collate_fn=self._collated_draw, **options)
+
+    def batches(
+        self, dataset: object, draws: Iterable[Draw], workers: int = 0, pins: bool = False, seed: int = 0
+    ) -> Iterator[Any]:
+        """One pass. It goes through `DataLoader` only for workers, whose random states start from `seed`."""
+        if workers:
+            generator = torch.Generator().manual_seed(seed)
+            options = {"num_workers": workers, "pin_memory": pins, "generator": generator}
+            return (batch for batch in self.loader(dataset, draws, **options))
+        return map(self._collated_draw, map(self._rows_of(dataset).__getitems__, draws))
+
+
+class PlacingLoader(DataLoader[Row]):
+    """With a `device`, it moves its batches there, as the loaders do that a trainer's callbacks are written for."""
+
+    device: torch.device | None = None
+
+    def __iter__(self) -> Any:
+        batches = super().__iter__()
+        return batches if self.device is None else placed(batches, self.device)
 
 
 class _DrawnRows(Dataset[Row]):

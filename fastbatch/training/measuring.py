@@ -1,7 +1,8 @@
 """Finding the parts of a dataset's rows: in its columns, or else through the collator or the tokenizer."""
 
+import math
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,13 +11,16 @@ import numpy as np
 import torch
 
 from fastbatch._core.arguments import Array
-from fastbatch.table.lengths import IfPresent, Measure, is_text, sizes_in
+from fastbatch.collators.kinds import parts_of
+from fastbatch.planning.cost import Padded, padding_of
+from fastbatch.table.lengths import Measure, Unseen, is_text, sizes_in
 from fastbatch.table.parts import (
     Measured,
     Part,
     mask_of,
     padded_sizes,
     parts_in,
+    parts_in_rows,
     real_sizes,
     sampled_rows,
     token_columns,
@@ -26,8 +30,11 @@ from fastbatch.table.sources import numbered_rows
 from fastbatch.training.loading import MEDIA, Collating, token_tensors
 
 Tokenize = Callable[[str], Mapping[str, Sequence[int]]]
+Numbered = tuple[int, Row]
 # What a row is called where nothing but the user's word is known of it.
 USUAL_COLUMN = "input_ids"
+# Without a budget, more rows than this are not put through a collator if they have ids to be grouped by.
+_WORTH_COLLATING = 200_000
 
 
 class Sizes(NamedTuple):
@@ -45,24 +52,26 @@ class Sizes(NamedTuple):
 
 @dataclass(frozen=True)
 class Measurer:
-    """`reads_raw_rows` allows running the collator, or the tokenizer, on every row that has no ids."""
+    """`collates` allows running the collator, or the tokenizer: on a few rows, and on all if that shows the need."""
 
     column: Measure
     collating: Collating
     tokenizer: Tokenize | None = None
-    reads_raw_rows: bool = True
+    collates: bool = True
 
     def sizes(self, source: RowSource) -> Sizes:
         if isinstance(self.column, str) and self.column == USUAL_COLUMN:
             if names := token_columns(source, self.collating.wanted, self.collating.is_seq2seq):
-                return Sizes(None, parts_in(source, names))
-            if parts := self._of_raw_rows(source, []):
+                return self._of_tokens(source, names)
+            if parts := self._of_raw_rows(numbered_rows(source), sampled_rows(source)[0][1], []):
                 return Sizes(None, parts)
+            if self.collates and self.collating.wanted is not None:
+                with _advising("If the collator tokenizes, pass remove_unused_columns=False."):
+                    source.sizes(USUAL_COLUMN)
         elif isinstance(self.column, str) and is_text(source, self.column):
-            if parts := self.stored(source) or self._of_raw_rows(source, [self.column]):
+            first = sampled_rows(source)[0][1]
+            if parts := self.stored(source) or self._of_raw_rows(numbered_rows(source), first, [self.column]):
                 return Sizes(None, parts)
-            if not self.reads_raw_rows:
-                raise NoLengths(f"column {self.column!r} holds text, which this trainer batches in its own way.")
         return Sizes(sizes_in(source, self.column), self.stored(source))
 
     def stored(self, source: RowSource) -> list[Part] | None:
@@ -70,40 +79,96 @@ class Measurer:
         if source.names is None or any(name in source.names for name in MEDIA):
             return None
         names = token_columns(source, self.collating.wanted, self.collating.is_seq2seq)
-        return parts_in(source, names) if names else None
+        emitted = self._emitted(source, names) if names else None
+        return parts_in(source, emitted) if emitted else None
 
-    def stream_column(self) -> Measure:
+    def stream_column(self) -> Measure | Unseen:
         """A stream cannot be looked into beforehand."""
-        is_usual = isinstance(self.column, str) and self.column == USUAL_COLUMN
-        return IfPresent([USUAL_COLUMN, "labels"]) if is_usual and self.collating.is_seq2seq else self.column
+        if not isinstance(self.column, str):
+            return self.column
+        also = ("labels", "label") if self.column == USUAL_COLUMN and self.collating.is_seq2seq else ()
+        return Unseen(self.column, also, self._sizes_of_raw_rows)
 
-    def _of_raw_rows(self, source: RowSource, texts: list[str]) -> list[Part]:
-        if not self.reads_raw_rows:
-            return []
-        with _own_random_state():
-            first = sampled_rows(source)[0][1]
+    def _sizes_of_raw_rows(self, rows: Collection[Numbered]) -> Array | None:
+        texts = [] if self.column == USUAL_COLUMN else [str(self.column)]
+        parts = self._of_raw_rows(rows, next(iter(rows))[1], texts)
+        return padded_sizes(parts) if parts else None
+
+    def _of_tokens(self, source: RowSource, names: list[str]) -> Sizes:
+        if emitted := self._emitted(source, names):
+            return Sizes(None, parts_in(source, emitted))
+        probe = _probe(source, names[0])
+        if self.collating.budget is not None or len(source) <= _WORTH_COLLATING:
+            with own_random_state():
+                parts = self._of_raw_rows(probe, probe[0][1], [])
+                is_true = parts and self._foretell(parts, probe, self.collating.is_seq2seq)
+            if is_true:
+                return Sizes(None, self._of_raw_rows(numbered_rows(source), probe[0][1], []))
+        return Sizes(padded_sizes(parts_in(source, names)), None)
+
+    def _emitted(self, source: RowSource, names: list[str]) -> list[str] | None:
+        """These columns, or the first, if another library's collator pads just them, and as it says. Else None."""
+        if not self.collates or not len(source) or parts_of(self.collating.collate).padder is not None:
+            return names
+        with own_random_state():
+            probe = _probe(source, names[0])
+            for own in (names, names[:1])[: len(names)]:
+                if self._foretell(parts_in_rows(probe, own), probe, self.collating.is_seq2seq or "labels" in own):
+                    return own
+        return None
+
+    def _foretell(self, parts: list[Part], probe: list[Numbered], with_labels: bool) -> bool:
+        """Whether the parts of a few rows give the size of their batches, as far as that can be seen."""
+        widths = padding_of(self.collating.collate).widths
+        for count in sorted({1, len(probe)}):
             try:
-                batch = self.collating([first])
+                tensors = token_tensors(self.collating([_copied(row) for _, row in probe[:count]]), with_labels)
+            except Exception:  # The first real batch says more.
+                return True
+            foretold = sum(part.padded(np.arange(count), np.array([0, count]), widths) for part in parts)
+            if tensors and sum(math.prod(own.shape) for own in tensors.values()) != foretold:
+                return False
+        return True
+
+    def _of_raw_rows(self, rows: Iterable[Numbered], first: Row, texts: list[str]) -> list[Part]:
+        if not self.collates:
+            return []
+        with own_random_state():
+            try:
+                batch = self.collating([_copied(first)])
             except Exception:  # The error about the missing ids says more, and so would the first batch's.
                 return []
             if names := list(token_tensors(batch, self.collating.is_seq2seq)):
-                return _parts_by(source, lambda row: _lines_in(self.collating([row]), names))
+                padding = padding_of(self.collating.collate).unfixed
+                return _parts_by(rows, lambda row: _lines_in(self.collating([_copied(row)]), names, padding))
             # The collator hands the text on, so the model or the loss tokenizes it.
             if isinstance(batch, Mapping) and isinstance(first, Mapping):
                 texts = texts or [name for name in batch if isinstance(first.get(name), str)]
             if (tokenizer := self.tokenizer) is None or not texts:
                 return []
-            return _parts_by(source, lambda row: [_one_line(len(tokenizer(row[name])["input_ids"])) for name in texts])
+            return _parts_by(rows, lambda row: [_one_line(len(tokenizer(row[name])["input_ids"])) for name in texts])
 
 
-def _parts_by(source: RowSource, measure: Callable[[Row], list[Measured]]) -> list[Part]:
+def _copied(row: Row) -> Row:
+    """Some collators take columns out of the rows that they are given."""
+    return dict(row) if isinstance(row, Mapping) else row
+
+
+def _probe(source: RowSource, name: str) -> list[Numbered]:
+    """The shortest and the longest of a sample."""
+    sample = sampled_rows(source)
+    lengths = parts_in_rows(sample, [name])[0].lengths
+    return [sample[i] for i in dict.fromkeys([int(lengths.argmin()), int(lengths.argmax())])]
+
+
+def _parts_by(rows: Iterable[Numbered], measure: Callable[[Row], list[Measured]]) -> list[Part]:
     found = []
-    for number, row in numbered_rows(source):
+    for number, row in rows:
         try:
             found.append(measure(row))
         except Exception as error:
             raise ValueError(
-                f"row {number} could not be measured through the trainer's collator or tokenizer: {error!r}. "
+                f"row {number} could not be measured through the collator or the tokenizer: {error!r}. "
                 "Mend that row, or pass column= with a column of lengths or a function of a row."
             ) from error
     return [Part.of(part) for part in zip(*found, strict=True)]
@@ -113,18 +178,27 @@ def _one_line(length: int) -> Measured:
     return length, [length]
 
 
-def _lines_in(batch: Mapping[str, torch.Tensor], names: list[str]) -> list[Measured]:
+def _lines_in(batch: Mapping[str, torch.Tensor], names: list[str], padding: Padded) -> list[Measured]:
     """Of a batch of one row, which may take several lines: its choices, or a prompt with each of two answers."""
-    found = []
+    found: list[Measured] = []
     for name in names:
         values, mask = np.asarray(batch[name]), np.asarray(batch.get(mask_of(name) or "", ()))
-        real = mask != 0 if mask.shape == values.shape else values >= 0
-        found.append((values.shape[-1], real.sum(axis=-1).ravel().tolist()))
+        real = (mask != 0 if mask.shape == values.shape else values >= 0).sum(axis=-1).ravel().tolist()
+        is_rounded = padding.width(max(real)) == values.shape[-1]
+        found.append((max(real) if is_rounded else values.shape[-1], real))
     return found
 
 
 @contextmanager
-def _own_random_state() -> Iterator[None]:
+def _advising(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except NoLengths as error:
+        raise NoLengths(f"{error} {remedy}") from None
+
+
+@contextmanager
+def own_random_state() -> Iterator[None]:
     """A collator that draws at random must give every rank the same lengths, and must not move training's draws."""
     states = random.getstate(), np.random.get_state()
     with torch.random.fork_rng([]):

@@ -11,10 +11,10 @@ from fastbatch._core.plans import stream_key
 from fastbatch.planning.batches import BatchSpec
 from fastbatch.planning.plan import Plan
 from fastbatch.planning.planner import every
-from fastbatch.table.row_source import NoLengths, RowSource
+from fastbatch.table.row_source import RowSource
 from fastbatch.training.loading import Draw
 from fastbatch.training.measuring import Measurer
-from fastbatch.training.steps import Gather
+from fastbatch.training.ranks import Gather, uneven_parts
 
 
 class SortedDraws:
@@ -28,7 +28,8 @@ class SortedDraws:
     ) -> None:
         self.plan, self._rank = Plan(np.arange(len(source)), every(batch_size, len(source))), rank
         if measurer is not None:
-            with suppress(NoLengths):
+            # The order is only for speed, and the collator says what is wrong with a row.
+            with suppress(ValueError):
                 sizes = measurer.sizes(source).for_planning()
                 self.plan = BatchSpec(batch_size, strategy="sorted").planner(sizes).plan(0)
         self.rows = np.pad(np.diff(self.plan.offsets), (0, -len(self.plan) % world_size)).reshape(-1, world_size)
@@ -51,10 +52,7 @@ class SortedDraws:
             if not mine.ndim:
                 return gather(mine)
             # Usually one entry a row, but a model may give any number.
-            sizes = gather(torch.tensor([len(mine)], device=mine.device)).tolist()
-            padded = torch.cat([mine, mine.new_zeros(max(sizes) - len(mine), *mine.shape[1:])])
-            parts = gather(padded).tensor_split(len(rows))
-            return torch.cat([part[:size] for part, size, count in zip(parts, sizes, rows, strict=True) if count])
+            return torch.cat([part for part, count in zip(uneven_parts(mine, gather), rows, strict=True) if count])
 
         return _mapped(results, from_all_ranks)
 

@@ -48,7 +48,7 @@ class Loop:
             options["pieces"] = whole_number(name, pieces, self.accumulated)
         if strategy in ("split", "unpadded"):
             options["micro_batches"] = self.accumulated
-        return self._checked(BatchSpec(**options).planner(lengths, self.world_size))
+        return self._checked(BatchSpec(**options).planner(lengths, self.world_size), lengths.dtype.kind != "f")
 
     def adapted(self, planner: Planner) -> Planner:
         """A sampler's batches for this loop's ranks, whatever ranks it was made for."""
@@ -61,8 +61,8 @@ class Loop:
         same = (planner.spec, planner.world_size) == (spec, self.world_size)
         return self._checked(planner if same else spec.planner(planner.sizes, self.world_size))
 
-    def _checked(self, planner: Planner) -> Planner:
-        check_agreement(planner.spec, self.collator, planner.sizes.dtype.kind != "f")
+    def _checked(self, planner: Planner, rounds: bool = True) -> Planner:
+        check_agreement(planner.spec, self.collator, rounds and planner.sizes.dtype.kind != "f")
         if (rows := len(planner.sizes)) and not planner.batches:
             raise ValueError(f"All {rows:,} rows would be dropped. Use smaller batches, or turn drop_last off.")
         return planner

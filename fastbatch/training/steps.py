@@ -1,16 +1,15 @@
 """Making a step's gradient that of the mean over all its rows or label tokens, however they are batched."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
 
 from fastbatch.collators.settings import IGNORED_LABEL
-
-# Every rank's tensor of one shape, joined along the first axis.
-Gather = Callable[[torch.Tensor], torch.Tensor]
+from fastbatch.training.ranks import Gather
 
 
 class MicroBatches(list[Any]):
@@ -19,7 +18,9 @@ class MicroBatches(list[Any]):
 
 def rows_in(batch: Iterable[object]) -> int:
     values = batch.values() if isinstance(batch, Mapping) else batch
-    return next((len(value) for value in values if isinstance(value, torch.Tensor) and value.ndim), 1)
+    tensors = (value for value in values if isinstance(value, torch.Tensor) and value.ndim)
+    lists = (value for value in values if isinstance(value, list) and isinstance(batch, Mapping))
+    return next(chain(map(len, tensors), map(len, lists)), 1)
 
 
 @dataclass(frozen=True)
@@ -77,8 +78,19 @@ class StepWeights:
 @contextmanager
 def gradients_for(share: Share, model: torch.nn.Module) -> Iterator[None]:
     """None for a share of no weight: a mean over no labels is NaN. Its pass must still run, for the other ranks."""
+    # The tensors are held, so that no id is used again.
+    silenced: dict[int, torch.Tensor] = {}
+
+    def silence(module: torch.nn.Module, *_: object) -> None:
+        for weight in module.parameters():
+            if weight.requires_grad and id(weight) not in silenced:
+                silenced[id(weight)] = weight
+                hooks.enter_context(weight.register_hook(torch.zeros_like))
+
     with ExitStack() as hooks:
         if not share.weight:
-            for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
-                hooks.enter_context(weight.register_hook(torch.zeros_like))
+            silence(model)
+            # A sharded model computes with other tensors, which a module has only from the start of its pass.
+            for module in model.modules():
+                hooks.enter_context(module.register_forward_pre_hook(silence))
         yield

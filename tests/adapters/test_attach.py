@@ -29,8 +29,11 @@ def test_it_logs_one_line_and_reads_only_the_used_columns_buffers(tmp_path, capl
         given.append((sorted(batch), "data" in vars(rows)))
         return batch
 
+    trainer = trainer_of(tmp_path, Recorder(), ROWS, collator)
     with caplog.at_level(logging.INFO, "fastbatch"):
-        trained(tmp_path, collator=collator)
+        fb.attach(trainer)
+        given.clear()  # Another library's collator is tried on two rows.
+        trainer.train()
     (line,) = [record.message for record in caplog.records if record.name == "fastbatch"]
     assert "30 rows in 8 batches; padding" in line
     assert given == [(["attention_mask", "input_ids", "labels"], False)] * 16
@@ -236,23 +239,23 @@ def test_a_model_learns_a_mixture_of_languages_within_a_token_budget(tmp_path, d
         for i, path in enumerate(sorted((data / "multilingual").glob("*.txt")))
     }
     model, sizes = tiny("ForSequenceClassification", vocab_size=256, num_labels=6, initializer_range=0.05), []
-    hook = model.register_forward_pre_hook(
-        lambda _, __, inputs: sizes.append(inputs["input_ids"].shape), with_kwargs=True
-    )
     trainer = trainer_of(
         tmp_path,
         model,
-        fb.Mixture(sources, 2000, alpha=0.3),
+        fb.Mixture(sources, 6000, alpha=0.3),
         num_train_epochs=1,
         optim="adamw_torch",
-        learning_rate=0.01,
+        learning_rate=0.005,
         lr_scheduler_type="linear",
         per_device_eval_batch_size=50,
     )
     fb.attach(trainer, max_tokens=1500)
+    hook = model.register_forward_pre_hook(
+        lambda _, __, inputs: sizes.append(inputs["input_ids"].shape), with_kwargs=True
+    )
     trainer.train()
     hook.remove()
-    assert sum(rows for rows, _ in sizes) == 2000
+    assert sum(rows for rows, _ in sizes) == 6000
     assert max(rows * width for rows, width in sizes) <= 1500
     result = trainer.predict(fb.Mixture(sources, 200, alpha=0.3, seed=1))
     assert np.mean(result.predictions.argmax(-1) == result.label_ids) > 0.6

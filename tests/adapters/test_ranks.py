@@ -62,3 +62,10 @@ def test_ranks_with_different_lengths_cannot_lose_rows(two_ranks):
     for message, labels in (rank["other_lengths",] for rank in two_ranks):
         assert "different lengths" in message
         assert labels == [i % 3 for i in range(20)]
+
+
+@pytest.mark.parametrize("static_graph", [False, True] if runs.VERSION_5 else [False])
+def test_ranks_meet_only_at_a_steps_ends_and_a_static_graph_can_be_split(two_ranks, static_graph):
+    for calls, error in (rank["meetings", static_graph] for rank in two_ranks):
+        assert calls == ["gather", "reduce"] * 2
+        assert error < 1e-5

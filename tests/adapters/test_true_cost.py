@@ -3,6 +3,7 @@
 import logging
 import random
 import re
+import warnings
 
 import datasets
 import mates
@@ -35,7 +36,7 @@ def attached(caplog):
         with caplog.at_level(logging.INFO, "fastbatch"):
             fb.attach(trainer, *sampler, **options)
         line = [record.message for record in caplog.records if record.name == "fastbatch"][-1]
-        draws = trainer.get_train_dataloader()
+        draws = trainer.get_train_dataloader.__self__.loader  # The loop's own, in which a split step has its pieces.
         return [batch for draw in draws for batch in (draw if isinstance(draw, list) else [draw])], line
 
     return attach
@@ -124,11 +125,13 @@ def test_a_seq2seq_stream_needs_no_labels_where_the_collator_makes_them(tmp_path
 
 def test_a_collator_that_outgrows_the_budget_is_warned_of(tmp_path, attached):
     def doubling(rows):
-        return fb.Collator(pad_token_id=0)([{"input_ids": 2 * row["input_ids"]} for row in rows])
+        """Only in batches larger than those that it is tried on."""
+        times = 2 if len(rows) > 2 else 1
+        return fb.Collator(pad_token_id=0)([row | {"input_ids": times * row["input_ids"]} for row in rows])
 
-    with pytest.warns(UserWarning, match="more than max_tokens") as caught:
+    with pytest.warns(UserWarning) as caught:
         attached(trainer_of(tmp_path, Recorder(), named_rows(30), doubling), max_tokens=60)
-    assert len(caught) == 1
+    assert sum("more than max_tokens" in str(own.message) for own in caught) == 1
 
 
 @pytest.mark.skipif(not VERSION_5, reason="TRL needs transformers 5")
@@ -200,7 +203,8 @@ def test_raw_text_is_measured_in_tokens(tmp_path, attached, tokenizer_of, tokeni
     collator = handing_on if tokenizes == "model" else lambda rows: tokenizing(handing_on(rows))
     extras = {"processing_class": tokenizer}
     trainer = trainer_of(tmp_path, Recorder(), rows, collator, extras=extras, remove_unused_columns=False)
-    batches, line = attached(trainer, max_tokens=256, **options)
+    with pytest.warns(UserWarning, match="the loss could not be shown"):  # The model takes no such rows.
+        batches, line = attached(trainer, max_tokens=256, **options)
     batches = batches if tokenizes == "collator" else [*map(tokenizing, batches)]
     assert 230 < max(map(places_in, batches)) <= 256
     assert logged_padding(line) == padding_in(batches)
@@ -283,3 +287,118 @@ def test_uniform_has_at_most_half_the_padding_of_group_by_length(data, name):
     theirs = mates.padding_in(fb.Plan(order, [*range(0, len(order), size), len(order)]), lengths)
     sampler = fb.BatchSampler(lengths, size)
     assert max(mates.padding_in(sampler.plan(epoch), lengths) for epoch in range(10)) <= theirs / 2
+
+
+def texts_of(count=80):
+    generator = random.Random(0)
+    return [{"text": "a " * generator.randint(1, 60)} for _ in range(count)]
+
+
+@pytest.mark.parametrize("hold", [lambda dataset: dataset, fb.Table], ids=["Dataset", "Table"])
+def test_a_transform_that_pads_is_measured_row_by_row(tmp_path, attached, tokenizer_of, hold):
+    tokenizer, rows = tokenizer_of("bert"), texts_of()
+    dataset = datasets.Dataset.from_list(rows).with_transform(lambda own: dict(tokenizer(own["text"], padding=True)))
+    assert fb.lengths_of(hold(dataset)).tolist() == [len(row["text"]) // 2 + 2 for row in rows]
+    batches, line = attached(trainer_of(tmp_path, Recorder(), hold(dataset)))
+    assert logged_padding(line) == padding_in(batches)
+    assert logged_padding(line) < 8
+
+
+def wrapped(collator, **renamed):
+    """A function, of which nothing is known, that renames columns or, with None, leaves them out."""
+    return lambda rows: collator(
+        [{renamed.get(name, name): own for name, own in row.items() if renamed.get(name, name)} for row in rows]
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "column", "collator"),
+    [
+        ("seq2seq", "label", wrapped(fb.Collator(pad_token_id=0), label="labels")),
+        ("seq2seq", "target_ids", wrapped(fb.Collator(pad_token_id=0), target_ids="labels")),
+        ("one part", "prompt_input_ids", wrapped(fb.Collator(pad_token_id=0), prompt_input_ids=None)),
+        ("one part", "labels", wrapped(fb.Collator(pad_token_id=0), labels=None)),
+        ("one part", "x", wrapped(fb.Collator(pad_token_id=0, padding="max_length", max_length=48), x=None)),
+        ("one part", "x", wrapped(fb.Collator(pad_token_id=0, pad_to_multiple_of=16), x=None)),
+    ],
+)
+def test_a_collator_that_emits_other_parts_than_rows_have_is_measured_through(
+    tmp_path, attached, kind, column, collator
+):
+    generator = np.random.default_rng(0)
+    rows = [drawn_row("seq2seq", generator) for _ in range(99)]
+    rows = [{"input_ids": row["input_ids"], column: row["labels"]} for row in rows]
+    trainer = trainer_of(tmp_path, MODELS[kind](), rows, collator, remove_unused_columns=False)
+    batches, line = attached(trainer, max_tokens=256)
+    assert 220 < max(places_in(batch, kind == "seq2seq") for batch in batches) <= 256
+    assert logged_padding(line) == padding_in(batches, kind == "seq2seq")
+
+
+def test_the_line_says_when_it_is_not_of_the_collators_batches(tmp_path, attached):
+    trainer = trainer_of(
+        tmp_path, tiny("ForCausalLM", "llama"), named_rows(30), transformers.DataCollatorWithFlattening()
+    )
+    trainer.train_dataset = trainer.train_dataset.remove_columns("labels")
+    assert "not on the collator's batches" in attached(trainer)[1]
+
+
+def test_a_streams_budget_sees_through_a_wrapper_and_counts_raw_text_in_tokens(tmp_path, attached, tokenizer_of):
+    class Wrapper(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = MODELS["seq2seq"]()
+
+        def forward(self, input_ids, attention_mask, labels):
+            return self.inner(input_ids, attention_mask, labels=labels)
+
+    generator, tokenizer = np.random.default_rng(0), tokenizer_of("bert")
+    rows = Stream([drawn_row("seq2seq", generator) for _ in range(99)])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*could not be shown")
+        batches, _ = attached(trainer_of(tmp_path, Wrapper(), rows, max_steps=1), max_tokens=256)
+        assert max(places_in(batch, labels=True) for batch in batches) <= 256
+
+    def tokenizing(rows):
+        return tokenizer([row["text"] for row in rows], padding=True, return_tensors="pt")
+
+    for options in ({}, {"column": "text"}):
+        arguments = {"max_steps": 1, "remove_unused_columns": False}
+        trainer = trainer_of(tmp_path, MODELS["one part"](), Stream(texts_of()), tokenizing, **arguments)
+        assert 220 < max(map(places_in, attached(trainer, max_tokens=256, **options)[0])) <= 256
+
+
+@pytest.mark.parametrize("hold", [list, Stream])
+def test_whole_seconds_are_not_rounded_as_samples_are(tmp_path, attached, hold):
+    rows = hold([{"input_values": [0.5] * 7, "seconds": 2.0 + i % 2} for i in range(40)])
+    arguments = {"max_steps": 1, "remove_unused_columns": False}
+    trainer = trainer_of(tmp_path, MODELS["one part"](), rows, fb.Collator(pad_to_multiple_of=320), **arguments)
+    assert len(attached(trainer, column="seconds", max_tokens=30)[0]) == 4
+
+
+def test_evaluation_collates_raw_rows_once_and_needs_no_lengths(tmp_path):
+    given = []
+
+    def collator(rows):
+        given.extend(rows)
+        return fb.Collator(pad_token_id=0)([{"input_ids": [1] * row["n"]} for row in rows])
+
+    trainer = trainer_of(tmp_path, Recorder(), None, collator, remove_unused_columns=False)
+    for options in ({}, {"column": lambda row: row["length"]}):
+        fb.attach(trainer, **options)
+        given.clear()
+        assert len(trainer.predict([{"n": n} for n in range(1, 41)]).predictions) == 40
+        assert len(given) <= 42
+
+
+@pytest.mark.parametrize("hold", [tuple, datasets.Dataset.from_list])
+@pytest.mark.parametrize("mask", [lambda n: np.tri(n, dtype=int).tolist(), lambda n: [1] * n if n % 2 else None])
+def test_a_mask_that_is_no_flag_for_each_token_says_nothing_of_padding(tmp_path, attached, hold, mask):
+    rows = hold([{"input_ids": [5] * n, "attention_mask": mask(n)} for n in range(1, 30)])
+    collator = wrapped(fb.Collator(pad_token_id=0), attention_mask=None)
+    batches, line = attached(trainer_of(tmp_path, Recorder(), rows, collator))
+    assert logged_padding(line) == padding_in(batches)
+
+
+def test_raw_text_that_the_trainer_removes_is_named(tmp_path):
+    with pytest.raises(ValueError, match="remove_unused_columns=False"):
+        fb.attach(trainer_of(tmp_path, Recorder(), tuple(texts_of()), lambda rows: rows[0]["text"]))

@@ -142,3 +142,29 @@ def test_a_decoder_that_attends_both_ways_is_refused_however_its_config_says_so(
     monkeypatch.setattr(transformers.LlamaConfig, "use_bidirectional_attention", True, raising=False)
     with pytest.raises(ValueError, match="both directions"):
         fb.PackingCollator(model=tiny("ForCausalLM", "llama"))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"), [("smollm3", {}), ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2})]
+)
+@pytest.mark.parametrize("capacity", [None, 48])
+def test_an_unlisted_family_is_checked_and_accepted(family, changes, capacity):
+    model = tiny("ForCausalLM", family, **changes)
+    found = model(**fb.PackingCollator(model=model, capacity=capacity)(ROWS)).loss
+    torch.testing.assert_close(found, model(**fb.Collator(pad_token_id=0)(ROWS)).loss, atol=1e-4, rtol=0)
+
+
+def test_an_unlisted_family_that_leaks_gets_one_remedy_with_or_without_the_model(tmp_path):
+    model = tiny("ForCausalLM", "lfm2", full_attn_idxs=[1], block_auto_adjust_ff_dim=False)
+    for make in (
+        lambda: fb.PackingCollator(model=model),
+        lambda: fb.attach(trainer_of(tmp_path, model, ROWS, fb.PackingCollator())),
+    ):
+        with pytest.raises(ValueError, match=r"Packing leaks.*Use fb\.Collator with fb\.BatchSampler") as refusal:
+            make()
+        assert "model=" not in str(refusal.value)
+
+
+def test_an_unlisted_family_that_cannot_run_yet_is_left_to_attach():
+    with pytest.raises(ValueError, match=r"Leave out model=; fb\.attach then checks"):
+        fb.PackingCollator(model=tiny("ForCausalLM", "smollm3").to("meta"))

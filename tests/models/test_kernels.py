@@ -3,6 +3,7 @@
 import copy
 import inspect
 import warnings
+from contextlib import nullcontext
 
 import plain_kernels
 import pytest
@@ -10,6 +11,7 @@ import torch
 import transformers
 from families import VERSION_5, batch_of, gradient, relative, rounds_no_worse_than_stock, small, tokens_of
 from torch.nn.attention import varlen as torch_varlen
+from trainer_runs import task_rows, tiny, trainer_of
 from transformers import modeling_flash_attention_utils as flash_utils
 
 import fastbatch as fb
@@ -182,3 +184,20 @@ def test_varlen_under_compile_gets_the_real_tokens_alone(use_varlen):
     for lengths in (LENGTHS, (50, 3, 8)):
         assert rounds_no_worse_than_stock(stock, ours, batch_of(stock, lengths=lengths))
         assert calls[-1] == sum(lengths)
+
+
+@pytest.mark.parametrize("leaks", [False, True])
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_packs_under_flash_attention_are_checked_once_the_model_is_prepared(use_flash, tmp_path, family, leaks):
+    def ignoring_bounds(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal=False, **options):
+        return plain_kernels.flash_attn_func(q[None], k[None], v[None], causal=causal)[0]
+
+    calls = use_flash(ignoring_bounds if leaks else plain_kernels.flash_attn_varlen_func)
+    model = with_flash(tiny("ForCausalLM", family, initializer_range=0.1).bfloat16())
+    trainer = trainer_of(tmp_path, model, task_rows("packed"), fb.PackingCollator(), max_steps=1)
+    too_old = family == "gpt2" and not VERSION_5
+    with pytest.raises(ValueError, match="5.3 there" if too_old else "leaks") if leaks or too_old else nullcontext():
+        fb.attach(trainer)
+        assert not calls
+        trainer.train()
+    assert trainer.state.global_step == (not leaks and not too_old)

@@ -14,7 +14,7 @@ PACKAGE = Path(fb.__file__).parent
 SOURCES = {path.relative_to(PACKAGE): path.read_text("utf-8") for path in sorted(PACKAGE.rglob("*.py"))}
 ROOMS = ["_core", "table planning", "store mixing", "samplers collators streams", "models training", "adapters", "cli"]
 LAYERS = {room: layer for layer, rooms in enumerate(ROOMS) for room in rooms.split()}
-TRAINERS = dict.fromkeys(["accelerate", "trl", "lightning"], ("adapters",))
+TRAINERS = dict.fromkeys(["accelerate", "trl", "lightning", "sentence_transformers"], ("adapters",))
 ONLY_IN = TRAINERS | {"transformers": ("models", "adapters", "cli"), "torch": set(LAYERS) - {"table", "planning"}}
 
 

@@ -14,7 +14,7 @@ def planned(world_size):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize(("by_epoch", "stops"), [(False, [2, 6, 7, 11, 12]), (True, [6, 12])])
-def test_the_recipe_resumes_exactly(tmp_path, workers, by_epoch, stops):
+def test_a_loader_resumes_exactly(tmp_path, workers, by_epoch, stops):
     assert fit(tmp_path, workers, by_epoch=by_epoch) == planned(1)
     for stop in stops:
         assert fit(tmp_path, workers, checkpoint=tmp_path / f"step={stop}.ckpt") == planned(1)[stop:]
@@ -25,7 +25,7 @@ def ranks(tmp_path_factory):
     return run_on_two_ranks("lightning_runs.py", tmp_path_factory.mktemp("ranks"))
 
 
-def test_the_recipe_on_two_ranks(ranks):
+def test_a_loader_on_two_ranks(ranks):
     for rank, results in enumerate(ranks):
         assert results["unbroken"] == planned(2)[rank::2]
         assert results["resumed"] == results["unbroken"][4:]

@@ -10,6 +10,7 @@ import pytest
 import sets
 import torch
 from accelerate import Accelerator
+from accelerate.data_loader import BatchSamplerShard
 from processes import run_python
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -233,3 +234,20 @@ def test_a_state_tells_parts_and_quadratic_apart():
     for other in (fb.BatchSampler([[1, 2], [3, 5]], 1), fb.BatchSampler([[1, 2], [3, 4]], 1, quadratic=9)):
         with pytest.raises(ValueError, match="another sampler's"):
             other.load_state_dict(state)
+
+
+@pytest.mark.parametrize("even_batches", [False, True])
+def test_a_subclass_or_a_wrapper_does_not_hide_that_accelerate_shards_twice(even_batches):
+    class Subclass(fb.BatchSampler):
+        def __iter__(self):
+            yield from super().__iter__()
+
+    class Wrapper:
+        def __iter__(self):
+            return (batch for batch in fb.BatchSampler([1] * 40, 4, world_size=2))
+
+    for sampler in (Subclass([1] * 40, 4, world_size=2), Wrapper()):
+        with pytest.raises(ValueError, match=r"accelerate is sharding.*fb\.Loader"):
+            list(iter(BatchSamplerShard(sampler, 2, even_batches=even_batches)))
+    shards = (BatchSamplerShard(Subclass([1] * 40, 4), 2, rank, even_batches=even_batches) for rank in range(2))
+    assert sorted(row for shard in shards for batch in shard for row in batch) == list(range(40))

@@ -1,6 +1,5 @@
-"""Lightning with the DataModule from the manual. Under torchrun it also checks plain DDP and accelerate."""
+"""Lightning with `fb.Loader`. Under torchrun it also checks plain DDP and accelerate."""
 
-import re
 import sys
 from pathlib import Path
 
@@ -11,9 +10,6 @@ from toys import Recorder, named_rows, names_in
 import fastbatch as fb
 
 ROWS = named_rows(21)
-MANUAL = (Path(__file__).parents[2] / "docs" / "distributed.md").read_text()
-recipe = {}
-exec(next(code for code in re.findall(r"```python\n(.*?)```", MANUAL, re.S) if "LightningDataModule" in code), recipe)
 
 
 class Module(lightning.LightningModule):
@@ -38,7 +34,6 @@ def fit(folder, workers=0, devices=1, checkpoint=None, by_epoch=False):
         accelerator="cpu",
         devices=devices,
         max_epochs=3,
-        use_distributed_sampler=False,
         logger=False,
         callbacks=[] if checkpoint else [saver],
         enable_checkpointing=not checkpoint,
@@ -46,11 +41,8 @@ def fit(folder, workers=0, devices=1, checkpoint=None, by_epoch=False):
         enable_model_summary=False,
     )
     module = Module()
-    trainer.fit(
-        module,
-        datamodule=recipe["Batches"](fb.Table(ROWS), fb.Collator(pad_token_id=0), 4, workers),
-        ckpt_path=checkpoint,
-    )
+    loader = fb.Loader(fb.Table(ROWS), fb.Collator(pad_token_id=0), 4, num_workers=workers)
+    trainer.fit(module, loader, ckpt_path=checkpoint)
     return module.model.seen
 
 

@@ -31,7 +31,7 @@ def run_python(*arguments, status=0, **options):
     return finish(start_python(*arguments, **options), status)
 
 
-def run_on_two_ranks(script, folder):
+def run_on_two_ranks(script, folder, **environment):
     """Runs a script of this folder under torchrun, and returns what each rank saved."""
     import socket
 
@@ -41,7 +41,7 @@ def run_on_two_ranks(script, folder):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    run_python(*launch, SUPPORT / script, folder, env={"OMP_NUM_THREADS": "1"})
+    run_python(*launch, SUPPORT / script, folder, env={"OMP_NUM_THREADS": "1", **environment})
     return [torch.load(folder / f"rank{rank}.pt", weights_only=False) for rank in range(2)]
 
 

@@ -251,6 +251,22 @@ def evaluation(folder, task, count):
     )
 
 
+def meetings(folder, static_graph):
+    """Our calls that wait for the other rank in two steps of 3 split batches each, and the update's error."""
+    calls, updates = [], []
+    for options in ({"strategy": "split", "micro_batches": 6}, {"strategy": "random"}):
+        arguments = {"gradient_accumulation_steps": 1 if static_graph else 3, "max_steps": 2}
+        arguments |= {"ddp_static_graph": True, "ddp_find_unused_parameters": False} if static_graph else {}
+        trainer = trainer_of(folder, Recorder(), named_rows(96), per_device_train_batch_size=8, **arguments)
+        for name in ("gather", "reduce") if not updates else ():
+            stock = getattr(trainer.accelerator, name)
+            setattr(trainer.accelerator, name, lambda *given, own=stock: calls.append(own.__name__) or own(*given))
+        fb.attach(trainer, **options)
+        trainer.train()
+        updates.append(weights_of(trainer.model) - weights_of(Recorder()))
+    return calls, float((updates[0] - updates[1]).norm() / updates[1].norm())
+
+
 def refusal(folder):
     try:
         fb.attach(trainer_of(folder, Recorder(), named_rows(41), per_device_train_batch_size=1))
@@ -276,6 +292,7 @@ RUNS = [
     *((gradient_error, task, step) for task in [*TASKS, "packed"] for step in STEPS),
     *((evaluation, *case) for case in EVALUATIONS),
     (refusal,),
+    *((meetings, static_graph) for static_graph in ([False, True] if VERSION_5 else [False])),
 ]
 
 if __name__ == "__main__":

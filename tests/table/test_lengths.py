@@ -72,3 +72,14 @@ def test_choices_are_as_long_after_saving_as_before(tmp_path, make):
 def test_bad_input(hold, values, column, message):
     with pytest.raises(ValueError, match=message):
         fb.lengths_of(hold([{"length": value} for value in values]), column)
+
+
+@pytest.mark.parametrize("hold", [list, fb.Table])
+def test_a_few_rows_that_were_padded_beforehand_are_found_among_many(hold):
+    rows = [{"input_ids": [5] * 9, "attention_mask": [1] * 9}] * 9001
+    rows[77] = {"input_ids": [5] * 512, "attention_mask": [1] * 9 + [0] * 503}
+    assert fb.report(hold(rows)).to_dict()["tokens"] == 9 * 9001
+
+
+def test_among_several_columns_digits_are_text():
+    assert fb.lengths_of([{"question": "6 x 7", "answer": "42"}], ("question", "answer")).tolist() == [[5, 2]]

@@ -1,91 +1,82 @@
 """Putting stand-ins for some of its methods on a trainer, and taking them off again."""
 
+from collections.abc import Callable
 from functools import partial
 
 from fastbatch.adapters.trainer import upstream
+from fastbatch.adapters.trainer.checks import Checks
+from fastbatch.adapters.trainer.engines import refuse_wrong_set_ups
 from fastbatch.adapters.trainer.epochs import EpochKeeper, run_at_saved_version
 from fastbatch.adapters.trainer.evaluation import Evaluation
+from fastbatch.adapters.trainer.habits import REPLACED, Habits
 from fastbatch.adapters.trainer.loaders import TrainingLoader, measurer
-from fastbatch.adapters.trainer.steps import WeightedSteps, loss_items
+from fastbatch.adapters.trainer.steps import WeightedSteps
 from fastbatch.adapters.trainer.unpadding import Unpadding
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.samplers.base import PlannedSampler, planner_of
 from fastbatch.table.lengths import Measure
 from fastbatch.table.row_source import NoLengths
 from fastbatch.training.loading import is_stream
+from fastbatch.training.measuring import USUAL_COLUMN
+from fastbatch.training.steps import LossItems
 
-# Where a trainer keeps what the stand-ins replaced.
-_REPLACED = "fastbatch_replaced"
 
-
-def attach(trainer: Trainer, sampler: PlannedSampler | None, column: Measure, options: dict[str, object]) -> None:
-    _refuse_other_sharding(trainer)
-    planner = None if sampler is None else planner_of(sampler)
-    only_unpads = options == {"strategy": "unpadded"} and column == "input_ids"
-    # Raw rows may be a trainer's own to batch, as GRPO's prompts are.
-    measuring = partial(measurer, trainer, column, not only_unpads and not _makes_own_batches(trainer))
-    training = TrainingLoader(trainer, planner, measuring, options)
-    unpadding = Unpadding(trainer, training) if training.strategy == "unpadded" else None
-    plans = not (only_unpads and _has_own_batches(trainer))
-    if plans and trainer.train_dataset is not None:
+def attach(
+    trainer: Trainer,
+    sampler: PlannedSampler | None,
+    column: Measure,
+    options: dict[str, object],
+    habits: Habits | None = None,
+) -> None:
+    habits, dataset = habits or Habits(trainer), trainer.train_dataset
+    only_unpads = options == {"strategy": "unpadded"} and column == USUAL_COLUMN
+    measuring = partial(measurer, habits, habits.measure(column), not only_unpads)
+    training = TrainingLoader(habits, None if sampler is None else planner_of(sampler), measuring, options)
+    refuse_wrong_set_ups(trainer, splits=training.strategy == "split")
+    if not only_unpads and (own := habits.own_batches()) is not None:
+        own.object_to_others()
+    unpadding = Unpadding(habits, training) if training.strategy == "unpadded" else None
+    plans = not only_unpads or (habits.may_plan_unpadded() and (dataset is None or not is_stream(dataset)))
+    if plans and dataset is not None:
         try:
-            training.get_train_dataloader()  # Bad options fail here, before the trainer has been changed.
+            training.prepare()  # Bad options fail here, before the trainer has been changed.
         except NoLengths:
             if not only_unpads:
                 raise
             plans = False
 
     _detach(trainer)
-    methods: dict[str, object] = {}
-    if plans:
-        items = partial(loss_items, trainer) if unpadding is None else unpadding.loss_items
-        evaluation = Evaluation(trainer, measuring, lambda: unpadding is None or unpadding.rows_may_move, items)
-        steps = WeightedSteps(trainer, items)
-        stand_ins = training.get_train_dataloader, steps.get_batch_samples, steps.training_step
+    checks = unpadding or Checks(habits, training)
+    methods = _stand_ins(habits, training, checks.loss_items) if plans else {}
+    if plans and not habits.has_own_evaluation():
+        evaluation = Evaluation(habits, partial(measurer, habits, column, False), checks)
         evaluating = evaluation.get_eval_dataloader, evaluation.get_test_dataloader, evaluation.evaluation_loop
-        methods = {method.__name__: method for method in (*stand_ins, *evaluating)}
-        methods[upstream.RUNS_TRAINING] = partial(
-            run_at_saved_version, training, getattr(trainer, upstream.RUNS_TRAINING)
-        )
-        trainer.add_callback(EpochKeeper(training))
+        methods |= {method.__name__: method for method in evaluating}
+    if plans:
+        trainer.callback_handler.callbacks.insert(0, EpochKeeper(trainer, training))
     if unpadding is not None:
         methods["compute_loss"] = unpadding.start()
-        trainer.add_callback(unpadding)
-    vars(trainer).update(methods, **{_REPLACED: {name: vars(trainer).get(name) for name in methods}})
+    trainer.add_callback(checks)
+    vars(trainer).update(methods, **{REPLACED: {name: vars(trainer).get(name) for name in methods}})
+
+
+def _stand_ins(habits: Habits, training: TrainingLoader, items: Callable[[], LossItems]) -> dict[str, object]:
+    trainer = habits.trainer
+    steps = WeightedSteps(trainer, items)
+    stand_ins = training.get_train_dataloader, steps.get_batch_samples, steps.training_step
+    methods: dict[str, object] = {method.__name__: method for method in stand_ins}
+    methods[upstream.RUNS_TRAINING] = partial(run_at_saved_version, training, getattr(trainer, upstream.RUNS_TRAINING))
+    if (count := getattr(trainer, "num_tokens", None)) is not None:  # transformers 4 reads a whole pass for this.
+        methods["num_tokens"] = lambda _, *more: count(training.get_train_dataloader(), *more)
+    return methods
 
 
 def _detach(trainer: Trainer) -> None:
-    for name, method in vars(trainer).pop(_REPLACED, {}).items():
+    for name, method in vars(trainer).pop(REPLACED, {}).items():
         del vars(trainer)[name]
         if method is not None:
             setattr(trainer, name, method)
     trainer.remove_callback(EpochKeeper)
+    trainer.remove_callback(Checks)
     if isinstance(earlier := trainer.pop_callback(Unpadding), Unpadding):
         earlier.stop()
-
-
-def _makes_own_batches(trainer: Trainer) -> bool:
-    replaced = vars(trainer) | vars(trainer).get(_REPLACED, {})
-    names = "get_train_dataloader", upstream.MAKES_SAMPLER
-    return any(replaced.get(name) or getattr(type(trainer), name) is not getattr(Trainer, name) for name in names)
-
-
-def _has_own_batches(trainer: Trainer) -> bool:
-    """Whether the trainer's batches are anything but shuffled rows, so that ours would change its training."""
-    args, dataset = trainer.args, trainer.train_dataset
-    groups = getattr(args, "train_sampling_strategy", "random") != "random" or getattr(args, "group_by_length", False)
-    return _makes_own_batches(trainer) or groups or (dataset is not None and is_stream(dataset))
-
-
-def _refuse_other_sharding(trainer: Trainer) -> None:
-    if trainer.accelerator.split_batches:
-        raise ValueError(
-            "split_batches=True would cut batches that fastbatch has already dealt to ranks. "
-            "Remove it from accelerator_config, and give the batch size per device."
-        )
-    parallelism = getattr(trainer.accelerator, "parallelism_config", None)
-    if getattr(parallelism, "non_data_parallel_size", 1) > 1 or trainer.get_tp_size() > 1:
-        raise ValueError(
-            "attach gives each rank its own rows, which tensor and context parallelism do not allow. "
-            "Use fb.Collator alone, or a sampler with your data-parallel rank= and world_size=."
-        )

@@ -13,6 +13,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from fastbatch._core.arguments import one_of
 from fastbatch._core.plans import stream_key
 from fastbatch.adapters.trainer.loaders import TrainingLoader, data_seed
+from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.planning.batches import BatchSpec
 from fastbatch.planning.cursor import State
 from fastbatch.planning.spec import PLAN_VERSIONS
@@ -35,17 +36,23 @@ def run_at_saved_version(
         # The first release saved nothing of a stream.
         version = saved.get("plan_version") if saved else 1 if training.draws is None else training.version
         training.version = one_of("The checkpoint is from a later fastbatch. Its plan_version", version, *PLAN_VERSIONS)
-    return run(*arguments, **options)
+    training.loop_asks_next = True
+    try:
+        return run(*arguments, **options)
+    finally:
+        training.loop_asks_next = False
 
 
 class EpochKeeper(TrainerCallback):
     """Trainer's own ways of passing the epoch on do not reach a batch sampler after a resume, or on several ranks."""
 
-    def __init__(self, training: TrainingLoader) -> None:
-        self._training, self._epoch = training, 0
+    def __init__(self, trainer: Trainer, training: TrainingLoader) -> None:
+        self._trainer, self._training, self._epoch = trainer, training, 0
 
     def on_train_begin(self, args: TrainingArguments, state: Any, control: object, **_: object) -> None:
-        draws, self._epoch = self._training.draws, 0
+        """It is the first callback, so that no other is given the loop's own loader."""
+        draws, self._epoch, handler = self._training.draws, 0, vars(self._trainer.callback_handler)
+        handler["train_dataloader"] = self._training.for_others
         if draws is None:
             state.stateful_callbacks[_STATE_NAME] = {"plan_version": self._training.version}
             return

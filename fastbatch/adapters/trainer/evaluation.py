@@ -12,8 +12,11 @@ from transformers.trainer_utils import EvalLoopOutput
 
 from fastbatch._core.overriding import overridden
 from fastbatch.adapters.trainer import upstream
+from fastbatch.adapters.trainer.checks import Checks
+from fastbatch.adapters.trainer.habits import Habits
 from fastbatch.adapters.trainer.loaders import collating, identity, loader_options
-from fastbatch.adapters.trainer.steps import items_argument
+from fastbatch.adapters.trainer.steps import gathering_any_rows, items_argument, on_device
+from fastbatch.adapters.trainer.unpadding import Unpadding
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.collators.kinds import parts_of
 from fastbatch.table.row_source import Collate
@@ -27,14 +30,9 @@ from fastbatch.training.steps import LossItems, rows_in
 class Evaluation:
     """Stands in for the evaluation loaders, and steers the stock `evaluation_loop` over them."""
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        measurer: Callable[[], Measurer],
-        may_sort: Callable[[], bool],
-        items: Callable[[], LossItems],
-    ) -> None:
-        self._trainer, self._measurer, self._may_sort, self._items = trainer, measurer, may_sort, items
+    def __init__(self, habits: Habits, measurer: Callable[[], Measurer], loss: Checks | Unpadding) -> None:
+        self._habits, self._measurer, self._loss = habits, measurer, loss
+        self._trainer = trainer = habits.trainer
         self._stock_loop = trainer.evaluation_loop
         self._stock_eval_loader, self._stock_test_loader = trainer.get_eval_dataloader, trainer.get_test_dataloader
         self._loaders: dict[str | None, tuple[tuple[object, ...], object, Loader]] = {}
@@ -64,21 +62,25 @@ class Evaluation:
 
     def _needs_stock_loader(self, dataset: Any) -> bool:
         """Results can be put back in order only if rows have numbers, and a batch has a line for each."""
-        if is_stream(dataset) or parts_of(self._trainer.data_collator).padder or len(dataset) < 2:
-            return is_stream(dataset)
-        return rows_in(collating(self._trainer)([dataset[0], dataset[1]])) != 2
+        if is_stream(dataset) or self._loss.found.gathers_rows:
+            return True
+        if parts_of(self._trainer.data_collator).padder or len(dataset) < 2:
+            return False
+        return rows_in(collating(self._habits)([dataset[0], dataset[1]])) != 2
 
     def _sorts(self) -> bool:
         """Results that are handed over batch by batch cannot be put back in order afterwards."""
         args = self._trainer.args
         joins_batches = args.eval_do_concat_batches and not args.batch_eval_metrics
-        return joins_batches and self._may_sort()
+        return joins_batches and self._loss.rows_may_move
 
     def _loader(self, dataset: object) -> Loader:
         args, source = self._trainer.args, source_of(dataset)
         measurer = self._measurer() if self._sorts() else None
         draws = SortedDraws(source, measurer, args.eval_batch_size, args.process_index, args.world_size)
-        return collating(self._trainer, self._collate()).loader(dataset, draws, **loader_options(args, training=False))
+        loader = collating(self._habits, self._collate()).loader(dataset, draws, **loader_options(args, training=False))
+        loader.device = args.device
+        return loader
 
     def evaluation_loop(self, dataloader: Loader, *arguments: Any, **options: Any) -> EvalLoopOutput:
         trainer, draws = self._trainer, getattr(dataloader, "batch_sampler", None)
@@ -86,8 +88,12 @@ class Evaluation:
             return self._stock_loop(dataloader, *arguments, **options)
         if trainer.args.world_size > 1:  # Ranks measure other lengths where rows are cropped at random.
             (draws.plan,) = broadcast_object_list([draws.plan])
-        run = _Run(trainer, draws, self._items())
-        with overridden(trainer.args, average_tokens_across_devices=False), overridden(trainer, **run.stand_ins()):
+        run = _Run(trainer, draws, self._loss.loss_items())
+        with (
+            overridden(trainer.args, average_tokens_across_devices=False),
+            overridden(trainer, **run.stand_ins()),
+            overridden(dataloader, device=None),  # Labels are counted before they are moved.
+        ):
             output = self._stock_loop(dataloader, *arguments, **options)
         if run.losses and output.metrics is not None:
             prefix = arguments[3] if len(arguments) > 3 else options.get("metric_key_prefix", "eval")
@@ -100,29 +106,40 @@ class _Run:
 
     def __init__(self, trainer: Trainer, draws: SortedDraws, items: LossItems) -> None:
         self._trainer, self._draws, self._items, self._step = trainer, draws, items, -1
+        self._count = 0
         self._stock_step, self._stock_metrics = trainer.prediction_step, trainer.compute_metrics
-        # (mean loss, items, rows) for each batch of every rank.
-        self.losses: list[tuple[float, float, int]] = []
+        self._losses: list[tuple[float, float, int]] = []
+        # The ranks' (mean loss, items) of each step, on the device: to read them is to wait for it.
+        self._unread: list[tuple[int, torch.Tensor]] = []
+
+    @property
+    def losses(self) -> list[tuple[float, float, int]]:
+        """(mean loss, items, rows) for each batch of every rank."""
+        for step, figures in self._unread:
+            found = zip(figures.tolist(), self._draws.rows[step], strict=True)
+            self._losses += [(mean, count, rows) for (mean, count), rows in found if rows]
+        self._unread.clear()
+        return self._losses
 
     def stand_ins(self) -> dict[str, object]:
-        trainer, gather, count = self._trainer, self._trainer.accelerator.gather, self._items.count
+        trainer, gather = self._trainer, self._trainer.accelerator.gather
         return {
             "prediction_step": self._prediction_step,
             "gather_function": lambda results: self._draws.gathered(self._step, results, gather),
             "compute_metrics": self._stock_metrics and partial(self._compute_metrics, self._stock_metrics),
-            upstream.COUNTS_ITEMS: lambda batches, device: items_argument(trainer, batches[0], count(batches[0])),
+            upstream.COUNTS_ITEMS: lambda batches, device: items_argument(trainer, batches[0], self._count),
         }
 
     def _prediction_step(
         self, model: torch.nn.Module, inputs: Any, *arguments: Any, **options: Any
     ) -> tuple[object, ...]:
         self._step += 1
-        items = self._items.count(inputs)
-        loss, logits, labels = self._stock_step(model, inputs, *arguments, **options)
+        items = self._count = self._items.count(inputs)
+        with gathering_any_rows(self._trainer):
+            loss, logits, labels = self._stock_step(model, on_device(self._trainer, inputs), *arguments, **options)
         if loss is not None:
-            mine = torch.stack([loss.float().mean(), loss.new_tensor(items, dtype=torch.float32)])[None]
-            found = zip(self._trainer.accelerator.gather(mine).tolist(), self._draws.rows[self._step], strict=True)
-            self.losses += [(mean, count, rows) for (mean, count), rows in found if rows]
+            mine = torch.stack([loss.float().mean(), loss.new_full((), items, dtype=torch.float32)])[None]
+            self._unread.append((self._step, self._trainer.accelerator.gather(mine)))
         return None, logits, labels
 
     def mean_loss(self) -> float:

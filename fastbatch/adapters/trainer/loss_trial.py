@@ -3,30 +3,33 @@
 import copy
 import inspect
 import warnings
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial, reduce
+from operator import and_
 from typing import Any, Literal
 
 import torch
-from torch.nn.functional import cross_entropy, nll_loss
-from torch.overrides import TorchFunctionMode
+from accelerate.utils import gather_object
 from transformers import TrainerState
 
 from fastbatch._core.overriding import overridden
+from fastbatch.adapters.trainer.habits import Habits
 from fastbatch.adapters.trainer.loaders import collating
 from fastbatch.adapters.trainer.steps import items_argument, loss_items
-from fastbatch.adapters.trainer.upstream import AUTOCAST_MARK, Trainer, on_device
+from fastbatch.adapters.trainer.upstream import AUTOCAST_MARK, Trainer, as_inputs
 from fastbatch.collators.kinds import parts_of
 from fastbatch.models import upstream
-from fastbatch.models.directions import Directions, directed
-from fastbatch.models.kinds import backbones_of, rounding_of
-from fastbatch.models.layout import Layout
-from fastbatch.models.outputs import agree, mapped
-from fastbatch.models.state import State
+from fastbatch.models.gains import Gains
+from fastbatch.models.kinds import backbones_of, is_sharded, rounding_of, takes_any_backward_for_a_step
+from fastbatch.models.outputs import agree
 from fastbatch.models.traceless import memory_preserved, preserved, traceless
 from fastbatch.models.unpad import language_heads, without_logits
 from fastbatch.table.row_source import Row
+from fastbatch.training.calls import Calls
+from fastbatch.training.loading import TrainingDraws, is_stream
+from fastbatch.training.placing import with_tensors
 from fastbatch.training.trial_rows import length_of, trial_rows
 
 Loss = Callable[..., Any]
@@ -41,15 +44,44 @@ class Findings:
     skips_logits: bool = False
     # Each row counts alike, however many labels it has.
     by_rows: bool = False
+    # Whether the trial came to an end, and whether it showed that the loss is no mean.
+    was_tried: bool = False
+    is_no_mean: bool = False
+    # It gathers a value for each row through torch.distributed, which needs equal shapes on all ranks.
+    gathers_rows: bool = False
 
     def __and__(self, other: "Findings") -> "Findings":
         is_mean = self.is_mean and other.is_mean and self.by_rows == other.by_rows
-        return Findings(is_mean, self.skips_logits and other.skips_logits, self.by_rows and other.by_rows)
+        both = self.skips_logits and other.skips_logits, self.by_rows and other.by_rows
+        either = self.is_no_mean or other.is_no_mean, self.gathers_rows or other.gathers_rows
+        return Findings(is_mean, *both, self.was_tried and other.was_tried, *either)
+
+    def require_even_ranks(self, draws: TrainingDraws | None) -> None:
+        if self.gathers_rows and draws is not None and not draws.ranks_have_equal_rows():
+            raise ValueError(
+                "The loss gathers its rows from all ranks, which fails where they have unequally many. Use "
+                'strategy="unpadded" or "uniform", without max_tokens, and set dataloader_drop_last=True.'
+            )
 
 
-def try_loss(trainer: Trainer, compute_loss: Loss) -> Findings:
+def is_prepared_later(trainer: Trainer) -> bool:
+    """A model that is yet to be sharded cannot run."""
+    return trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or is_sharded(trainer.model)
+
+
+def findings_of(habits: Habits, compute_loss: Loss) -> Findings:
+    """What all ranks find, on each training set."""
+    trainer = habits.trainer
+    datasets = (habits.sources() or {"": trainer.train_dataset}).values()
+    if takes_any_backward_for_a_step(trainer.model) or any(own is None or is_stream(own) for own in datasets):
+        return Findings()
+    found: list[Findings] = gather_object([_try_loss(habits, compute_loss, dataset) for dataset in datasets])
+    return reduce(and_, found)
+
+
+def _try_loss(habits: Habits, compute_loss: Loss, dataset: object) -> Findings:
     """Leaves no trace on the model, the trainer or its collator. A loss that fails here fails in training too."""
-    model, found = trainer.model, Findings()
+    trainer, model, found = habits.trainer, habits.trainer.model, Findings()
     backbones = backbones_of(model)
     still = [part for backbone in backbones for part in backbone.modules()]
     still += [part for part in model.modules() if "Dropout" in type(part).__name__]
@@ -58,11 +90,14 @@ def try_loss(trainer: Trainer, compute_loss: Loss) -> Findings:
     with (
         traceless(model, trainer.args.device),
         memory_preserved(model),
+        _gradients_preserved(model),
+        preserved(getattr(trainer, "loss", None)),
         preserved(trainer, [name for name in vars(trainer) if "dataset" in name]),
         preserved(trainer.data_collator),
         preserved(parts_of(trainer.data_collator).masker),
         overridden(trainer, current_gradient_accumulation_steps=1, log=lambda *_, **__: None),
         overridden(trainer.args, average_tokens_across_devices=False),
+        overridden(trainer.accelerator, gather=partial(with_tensors, change=partial(_repeated, trainer))),
         trainer.accelerator.autocast() if needs_autocast else nullcontext(),
         torch.enable_grad(),
     ):
@@ -70,21 +105,40 @@ def try_loss(trainer: Trainer, compute_loss: Loss) -> Findings:
         for part in still:
             part.training = False
         try:
-            rows, telling = trial_rows(trainer.train_dataset, trainer.args.train_batch_size)
-            trial = _Trial(trainer, compute_loss, rows)
+            rows, telling = trial_rows(dataset, trainer.args.train_batch_size)
+            trial = _Trial(habits, compute_loss, rows)
             found = Findings(skips_logits=not _names_logits(trainer, compute_loss) and trial.skips_logits())
             with without_logits(language_heads(model) if found.skips_logits else []):
                 forms = {trial.form()}
-                if trainer.args.world_size > 1 and _own_code(trainer, compute_loss):
+                if trainer.args.world_size > 1 and own_code(trainer, compute_loss):
                     with overridden(trainer, state=_near_the_end(trainer)):  # A term may warm up.
                         forms.add(trial.form())
             is_mean = telling and forms in ({"mean over labels"}, {"mean over rows"})
-            return Findings(is_mean, found.skips_logits, forms in ({"mean over rows"}, {"sum"}))
+            by_rows, is_no_mean = forms in ({"mean over rows"}, {"sum"}), bool(forms & {"sum", "other"})
+            return Findings(is_mean, found.skips_logits, by_rows, "random" not in forms, is_no_mean, trial.gathers_rows)
         except Exception:
             return found
 
 
-def _own_code(trainer: Trainer, compute_loss: Loss) -> list[Callable[..., object]]:
+def _repeated(trainer: Trainer, mine: torch.Tensor) -> torch.Tensor:
+    """What a gather gives, since all ranks try the same rows."""
+    return torch.cat([torch.atleast_1d(mine)] * trainer.args.world_size)
+
+
+@contextmanager
+def _gradients_preserved(model: torch.nn.Module) -> Iterator[None]:
+    """A loss that caches embeddings makes backward passes of its own."""
+    gradients = [(weight, weight.grad) for weight in model.parameters()]
+    for weight, _ in gradients:
+        weight.grad = None
+    try:
+        yield
+    finally:
+        for weight, gradient in gradients:
+            weight.grad = gradient
+
+
+def own_code(trainer: Trainer, compute_loss: Loss) -> list[Callable[..., object]]:
     """The parts of the loss that the user wrote."""
     inherited = (vars(kind).get("compute_loss") for kind in type(trainer).__mro__)
     parts = compute_loss, trainer.compute_loss_func, *inherited
@@ -99,7 +153,7 @@ def _names_logits(trainer: Trainer, compute_loss: Loss) -> bool:
         constants = getattr(code, "co_consts", ())
         return "logits" in getattr(code, "co_names", ()) + constants or any(map(names, constants))
 
-    return any(names(getattr(inspect.unwrap(part), "__code__", None)) for part in _own_code(trainer, compute_loss))
+    return any(names(getattr(inspect.unwrap(part), "__code__", None)) for part in own_code(trainer, compute_loss))
 
 
 def _near_the_end(trainer: Trainer) -> TrainerState:
@@ -110,24 +164,30 @@ def _near_the_end(trainer: Trainer) -> TrainerState:
 
 
 class _Trial:
-    def __init__(self, trainer: Trainer, compute_loss: Loss, rows: list[Row]) -> None:
-        self._trainer, self._compute_loss, self._rows = trainer, compute_loss, rows
-        self._collate, self._items, self._gains = collating(trainer), loss_items(trainer), _Gains()
+    gathers_rows = False
+
+    def __init__(self, habits: Habits, compute_loss: Loss, rows: list[Row]) -> None:
+        self._trainer, self._compute_loss, self._rows = habits.trainer, compute_loss, rows
+        self._collate, self._items = collating(habits), loss_items(habits.trainer)
+        self._gains = Gains(habits.trainer.model)
 
     def _collated(self, rows: list[Row]) -> dict[str, object]:
-        return on_device(self._trainer, self._collate([copy.copy(row) for row in rows]))
+        batch = self._collate([copy.copy(row) for row in rows])
+        if not isinstance(batch, Mapping):  # Such a trainer makes its inputs itself, and may generate text for that.
+            raise TypeError("the collator gives no inputs for a model")
+        return as_inputs(self._trainer, batch)
 
     def _slopes(self, batch: dict[str, object]) -> dict[object, torch.Tensor]:
         """The loss, and its gradient by each gain."""
         count = items_argument(self._trainer, batch, self._items.count(batch))
-        with directed(Directions(changes=(self._gains.applied,), frozen=True)):
+        with self._gains.applied():
             loss = self._compute_loss(self._trainer.model, copy.copy(batch), num_items_in_batch=count)
         return {"loss": loss.detach().float(), **self._gains.slopes(loss)}
 
     def _agree(self, found: dict[object, torch.Tensor], expected: dict[object, torch.Tensor]) -> bool:
         model, device = self._trainer.model, self._trainer.args.device
         with self._trainer.accelerator.autocast() if hasattr(model, AUTOCAST_MARK) else nullcontext():
-            tolerance = max(1e-4, 4 * rounding_of(backbones_of(model)[0], device))
+            tolerance = max(1e-4, 4 * rounding_of([*backbones_of(model), model][0], device))
         return found.keys() == expected.keys() and all(agree(found[k], v, tolerance) for k, v in expected.items())
 
     def skips_logits(self) -> bool:
@@ -145,23 +205,31 @@ class _Trial:
         except Exception:
             return False
 
-    def form(self) -> Literal["mean over labels", "mean over rows", "sum", "other"]:
+    def form(self) -> Literal["mean over labels", "mean over rows", "sum", "other", "random"]:
         """By the weights with which uneven parts add up to the whole. `attach` weights batches by labels otherwise.
+        Nothing can be said of a loss that is "random", as with random masks, or of too few rows.
 
         A backbone whose padded places the loss turns out to read keeps its padding from here on.
         """
         rows, batch = self._rows, self._collated(self._rows)
-        with _ClassWeights() as class_weights:
+        with Calls() as of_all:
             whole, total = self._slopes(batch), self._items.count(batch)
         self._gains.give_up_where_padding_is_read()
-        if class_weights.seen or len(rows) < 3:
+        if self._trainer.args.world_size > 1:
+            with Calls() as of_one:
+                self._slopes(self._collated(rows[:1]))
+            self.gathers_rows = of_all.gather_rows_beside(of_one)
+        if of_all.weigh_classes:
             return "other"
+        if len(rows) < 3:
+            return "random"
         parts = []
         for own in (rows[:1], rows[1::3], [row for i, row in enumerate(rows) if i and i % 3 != 1]):
             batch = self._collated(own)
             slopes = self._slopes(batch)  # Also without labels: another rank's random masks may have left it some.
             if count := self._items.count(batch):
                 parts.append((slopes, count / total, len(own) / len(rows)))
+        again = self._slopes(self._collated(rows))  # Whatever was found: ranks must make equally many passes.
 
         def add_up(weights: list[float]) -> bool:
             summed = {key: sum(p[0].get(key, 0) * w for p, w in zip(parts, weights, strict=True)) for key in whole}
@@ -171,55 +239,6 @@ class _Trial:
             return "mean over labels"
         if add_up([by_rows for _, _, by_rows in parts]):
             return "mean over rows"
-        return "sum" if add_up([1] * len(parts)) else "other"
-
-
-class _Gains:
-    """Made-up weights on the backbones' outputs. Their gradient stands for the model's, at the cost of a head's.
-
-    The loss alone would not do: a fresh model has about the same on every row.
-    """
-
-    def __init__(self) -> None:
-        self._weights: dict[tuple[State, str, int], torch.Tensor] = {}
-        self._at_padding: dict[State, torch.Tensor] = {}
-        self._read: list[State] = []
-
-    def applied(self, backbone: State, output: object, layout: Layout | None) -> object:
-        def scaled(name: str, values: torch.Tensor) -> torch.Tensor:
-            if not values.is_floating_point() or "attentions" in name:
-                return values
-            ones = torch.ones(values.shape[-1], device=values.device, requires_grad=True)
-            values = values * self._weights.setdefault((backbone, name, len(ones)), ones).to(values.dtype)
-            if layout is None or values.ndim != 3:
-                return values
-            # Not zeros, where a square that reads them has no slope.
-            one = self._at_padding.setdefault(backbone, torch.ones((), device=values.device, requires_grad=True))
-            direction = torch.randn(values.shape[1:], generator=torch.Generator().manual_seed(0)).to(values)
-            return values.where(~layout.left_out.to(values.device)[..., None], one * direction)
-
-        return mapped(output, scaled)
-
-    def slopes(self, loss: torch.Tensor) -> dict[object, torch.Tensor]:
-        weights = self._weights | self._at_padding
-        found = torch.autograd.grad(loss, list(weights.values()), allow_unused=True)
-        slopes: dict[object, torch.Tensor] = {k: s for k, s in zip(weights, found, strict=True) if s is not None}
-        self._read += [backbone for backbone in self._at_padding if slopes.pop(backbone, 0) != 0]
-        return slopes
-
-    def give_up_where_padding_is_read(self) -> None:
-        for backbone in self._read:
-            backbone.given_up = "the loss reads its outputs at padded places"
-            backbone.tell(f"{backbone.name} keeps its padding, because {backbone.given_up}. Mask them to unpad it.")
-
-
-class _ClassWeights(TorchFunctionMode):
-    """Sees torch's own class-weighted mean, whichever classes the trial's rows happen to have."""
-
-    seen = False
-
-    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
-        kwargs = kwargs or {}
-        if func in (cross_entropy, nll_loss) and kwargs.get("weight") is not None:
-            self.seen |= kwargs.get("reduction") == "mean"
-        return func(*args, **kwargs)
+        if add_up([1] * len(parts)):
+            return "sum"
+        return "other" if self._agree(again, whole) else "random"

@@ -2,24 +2,46 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from fastbatch._core.overriding import overridden
 from fastbatch.adapters.trainer import upstream
 from fastbatch.adapters.trainer.upstream import Trainer
-from fastbatch.models.kinds import has_head, shifts_labels, unwrapped
+from fastbatch.models.kinds import has_head, is_sharded, shifts_labels, with_head
+from fastbatch.training.placing import Item, with_tensors
+from fastbatch.training.ranks import uneven_parts
 from fastbatch.training.steps import LossItems, Share, StepWeights, gradients_for
 
 
 def loss_items(trainer: Trainer, by_rows: bool = False) -> LossItems:
-    model = unwrapped(trainer.model)
-    model = next((part for part in model.modules() if hasattr(part, "can_generate")), model)  # Inside a wrapper.
+    model = with_head(trainer.model)
     is_ctc = has_head(model, "ForCTC")
     return LossItems(shifts_labels(model), by_rows or is_ctc, is_ctc and model.config.ctc_loss_reduction == "sum")
+
+
+def on_device(trainer: Trainer, batch: Item) -> Item:
+    """As accelerate's loaders move it."""
+    device, waits = trainer.args.device, not trainer.accelerator.non_blocking
+    if device.type == "cpu":
+        return batch
+    return with_tensors(batch, lambda tensor: tensor.to(device, non_blocking=not waits))
+
+
+def gathering_any_rows(trainer: Trainer) -> AbstractContextManager[None]:
+    """A loss may gather a value for each row, as TRL's do for their logs, and our ranks may differ in their rows."""
+    stock = trainer.accelerator.gather
+
+    def gathered(mine: torch.Tensor) -> torch.Tensor:
+        return torch.cat(uneven_parts(mine, stock)) if mine.ndim else cast(torch.Tensor, stock(mine))
+
+    if trainer.args.world_size == 1:
+        return nullcontext()
+    return overridden(trainer.accelerator, gather=partial(with_tensors, change=gathered))
 
 
 def items_argument(trainer: Trainer, batch: Mapping[str, object], count: int) -> torch.Tensor | None:
@@ -31,7 +53,7 @@ def items_argument(trainer: Trainer, batch: Mapping[str, object], count: int) ->
     own_loss = has_function or not type(trainer).compute_loss.__module__.startswith("transformers.")
     # DataParallel cannot scatter one number to a model.
     wanted = (trainer.args.n_gpu <= 1 or has_function) if trainer.model_accepts_loss_kwargs else own_loss
-    return torch.tensor(max(count, 1), device=trainer.args.device) if wanted and "labels" in batch else None
+    return torch.full((), max(count, 1), device=trainer.args.device) if wanted and "labels" in batch else None
 
 
 class WeightedSteps:
@@ -45,19 +67,28 @@ class WeightedSteps:
         self._trainer, self._items, self._stock_step = trainer, items, trainer.training_step
         self._weights = StepWeights(trainer.accelerator.gather if trainer.args.world_size > 1 else None)
         self._waiting: deque[list[Share]] = deque()
+        # The losses of this step's earlier draws.
+        self._reported: list[torch.Tensor] = []
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[object], num_batches: int, device: torch.device
     ) -> tuple[list[object], None]:
         self._waiting = deque(self._weights.weigh(islice(epoch_iterator, num_batches), self._items(), device))
-        return [draw[0].batch if len(draw) == 1 else self._as_one(draw) for draw in self._waiting], None
+        self._reported.clear()
+        return [self._counted(draw) for draw in self._waiting], None
 
-    def _as_one(self, draw: list[Share]) -> object:
-        """What Trainer counts tokens and operations on."""
-        first = draw[0].batch if isinstance(draw[0].batch, Mapping) else {}
+    def _counted(self, draw: list[Share]) -> object:
+        """What Trainer counts tokens and operations on. A packed batch's mask, if any, is one over pairs."""
+        first = draw[0].batch
+        if not isinstance(first, Mapping) or (len(draw) == 1 and getattr(first, "row_lengths", None) is None):
+            return first if len(draw) == 1 else {}
         names = getattr(self._trainer.model, "main_input_name", "input_ids"), "attention_mask"
         tensors = [name for name in names if isinstance(first.get(name), torch.Tensor)]
-        return {name: torch.cat([share.batch[name].flatten() for share in draw]) for name in tensors}
+        if getattr(first, "row_lengths", None) is None:
+            return {name: torch.cat([share.batch[name].flatten() for share in draw]) for name in tensors}
+        real = sum(int(share.batch.row_lengths.sum()) for share in draw)
+        ids = torch.cat([share.batch["input_ids"].flatten() for share in draw])
+        return {"input_ids": ids, "attention_mask": torch.arange(len(ids)) < real}
 
     def training_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: int | None = None) -> torch.Tensor:
         if not self._waiting:
@@ -67,20 +98,36 @@ class WeightedSteps:
         losses, syncing = [], accelerator.gradient_state.sync_gradients
         for share in others:
             upstream.set_syncing(trainer, False)
-            with nullcontext() if trainer.is_deepspeed_enabled else accelerator.no_sync(model):
+            with accelerator.no_sync(model) if self._may_put_off_sync(model) else nullcontext():
                 losses.append(self._train_on(model, share))
             upstream.set_syncing(trainer, syncing)
         loss = sum(losses, self._train_on(model, last))
-        # Trainer's closing figure is one rank's, and a rank's share of a step may always be small.
-        return accelerator.reduce(loss, "mean") if trainer.args.world_size > 1 else loss
+        if trainer.args.world_size == 1:
+            return loss
+        if self._waiting:
+            self._reported.append(loss)
+            return loss
+        # Trainer's closing figure is one rank's, whose share may always be small. Here the ranks have just met anyway.
+        mean: torch.Tensor = accelerator.reduce(sum(self._reported, loss), "mean")
+        return mean - sum(self._reported)
+
+    def _may_put_off_sync(self, model: torch.nn.Module) -> bool:
+        """A sharded model would hold its whole gradient meanwhile, and DDP's static graph fails an assertion."""
+        trainer = self._trainer
+        each_batch = trainer.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
+        is_static = getattr(model, "static_graph", False)
+        return not (each_batch or is_static or trainer.is_deepspeed_enabled or is_sharded(model))
 
     def _train_on(self, model: torch.nn.Module, share: Share) -> torch.Tensor:
         trainer, backward = self._trainer, self._trainer.accelerator.backward
         with (
             gradients_for(share, model),
+            gathering_any_rows(trainer),
             overridden(trainer, current_gradient_accumulation_steps=1),
             overridden(trainer.args, average_tokens_across_devices=False),
             overridden(trainer.accelerator, backward=lambda loss, **options: backward(loss * share.weight, **options)),
         ):
-            loss = self._stock_step(model, share.batch, items_argument(trainer, share.batch, share.items))
+            loss = self._stock_step(
+                model, on_device(trainer, share.batch), items_argument(trainer, share.batch, share.items)
+            )
         return loss * share.weight if share.weight else torch.zeros_like(loss)

@@ -2,19 +2,16 @@
 
 import copy
 from dataclasses import replace
-from functools import reduce
-from operator import and_
 
 import numpy as np
 import torch
-from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
 from fastbatch._core.telling import tell
+from fastbatch.adapters.trainer.habits import Habits
 from fastbatch.adapters.trainer.loaders import TrainingLoader
-from fastbatch.adapters.trainer.loss_trial import Findings, Loss, try_loss
+from fastbatch.adapters.trainer.loss_trial import Findings, Loss, findings_of, is_prepared_later
 from fastbatch.adapters.trainer.steps import loss_items
-from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.collators.kinds import parts_of
 from fastbatch.models.backbone import BackbonePatch
 from fastbatch.models.kinds import is_sharded, without_wrappers
@@ -23,42 +20,41 @@ from fastbatch.models.unpad import language_heads, method_of, unpad, without_log
 from fastbatch.planning.batches import BatchSpec
 from fastbatch.planning.cost import padding_of
 from fastbatch.training.describing import counted
-from fastbatch.training.loading import TrainingDraws, is_stream
+from fastbatch.training.loading import TrainingDraws
 from fastbatch.training.steps import LossItems
 
 _COUNTED_BATCHES = 1000
 
 
 class Unpadding(TrainerCallback):
-    def __init__(self, trainer: Trainer, training: TrainingLoader) -> None:
+    def __init__(self, habits: Habits, training: TrainingLoader) -> None:
+        self._habits, trainer = habits, habits.trainer
         if parts_of(trainer.data_collator).packer:
             raise ValueError('Packed batches have no padding to take out. Leave out strategy="unpadded", or packing.')
-        self._trainer, self._training, self._found, self._line = trainer, training, Findings(), ""
-        self._undo_for: torch.nn.Module | None = None
+        self._trainer, self._training, self.found, self._line = trainer, training, Findings(), ""
+        self._undo_for: list[torch.nn.Module] = []
         self._settled_for: tuple[object, ...] = ()
 
     @property
     def rows_may_move(self) -> bool:
         """Whether evaluation may sort rows: the loss does not care, or there is no training to try it on."""
-        return self._found.is_mean or self._trainer.train_dataset is None
+        return self.found.is_mean or self._trainer.train_dataset is None
 
     def loss_items(self) -> LossItems:
-        return loss_items(self._trainer, by_rows=self._found.by_rows)
+        return loss_items(self._trainer, by_rows=self.found.by_rows)
 
     def start(self) -> Loss:
         """Unpads the model, and returns what stands in for `compute_loss`."""
         trainer = self._trainer
         self._stock_loss: Loss = trainer.compute_loss
-        # A model that is yet to be sharded cannot run.
-        prepared_later = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or is_sharded(trainer.model)
         self._unpad()
-        if not prepared_later:
+        if not is_prepared_later(trainer):
             self._settle()
         return self._compute_loss
 
     def stop(self) -> None:
-        if self._undo_for is not None:
-            unpad(self._undo_for, method="off")
+        for model in self._undo_for:
+            unpad(model, method="off")
 
     def on_train_begin(self, *_: object, **__: object) -> None:
         """The model and the loss may have changed since `attach`. Several ranks always try the loss again."""
@@ -76,38 +72,32 @@ class Unpadding(TrainerCallback):
         return self._loss(), trainer.compute_loss_func, trainer.data_collator, patches, self._training.draws
 
     def _unpad(self) -> None:
-        model = self._trainer.model
-        method = method_of(model)
-        if method == "off":
-            self._undo_for = model
-        keep_logits = all(head.keep_logits for head in language_heads(model))
-        unpad(model, method="auto" if method == "off" else method, keep_logits=keep_logits)
+        for model in (self._trainer.model, *self._habits.companions()):
+            method = method_of(model)
+            if method == "off":
+                self._undo_for.append(model)
+            keep_logits = all(head.keep_logits for head in language_heads(model))
+            unpad(model, method="auto" if method == "off" else method, keep_logits=keep_logits)
 
     def _settle(self) -> None:
         trainer, backbones = self._trainer, patches_in(self._trainer.model, BackbonePatch)
         found = Findings()
         for patch in backbones:
             patch.state.stock_in_trial = False
-        if backbones and self._can_try():
-            found = reduce(and_, gather_object([try_loss(trainer, self._loss())]))
+        if backbones:
+            found = findings_of(self._habits, self._loss())
         if self._settled_for == self._subjects():  # The first trial was before mixed precision, and so the sharper.
-            found &= self._found
-        self._found, self._settled_for = found, self._subjects()
+            found &= self.found
+        self.found, self._settled_for = found, self._subjects()
         if (draws := self._training.draws) is not None and isinstance(spec := draws.planner.spec, BatchSpec):
             draws.plan_by(replace(spec, balanced=found.is_mean).planner(draws.planner.sizes, trainer.args.world_size))
+        found.require_even_ranks(draws)
         if trainer.args.process_index == 0 and (line := self._described(backbones)) != self._line:
             tell(line)
             self._line = line
 
-    def _can_try(self) -> bool:
-        """ZeRO-3 and FSDP 1 take any backward pass for a step's."""
-        dataset, model = self._trainer.train_dataset, self._trainer.model
-        if dataset is None or is_stream(dataset):
-            return False
-        return not is_sharded(model) or hasattr(model, "reshard")
-
     def _compute_loss(self, model: torch.nn.Module, inputs: object, *args: object, **kwargs: object) -> object:
-        if self._found.skips_logits and self._trainer.model.training:
+        if self.found.skips_logits and self._trainer.model.training:
             try:
                 with without_logits(language_heads(self._trainer.model)):
                     return self._stock_loss(model, copy.copy(inputs), *args, **kwargs)
@@ -118,7 +108,7 @@ class Unpadding(TrainerCallback):
                         'fb.unpad(model) and attach(trainer, strategy="random").'
                     ) from error
                 # It reads them in some steps only. If something else is wrong, the call below says so.
-                self._found = replace(self._found, skips_logits=False)
+                self.found = replace(self.found, skips_logits=False)
                 # DDP's own pass waits for the other ranks, and has been made.
                 model = without_wrappers(model) if self._trainer.args.world_size > 1 else model
         return self._stock_loss(model, inputs, *args, **kwargs)
@@ -134,11 +124,13 @@ class Unpadding(TrainerCallback):
         else:
             names = " and ".join(dict.fromkeys(f'"{method.name}"' for _, method in served))
             parts.append(f"unpadded by {names}{'' if draws is None else self._saving(served[0][0], draws)}")
-        if self._found.skips_logits:
+        if any(patches_in(model, BackbonePatch) for model in self._habits.companions()):
+            parts.append("the models beside it are unpadded too")
+        if self.found.skips_logits:
             parts.append("logits only where there is a label")
         if draws is not None and draws.planner.world_size > 1:
             otherwise = "ranks keep their random batches, as the loss was not shown to be a mean over rows or labels"
-            parts.append("ranks get like numbers of tokens" if self._found.is_mean else otherwise)
+            parts.append("ranks get like numbers of tokens" if self.found.is_mean else otherwise)
         return "; ".join(parts)
 
     def _saving(self, backbone: BackbonePatch, draws: TrainingDraws) -> str:

@@ -14,6 +14,7 @@ else:
     Trainer = transformers.Trainer
 
 MAKES_SAMPLER, COUNTS_ITEMS = "_get_train_sampler", "_get_num_items_in_batch"
+MAKES_EVALUATION_SAMPLER = "_get_eval_sampler"
 # `train` calls this with the checkpoint's path, before anything asks for the loader.
 RUNS_TRAINING = "_inner_training_loop"
 # accelerate leaves this on a model whose `forward` it has put under autocast.
@@ -30,7 +31,7 @@ def model_columns(trainer: Trainer) -> list[str]:
     return list(trainer._signature_columns or ())
 
 
-def on_device(trainer: Trainer, batch: Any) -> dict[str, Any]:
+def as_inputs(trainer: Trainer, batch: Any) -> dict[str, Any]:
     return trainer._prepare_inputs(batch)
 
 

@@ -1,0 +1,52 @@
+"""The devices, engines and optimizers under which some batches cannot be trained on rightly."""
+
+from importlib import metadata
+
+from fastbatch.adapters.trainer.upstream import Trainer
+from fastbatch.collators.kinds import parts_of
+from fastbatch.training.agreement import capacity_of
+
+# Before this, ZeRO's offload keeps only the last of several backward passes that it was not told of.
+_DEEPSPEED_ADDS_PASSES = 0, 19
+_INSTEAD = 'Use strategy="unpadded", which makes one pass where the stock trainer does.'
+
+
+def refuse_wrong_set_ups(trainer: Trainer, splits: bool) -> None:
+    args, accelerator = trainer.args, trainer.accelerator
+    if accelerator.split_batches:
+        raise ValueError(
+            "split_batches=True would cut batches that fastbatch has already dealt to ranks. "
+            "Remove it from accelerator_config, and give the batch size per device."
+        )
+    parallelism = getattr(accelerator, "parallelism_config", None)
+    if getattr(parallelism, "non_data_parallel_size", 1) > 1 or trainer.get_tp_size() > 1:
+        raise ValueError(
+            "attach gives each rank its own rows, which tensor and context parallelism do not allow. "
+            "Use fb.Collator alone, or a sampler with your data-parallel rank= and world_size=."
+        )
+    if args.device.type == "xla":
+        raise ValueError(
+            "attach does not work on XLA, which compiles each shape and loads batches in its own way. "
+            'Use fb.Collator alone, with padding="max_length" or pad_to_multiple_of.'
+        )
+    if args.n_gpu > 1 and parts_of(trainer.data_collator).packer and not capacity_of(trainer.data_collator):
+        raise ValueError(
+            f"nn.DataParallel would cut the one flat line's bounds among {args.n_gpu} GPUs, and rows would leak. "
+            "Launch with torchrun, set CUDA_VISIBLE_DEVICES to one GPU, or give the collator a capacity."
+        )
+    optimizer = str(getattr(args.optim, "value", args.optim))
+    if splits and (optimizer.endswith("layerwise") or "lomo" in optimizer):
+        raise ValueError(
+            f'optim="{optimizer}" updates weights in each backward pass, so no step can be split. {_INSTEAD}'
+        )
+    if splits and _offload_loses_passes(trainer):
+        raise ValueError(f"DeepSpeed before 0.19 gets a split step wrong when it offloads the optimizer. {_INSTEAD}")
+
+
+def _offload_loses_passes(trainer: Trainer) -> bool:
+    if not trainer.is_deepspeed_enabled:
+        return False
+    zero = trainer.accelerator.state.deepspeed_plugin.deepspeed_config.get("zero_optimization", {})
+    offloads = zero.get("cpu_offload") or (zero.get("offload_optimizer") or {}).get("device", "none") != "none"
+    installed = metadata.version("deepspeed")
+    return bool(offloads) and tuple(map(int, installed.split(".")[:2])) < _DEEPSPEED_ADDS_PASSES

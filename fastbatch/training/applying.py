@@ -1,0 +1,129 @@
+"""Running a function over a dataset in sorted batches, for embedding, scoring and generation."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm.auto import tqdm
+
+from fastbatch._core.arguments import Array, Int64s
+from fastbatch._core.plans import stream_key
+from fastbatch.collators.kinds import parts_of
+from fastbatch.planning.batches import BatchSpec
+from fastbatch.planning.cost import padding_of
+from fastbatch.planning.plan import Plan
+from fastbatch.table.parts import sampled_rows, token_columns
+from fastbatch.table.row_source import Collate, NoLengths, Row, RowSource
+from fastbatch.table.sources import numbered_rows, source_of
+from fastbatch.training import ranks
+from fastbatch.training.agreement import refuse_fixed_widths
+from fastbatch.training.loading import MEDIA, Collating, Draw, check_indexed
+from fastbatch.training.measuring import USUAL_COLUMN, Measurer, own_random_state
+from fastbatch.training.placing import placed
+from fastbatch.training.results import Result, joined, result_of
+
+_USUAL_BATCH_SIZE = 32
+
+
+def apply(
+    fn: Callable[[Any], object],
+    data: object,
+    collator: Collate,
+    batch_size: int | None = None,
+    *,
+    max_tokens: int | None = None,
+    device: torch.device | str | int | None = None,
+) -> Any:
+    """Calls `fn(batch)` without gradients, longest rows first, and gives each row's result in the dataset's order.
+
+    The results are on the CPU, in the form that `fn` returns: a tensor or array, a list, or a dict or tuple of those.
+    One with an entry for each token becomes a list of the rows' own, without padding; so does one whose shape differs
+    between batches, but whole. Ranks share the work, and each gets all results. A batch has 32 rows by default.
+
+    >>> import fastbatch as fb
+    >>> rows = [{"input_ids": [1]}, {"input_ids": [2, 3, 4]}, {"input_ids": [5, 6]}]
+    >>> apply(lambda batch: batch["input_ids"].sum(1), rows, fb.Collator(pad_token_id=0))
+    tensor([ 1,  9, 11])
+    """
+    check_indexed(data, collator, "apply")
+    if not callable(fn):
+        raise TypeError(f"fn must be a function of a batch, not {type(fn).__name__}.")
+    (rank, world_size), packer = ranks.own_rank(), parts_of(collator).packer
+    ranks.require_group("apply", world_size)
+    if packer is None:
+        refuse_fixed_widths(collator, max_tokens)
+    collating = Collating(collator if packer is None else packer.unpacked, masker=parts_of(collator).masker)
+    size = _USUAL_BATCH_SIZE if batch_size is None and max_tokens is None else batch_size
+    spec = BatchSpec(size, max_tokens, "sorted", pad_to_multiple_of=padding_of(collator).multiple, too_long="alone")
+    plan = _sorted_plan(source_of(data), collating, spec)
+    if world_size > 1 and any(other != plan for other in ranks.from_every_rank(plan)):
+        raise ValueError("The ranks have different rows or options. Give apply the whole dataset on every rank.")
+    own = plan[rank::world_size]
+    # A sharded model needs as many calls on every rank. One that has no batch left runs a row again, for nothing.
+    filler = [plan.indices[-1:]] * (-(-len(plan) // world_size) - len(own))
+    with torch.no_grad():
+        results = list(_results(fn, data, collating, [*own, *filler], device, shows_progress=rank == 0))
+    found = [result for share in ranks.from_every_rank(results[: len(own)]) for result in share]
+    return joined(found) if found else []
+
+
+def _results(
+    fn: Callable[[Any], object],
+    data: object,
+    collating: Collating,
+    batches: list[Int64s],
+    device: torch.device | str | int | None,
+    shows_progress: bool,
+) -> Iterator[Result]:
+    draws = (Draw([rows.tolist()], stream_key("apply", int(rows[0]))) for rows in batches)
+    collated: Iterator[tuple[Any, Array | None]] = ((own, _real_in(own)) for own in collating.batches(data, draws))
+    collated = collated if device is None else placed(collated, torch.device(device))
+    with tqdm(total=sum(map(len, batches)), unit=" rows", delay=1, disable=not shows_progress) as progress:
+        for rows, (batch, real) in zip(batches, collated, strict=True):
+            yield result_of(rows, fn(batch), real)
+            progress.update(len(rows))
+
+
+def _real_in(batch: object) -> Array | None:
+    mask: Any = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+    return torch.as_tensor(mask).ne(0).cpu().numpy() if getattr(mask, "ndim", 0) == 2 else None
+
+
+def _sorted_plan(source: RowSource, collating: Collating, spec: BatchSpec) -> Plan:
+    """It has two widths at least, if the rows allow: only then can a value for each token be told from a vector."""
+    planner = spec.planner(_sizes(source, collating, exact=spec.max_tokens is not None))
+    plan = planner.plan(0)
+    widths = spec.cost.of_rows(planner.sizes[plan.indices])
+    if len(plan) and widths[plan.offsets[-2]] == widths[0] > widths[-1]:
+        last = plan.offsets[-2] + int(np.argmax(widths[plan.offsets[-2] :] < widths[0]))
+        return Plan(plan.indices, np.insert(plan.offsets, -1, last))
+    return plan
+
+
+def _sizes(source: RowSource, collating: Collating, exact: bool) -> Array:
+    """Without a budget, characters sort raw text well enough, and spare tokenizing it twice."""
+    with own_random_state():
+        if not exact and not token_columns(source):
+            if _characters(first := sampled_rows(source)[0][1]):
+                return np.array([_characters(row) for _, row in numbered_rows(source)])
+            column = next((name for name in MEDIA if isinstance(first, Mapping) and name in first), USUAL_COLUMN)
+            with suppress(NoLengths):
+                return Measurer(column, collating, collates=False).sizes(source).for_planning()
+            return np.zeros(len(source), np.int32)
+        try:
+            return (
+                Measurer(USUAL_COLUMN, replace(collating, budget=math.inf), collates=exact).sizes(source).for_planning()
+            )
+        except NoLengths:
+            raise NoLengths(
+                "max_tokens needs rows with input_ids, or a collator that makes them. Pass batch_size."
+            ) from None
+
+
+def _characters(row: Row) -> int:
+    values = row.values() if isinstance(row, Mapping) else row if isinstance(row, (list, tuple)) else [row]
+    return sum(len(value) + 1 for value in values if isinstance(value, str))

@@ -1,0 +1,162 @@
+"""The loader for a loop of the user's own."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import torch
+
+from fastbatch._core.arguments import optional_number, rank_among, whole_number
+from fastbatch._core.plans import stream_key
+from fastbatch.collators.kinds import CausalLMCollator, parts_of
+from fastbatch.planning.cursor import State
+from fastbatch.planning.plan import Plan
+from fastbatch.samplers.base import PlanCursor, PlannedSampler, planner_of
+from fastbatch.table.row_source import Collate, NoLengths
+from fastbatch.table.sources import Rows, source_of
+from fastbatch.training import ranks
+from fastbatch.training.agreement import most_tokens
+from fastbatch.training.loading import Collating, Draw, check_indexed
+from fastbatch.training.measuring import USUAL_COLUMN, Measurer, own_random_state
+from fastbatch.training.placing import placed
+from fastbatch.training.planning import OPTIONS, Loop
+from fastbatch.training.steps import LossItems
+
+_OWN_OPTIONS = ["column", "rank", "world_size"]
+
+
+class Loader:
+    """This rank's batches, each row once an epoch, for a loop of your own, accelerate or Lightning.
+
+    The options are `BatchSampler`'s, and `column` as in `attach`. A collator with a capacity gets packs. The rank is
+    that of torch.distributed, unless you pass `rank` and `world_size`. Each full pass moves on by an epoch.
+
+    >>> import fastbatch as fb
+    >>> loader = Loader([{"input_ids": [7] * n} for n in (1, 9, 2, 8)], fb.Collator(pad_token_id=0), batch_size=2)
+    >>> [tuple(batch["input_ids"].shape) for batch in loader]
+    [(2, 9), (2, 2)]
+    """
+
+    def __init__(
+        self,
+        data: object,
+        collator: Collate,
+        batch_size: int | None = None,
+        *,
+        device: torch.device | str | int | None = None,
+        num_workers: int = 0,
+        **sampler_options: Any,
+    ) -> None:
+        check_indexed(data, collator, "Loader")
+        if unknown := sampler_options.keys() - {*OPTIONS, *_OWN_OPTIONS}:
+            raise TypeError(f"Loader has no option {min(unknown)!r}. It takes {[*OPTIONS, *_OWN_OPTIONS]}.")
+        column, rank, world_size = (sampler_options.pop(name, None) for name in _OWN_OPTIONS)
+        if (rank is None) != (world_size is None):
+            raise ValueError("Pass both rank and world_size, or neither.")
+        self._given_ranks = None if rank is None else rank_among(rank, world_size)
+        self._data, self._collator, self._workers = data, collator, whole_number("num_workers", num_workers, 0)
+        self._device = None if device is None or torch.device(device).type == "cpu" else torch.device(device)
+        self._options = sampler_options | ({} if batch_size is None else {"batch_size": batch_size})
+        self._micro_batches = whole_number("micro_batches", self._options.get("micro_batches", 1))
+        if self._options.get("strategy") in ("split", "unpadded"):
+            self._options.pop("micro_batches", None)
+        measuring = Collating(collator, budget=math.inf if self._options.get("max_tokens") else None)
+        with own_random_state():  # Rows that are cropped at random must be equally long on every rank.
+            try:
+                sizes = Measurer(column or USUAL_COLUMN, measuring).sizes(source_of(data))
+            except NoLengths as error:
+                raise NoLengths(f"{error} Loader needs each row's length to plan.") from None
+        drops_padding = self._options.get("strategy") == "unpadded" or parts_of(collator).packer is not None
+        self._sizes, self._ranks = sizes.for_planning(drops_padding), self._given_ranks or ranks.own_rank()
+        self._made = self._sampler_for(*self._ranks)
+
+    def _sampler_for(self, rank: int, world_size: int) -> PlannedSampler:
+        pieces = {"micro_batches": self._micro_batches} if self._options.get("strategy") == "split" else {}
+        loop = Loop(self._collator, world_size, self._micro_batches)
+        return PlannedSampler(loop.planner(self._sizes, self._options | pieces), rank)
+
+    @property
+    def _sampler(self) -> PlannedSampler:
+        """A launcher may start the ranks after the loader was made."""
+        if self._given_ranks is None and (now := ranks.own_rank()) != self._ranks:
+            sampler = self._sampler_for(*now)
+            sampler.load_state_dict(self._made.state_dict())
+            self._made, self._ranks = sampler, now
+        return self._made
+
+    @property
+    def sampler(self) -> "Loader":
+        """Where Lightning looks for `set_epoch`."""
+        return self
+
+    def __len__(self) -> int:
+        """The batches that this rank gets in a whole epoch."""
+        return len(self._sampler)
+
+    def plan(self, epoch: int = 0) -> Plan:
+        """That epoch's batches for all ranks, and the rows it drops."""
+        return self._sampler.plan(epoch)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the next pass's epoch. A state that was loaded for that epoch stands."""
+        self._sampler.set_epoch(epoch)
+
+    def state_dict(self) -> State:
+        """The batches handed out so far, not those that workers have ready. It is the same on every rank."""
+        return self._sampler.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next pass go on from a saved state, also one from another number of ranks."""
+        self._sampler.load_state_dict(state)
+
+    def __iter__(self) -> Iterator[Any]:
+        """It starts at the first draw, since Lightning makes its iterator before it loads a state."""
+        sampler = self._sampler
+        collating = self._collating(sampler)
+        if self._workers or self._device is not None or collating.masker or collating.budget:
+            yield from (batch for batch, _ in self._counted(lambda _: 0))
+            return
+        source, collate, cursor = source_of(self._data), self._collator, PlanCursor(sampler)
+        while (indices := cursor.next_rows()) is not None:
+            rows: Any = source.rows(indices) if source.names is None else Rows(source, indices)
+            yield collate(rows)
+
+    def steps(
+        self, micro_batches: int | None = None, *, count: Callable[[Any], int] | None = None
+    ) -> Iterator[list[tuple[Any, float]]]:
+        """A pass, in optimizer steps of that many batches, each with the weight to multiply its mean loss by.
+
+        The weighted gradients, averaged over ranks, are those of the mean over the whole step. `count` says how many
+        items a batch's loss is a mean of. By default those are its labels, or else its rows. Ranks meet once a step.
+        """
+        size = optional_number("micro_batches", micro_batches) or self._micro_batches
+        if size % self._micro_batches:
+            raise ValueError(
+                f"The loader plans steps of micro_batches={self._micro_batches}, so {size} would cut them."
+            )
+        ranks.require_group("Loader.steps", world_size := planner_of(self._sampler).world_size)
+        counted = self._counted(count or LossItems(shifts=isinstance(self._collator, CausalLMCollator)).count)
+        while step := list(islice(counted, size)):
+            totals = torch.tensor([float(sum(items for _, items in step))], dtype=torch.float64)
+            mean = float((ranks.gathered(totals) if world_size > 1 else totals).mean())
+            yield [(batch, items / mean if items else 0.0) for batch, items in step]
+
+    def _collating(self, sampler: PlannedSampler) -> Collating:
+        return Collating(self._collator, None, parts_of(self._collator).masker, budget=most_tokens(planner_of(sampler)))
+
+    def _counted(self, count: Callable[[Any], int]) -> Iterator[tuple[Any, int]]:
+        """Workers and copies run ahead on a twin of the sampler, which itself moves only as batches are handed out."""
+        sampler = self._sampler
+        cursor, collating = PlanCursor(sampler), self._collating(sampler)
+        key, first = stream_key(planner_of(sampler).spec.seed, cursor.coming_epoch, self._ranks[0]), cursor.start()
+        ahead = PlanCursor(copy.copy(sampler))
+        draws = (Draw([rows], stream_key(key, number)) for number, rows in enumerate(ahead, first))
+        pins = self._device is not None and self._device.type == "cuda"
+        batches = collating.batches(self._data, draws, self._workers, pins, stream_key(key, first))
+        counted: Iterator[tuple[Any, int]] = ((batch, int(count(batch))) for batch in batches)
+        for found in counted if self._device is None else placed(counted, self._device):
+            cursor.next_rows()
+            yield found
+        cursor.next_rows()

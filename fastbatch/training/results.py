@@ -1,0 +1,89 @@
+"""What a function gives for each batch, taken apart by row and joined in the dataset's order."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from fastbatch._core.arguments import Array, Int64s
+from fastbatch.training.placing import with_tensors
+
+
+class Result(NamedTuple):
+    """`real` has the shape of the batch's ids, and says which of them are no padding."""
+
+    rows: Int64s
+    value: Any
+    real: Array | None
+
+    def with_value(self, value: object) -> "Result":
+        return Result(self.rows, value, self.real)
+
+
+def result_of(rows: Int64s, value: object, real: Array | None) -> Result:
+    return Result(rows, _checked(value, len(rows), "fn's result"), real)
+
+
+def _checked(value: Any, rows: int, name: str) -> object:
+    """On the CPU. A tuple is several results, and a list has one for each row."""
+    if isinstance(value, Mapping):
+        return {key: _checked(own, rows, f"{name}[{key!r}]") for key, own in value.items()}
+    if isinstance(value, tuple):
+        return tuple(_checked(own, rows, f"{name}[{i}]") for i, own in enumerate(value))
+    if isinstance(value, (torch.Tensor, np.ndarray)):
+        if value.shape[:1] != (rows,):
+            raise ValueError(
+                f"{name} has the shape {tuple(value.shape)} for a batch of {rows:,} rows. Return only what has an "
+                "entry for each row along its first axis, and shape several a row as (rows, several, ...)."
+            )
+        # A copy, since a view would keep all that it is cut from, and a buffer may be used again.
+        return value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else value.copy()
+    if not isinstance(value, list) or len(value) != rows:
+        found = f"a list of {len(value):,}" if isinstance(value, list) else type(value).__name__
+        raise ValueError(
+            f"{name} is {found} for a batch of {rows:,} rows. "
+            "Return a tensor, an array or a list with an entry for each row, or a dict or tuple of those."
+        )
+    return [with_tensors(own, lambda tensor: tensor.detach().to("cpu", copy=True)) for own in value]
+
+
+def joined(results: Sequence[Result]) -> Any:
+    """Of batches that have every row once. It has the form of each batch's value."""
+    first = results[0].value
+    for result in results:
+        if _form(result.value) != _form(first):
+            raise ValueError(
+                f"fn gave {_form(result.value)} for the batch of row {result.rows[0]}, and {_form(first)} for that of "
+                f"row {results[0].rows[0]}. Return the same form for every batch."
+            )
+    if isinstance(first, (dict, tuple)):
+        keys = first if isinstance(first, dict) else range(len(first))
+        parts = {key: joined([result.with_value(result.value[key]) for result in results]) for key in keys}
+        return parts if isinstance(first, dict) else tuple(parts.values())
+    places = np.concatenate([result.rows for result in results]).argsort()
+    if not isinstance(first, list) and _is_per_token(results):
+        by_row = [own for result in results for own in _without_padding(result.value, result.real)]
+    elif not isinstance(first, list) and len({result.value.shape[1:] for result in results}) == 1:
+        values = [result.value for result in results]
+        return (torch.cat(values) if isinstance(first, torch.Tensor) else np.concatenate(values))[places]
+    else:
+        by_row = [own for result in results for own in result.value]
+    return [by_row[place] for place in places.tolist()]
+
+
+def _form(value: object) -> str:
+    if isinstance(value, dict):
+        return f"a dict of {sorted(map(str, value))}"
+    return f"a tuple of {len(value)}" if isinstance(value, tuple) else f"a {type(value).__name__}"
+
+
+def _without_padding(value: Any, real: Any) -> list[object]:
+    return [own[kept] for own, kept in zip(value, real, strict=True)]
+
+
+def _is_per_token(results: Sequence[Result]) -> bool:
+    """Where all batches are equally wide, a vector of that size could be an embedding as well, and is left whole."""
+    if any(result.real is None or result.value.shape[:2] != result.real.shape for result in results):
+        return False
+    return results[0].value.ndim > 2 or len({result.value.shape[1] for result in results}) > 1

@@ -1,0 +1,76 @@
+"""A trainer that has its own idea of a batch keeps it, or hears that it does not."""
+
+import pytest
+import torch
+import transformers
+from torch.utils.data import DataLoader, WeightedRandomSampler
+from toys import Recorder, named_rows, names_in
+from trainer_runs import VERSION_5, tiny, trainer_of
+
+import fastbatch as fb
+
+pytestmark = pytest.mark.filterwarnings("error:fastbatch")
+ROWS = named_rows(24)
+OTHERS = [{}, {"strategy": "split"}, {"max_tokens": 99}, {"sampler": fb.BatchSampler(fb.lengths_of(ROWS), 4)}]
+
+
+class Weighted(transformers.Trainer):
+    def _get_train_sampler(self, *_):
+        return WeightedRandomSampler([float(row < 3) for row in range(24)], 24)
+
+
+class Grouped(transformers.Trainer):
+    def _get_train_sampler(self, *_):
+        return [row for row in range(24) for _ in range(4)]
+
+
+class GroupedByItsLoader(transformers.Trainer):
+    def get_train_dataloader(self):
+        batches = [[row] * 4 for row in range(24)]
+        return DataLoader(
+            self.train_dataset.remove_columns("unused"), batch_sampler=batches, collate_fn=self.data_collator
+        )
+
+
+def rows_trained(folder, kind, **options):
+    model, seen = tiny("ForSequenceClassification", num_labels=3), []
+    trainer = trainer_of(folder, model, ROWS, kind=kind, num_train_epochs=1, learning_rate=0.01)
+    if options:
+        fb.attach(trainer, **options)
+    model.register_forward_pre_hook(lambda own, _, inputs: seen.append(inputs), with_kwargs=True)
+    trainer.train()
+    return [names_in(batch) for batch in seen]
+
+
+@pytest.mark.parametrize("kind", [Weighted, Grouped, GroupedByItsLoader])
+def test_unpadded_keeps_the_trainers_batches(tmp_path, kind):
+    assert rows_trained(tmp_path, kind, strategy="unpadded") == rows_trained(tmp_path, kind)
+
+
+@pytest.mark.parametrize("options", [*OTHERS, {"strategy": "unpadded", "seed": 1}])
+def test_another_strategy_warns_that_it_replaces_a_sampler(tmp_path, options):
+    model = tiny("ForSequenceClassification", num_labels=3)
+    with pytest.warns(UserWarning, match='Weighted\'s own _get_train_sampler is replaced.*"unpadded"') as caught:
+        fb.attach(trainer_of(tmp_path, model, ROWS, kind=Weighted), **options)
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("options", OTHERS)
+@pytest.mark.parametrize("kind", [Grouped, GroupedByItsLoader])
+def test_groups_are_found_in_a_trainer_that_nobody_has_seen(tmp_path, kind, options):
+    trainer, state = trainer_of(tmp_path, Recorder(), ROWS, kind=kind), torch.get_rng_state()
+    with pytest.raises(ValueError, match=r'repeats each row.*"unpadded"'):
+        fb.attach(trainer, **options)
+    assert "get_train_dataloader" not in vars(trainer)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_sampler_set_on_the_trainer_or_in_its_arguments_counts_too(tmp_path):
+    trainer = trainer_of(tmp_path, Recorder(), ROWS)
+    fb.attach(trainer)
+    fb.attach(trainer, strategy="random")
+    trainer._get_train_sampler = lambda *_: range(24)
+    order = {"train_sampling_strategy": "sequential"} if VERSION_5 else {"group_by_length": True}
+    for own in (trainer, trainer_of(tmp_path, Recorder(), ROWS, **order)):
+        with pytest.warns(UserWarning, match="is replaced"):
+            fb.attach(own)

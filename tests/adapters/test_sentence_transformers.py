@@ -1,0 +1,104 @@
+from functools import partial
+
+import pytest
+import torch
+from trainer_runs import VERSION_5, weights_of
+
+import fastbatch as fb
+
+if not VERSION_5:
+    pytest.skip("sentence-transformers is run on transformers 5", allow_module_level=True)
+from sentence_trainers import CASES, SCORED, run, sentence_trainer, texts
+
+pytestmark = pytest.mark.filterwarnings("error:fastbatch")
+
+
+@pytest.fixture
+def made(tmp_path):
+    return partial(sentence_trainer, tmp_path)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_unpadded_gives_the_stock_update_on_fewer_tokens(made, case):
+    (expected, padded, _), (found, tokens, (line,)) = run(made(case)), run(made(case), strategy="unpadded")
+    assert (found - expected).norm() < 1e-5 * expected.norm()
+    assert tokens < 0.8 * padded
+    assert ("models beside it" in line) == (case == "guided")
+
+
+@pytest.mark.parametrize("options", [{"strategy": "uniform"}, {"max_tokens": 400}], ids=str)
+@pytest.mark.parametrize("case", ["scored", "dict", "cross", "cross, dict"])
+def test_grouping_trains_on_each_row_once_with_less_padding(made, case, options):
+    trainer, seen = made(case), []
+    collator = trainer.data_collator
+    _, tokens, lines = run(trainer, **options)
+    assert tokens < run(made(case))[1]
+    assert len(lines) == (2 if "dict" in case else 1)
+
+    trainer.data_collator = lambda rows: seen.append([dict(row) for row in rows]) or collator(rows)
+    loader = trainer.get_train_dataloader()
+    seen.clear()
+    assert len(list(loader)) == len(seen)
+    sets = CASES[case][0].values() if "dict" in case else [CASES[case][0]]
+    expected = sorted(str([*row.values()]) for own in sets for row in own)
+    found = (str([own for name, own in row.items() if name != "dataset_name"]) for rows in seen for row in rows)
+    assert sorted(found) == expected
+    assert all(len({tuple(row) for row in rows}) == 1 for rows in seen)
+    trainer.data_collator = collator
+    assert "dict" in case or trainer.evaluate(SCORED)["eval_loss"] > 0
+
+
+def test_in_batch_negatives_can_be_grouped(made):
+    assert run(made("in-batch negatives"), strategy="uniform")[1] < run(made("in-batch negatives"))[1]
+
+
+@pytest.mark.parametrize("case", ["scored", "cross"])
+def test_split_gives_the_stock_update_of_a_loss_by_rows(made, case):
+    expected = run(made(case, per_device_train_batch_size=32))[0]
+    found = run(made(case, per_device_train_batch_size=32), strategy="split", micro_batches=3)[0]
+    assert (found - expected).norm() < 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize("options", [{"strategy": "split"}, {"max_tokens": 400}], ids=str)
+@pytest.mark.parametrize("case", ["in-batch negatives", "cached"])
+def test_uneven_batches_warn_of_in_batch_negatives_and_leave_no_gradient(made, case, options):
+    trainer = made(case)
+    with pytest.warns(UserWarning, match='"unpadded" keeps the gradient'):
+        fb.attach(trainer, **options)
+    assert all(weight.grad is None for weight in trainer.model.parameters())
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"strategy": "split"}, {"sampler": fb.BatchSampler([1] * 64, 8)}, {"max_tokens": 999}]
+)
+def test_no_duplicates_is_kept_or_the_strategy_is_refused(made, options):
+    trainer = made("in-batch negatives", texts(64, "a", "b", distinct=16), batch_sampler="no_duplicates")
+    with pytest.raises(ValueError, match=r'no_duplicates.*"unpadded"'):
+        fb.attach(trainer, **options)
+    fb.attach(trainer, strategy="unpadded")
+    batches = [batch["a_input_ids"] for batch in trainer.get_train_dataloader()]
+    assert len(batches) >= 8
+    assert all(len(ids.unique(dim=0)) == len(ids) for ids in batches)
+
+
+def test_other_ways_to_draw_from_a_dict_are_refused(made):
+    with pytest.raises(ValueError, match=r'equally many batches.*"unpadded"'):
+        fb.attach(made("dict", multi_dataset_batch_sampler="round_robin"))
+    with pytest.raises(ValueError, match='no "split"'):
+        fb.attach(made("dict"), strategy="split")
+
+
+def test_a_grouped_run_over_a_dict_resumes_exactly(made, tmp_path):
+    unbroken, resumed = made("dict", save_strategy="steps", save_steps=3), made("dict")
+    for trainer, checkpoint in ((unbroken, None), (resumed, str(tmp_path / "checkpoint-3"))):
+        fb.attach(trainer)
+        trainer.train(checkpoint)
+    assert torch.equal(weights_of(resumed.model), weights_of(unbroken.model))
+
+
+@pytest.mark.parametrize("case", ["scored", "in-batch negatives", "dict", "cross"])
+def test_packing_is_refused(made, case):
+    trainer = made(case)
+    trainer.data_collator = fb.PackingCollator(capacity=64)
+    with pytest.raises(ValueError, match="'input_ids' is missing"):
+        fb.attach(trainer)

@@ -1,0 +1,97 @@
+from functools import partial
+
+import pytest
+import torch
+from trainer_runs import VERSION_5
+
+import fastbatch as fb
+
+if not VERSION_5:
+    pytest.skip("TRL needs transformers 5", allow_module_level=True)
+from trl_trainers import trl_trainer, update_of
+
+pytestmark = pytest.mark.filterwarnings("error:fastbatch")
+
+
+@pytest.fixture
+def made(tmp_path):
+    return partial(trl_trainer, tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["SFT", "DPO", "Reward"])
+@pytest.mark.parametrize(
+    ("options", "size", "accumulated"),
+    [
+        ({"strategy": "unpadded"}, 16, 1),
+        ({"strategy": "unpadded"}, 8, 2),
+        ({"strategy": "uniform"}, 8, 2),
+        ({"strategy": "split", "micro_batches": 3}, 16, 1),
+        ({"max_tokens": 256}, 1, 16),
+    ],
+    ids=str,
+)
+def test_a_step_is_the_stock_trainers_on_fewer_tokens(made, kind, options, size, accumulated):
+    expected, padded, _ = update_of(made(kind, per_device_train_batch_size=16))
+    trainer = made(kind, per_device_train_batch_size=size, gradient_accumulation_steps=accumulated)
+    found, tokens, _ = update_of(trainer, **options)
+    assert (found - expected).norm() < 1e-5 * expected.norm()
+    assert tokens < padded
+    assert trainer.evaluate(trainer.train_dataset)["eval_loss"] > 0
+
+
+def test_the_reference_model_is_unpadded_too_until_another_strategy_is_attached(made):
+    trainer, shapes = made("DPO"), []
+    (line,) = update_of(trainer, strategy="unpadded")[2]
+    assert "the models beside it are unpadded too" in line
+    trainer.ref_model.model.layers[0].mlp.register_forward_pre_hook(lambda _, args: shapes.append(len(args[0])))
+    trainer.train()
+    assert set(shapes) == {1}
+    fb.attach(trainer)
+    trainer.train()
+    assert shapes[-1] == 16
+
+
+GRPO = {"num_generations": 4, "max_completion_length": 4, "max_steps": 2}
+
+
+def test_grpo_keeps_its_groups_and_its_update(made):
+    results = []
+    for options in ({}, {"strategy": "unpadded"}):
+        trainer, prompts = made("GRPO", **GRPO), []
+        reward = trainer.reward_funcs[0]
+        trainer.reward_funcs[0] = lambda seen=prompts, own=reward, **given: (
+            seen.append(given["prompts"]) or own(**given)
+        )
+        results.append((*update_of(trainer, **options)[:2], prompts))
+    (expected, padded, groups), (found, tokens, ours) = results
+    assert ours == groups
+    assert all(len(set(batch[i : i + 4])) == 1 for batch in ours for i in (0, 4))
+    assert (found - expected).norm() < 1e-4 * expected.norm()
+    assert tokens < padded
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"strategy": "split"}, {"max_tokens": 99}, {"column": "prompt"}, {"sampler": fb.BatchSampler([1] * 16, 8)}],
+)
+@pytest.mark.parametrize(("kind", "promise"), [("GRPO", "groups"), ("KTO", "KL term")])
+def test_strategies_that_would_break_a_trainers_batches_are_refused(made, kind, promise, options):
+    with pytest.raises(ValueError, match=f'{promise}.*"unpadded"'):
+        fb.attach(made(kind, **GRPO if kind == "GRPO" else {}), **options)
+
+
+def test_kto_keeps_its_update(made):
+    torch.testing.assert_close(update_of(made("KTO"), strategy="unpadded")[0], update_of(made("KTO"))[0])
+
+
+def test_sft_can_be_packed_and_preferences_cannot(made):
+    expected, padded, _ = update_of(made("SFT", per_device_train_batch_size=16))
+    sft, dpo, reward, grpo = made("SFT"), made("DPO"), made("Reward"), made("GRPO", **GRPO)
+    for trainer in (sft, dpo, reward, grpo):
+        trainer.data_collator = fb.PackingCollator(capacity=64)
+    found, tokens, _ = update_of(sft, batch_size=16)
+    assert (found - expected).norm() < 1e-5 * expected.norm()
+    assert tokens < padded
+    for trainer in (dpo, reward, grpo):
+        with pytest.raises(ValueError, match=r"input_ids|groups|one row"):
+            fb.attach(trainer)

@@ -1,0 +1,88 @@
+"""Loops over `fb.Loader` and `fb.apply` that tests make on one rank, and that torchrun makes on two."""
+
+import json
+import os
+from itertools import islice
+
+import torch
+from accelerate import Accelerator
+from processes import run_as_rank
+from toys import named_rows
+
+import fastbatch as fb
+
+ROWS = named_rows(41)
+TOKENS = fb.Table([{"input_ids": row["input_ids"]} for row in ROWS])
+OPTIONS = {
+    "uniform": {"batch_size": 4},
+    "budget": {"max_tokens": 70},
+    "split": {"batch_size": 3, "strategy": "split", "micro_batches": 2},
+    "unpadded": {"batch_size": 3, "strategy": "unpadded", "micro_batches": 2},
+}
+# Made before there is a process group, as a script's first lines would.
+EARLY = fb.Loader(TOKENS, fb.Collator(pad_token_id=0), 4)
+
+
+def prepared(folder):
+    """The rows of two epochs under accelerate, and the length that the loader claims."""
+    loader = Accelerator(cpu=True).prepare(EARLY)
+    loader.set_epoch(0)
+    return [[(batch["input_ids"][:, 0] - 1).tolist() for batch in loader] for _ in range(2)], len(loader)
+
+
+def resumed(folder, name, workers):
+    """The masked batches of two epochs, and for each stop those that a new loader gives from the saved state."""
+
+    def batches(state=None):
+        collator = fb.MaskedLMCollator(pad_token_id=0, mask_token_id=1, vocab_size=60, mlm_probability=0.5)
+        loader = fb.Loader(TOKENS, collator, num_workers=workers, **OPTIONS[name])
+        if state:
+            loader.load_state_dict(json.loads(state))
+        for epoch in range(loader.state_dict()["epoch"], 2):
+            loader.set_epoch(epoch)
+            for batch in loader:
+                yield batch["input_ids"].tolist(), json.dumps(loader.state_dict())
+
+    unbroken, states = zip(*batches(), strict=True)
+    return unbroken, [tuple(batch for batch, _ in batches(state)) for state in states]
+
+
+def mean_loss(model, batch):
+    return model(batch["labels"][:, 1:][batch["labels"][:, 1:] != -100]).square().mean()
+
+
+def first_step(folder, name):
+    """The gradient under DDP with the loader's weights, and that of one batch of the step's rows."""
+    accelerator, collator = Accelerator(cpu=True), fb.CausalLMCollator(pad_token_id=0)
+    model, whole = (torch.nn.Embedding.from_pretrained(torch.arange(42.0)[:, None], freeze=False) for _ in range(2))
+    wrapped, loader = accelerator.prepare(model, fb.Loader(TOKENS, collator, **OPTIONS[name]))
+    (step,) = islice(loader.steps(2), 1)
+    for batch, weight in step:
+        accelerator.backward(mean_loss(wrapped, batch) * weight)
+    plan = loader.plan(0)
+    mean_loss(whole, collator([TOKENS[row] for row in plan.indices[: plan.offsets[2 * RANKS]]])).backward()
+    return model.weight.grad, whole.weight.grad, loader.state_dict()["consumed"]
+
+
+def applied(folder, count):
+    calls = []
+
+    def fn(batch):
+        calls.append(len(batch["input_ids"]))
+        return {"name": batch["input_ids"][:, 0] - 1, "tokens": batch["input_ids"], "text": batch["unused"]}
+
+    Accelerator(cpu=True)
+    return fb.apply(fn, ROWS[:count], fb.Collator(pad_token_id=0), max_tokens=70), calls
+
+
+RANKS = int(os.environ.get("WORLD_SIZE", 1))
+RESUMES = [*((name, 0) for name in OPTIONS), ("uniform", 2)]
+RUNS = [
+    (prepared,),
+    *((resumed, *case) for case in RESUMES),
+    *((first_step, name) for name in OPTIONS),
+    *((applied, count) for count in (0, 1, 41)),
+]
+
+if __name__ == "__main__":
+    run_as_rank(RUNS)
