@@ -8,11 +8,20 @@
 #define HAS_AVX2_BUILD 0
 #endif
 
-#define CONVERT(from_type, to_type)                                    \
-    {                                                                  \
-        const from_type *FB_RESTRICT from = span.data;                 \
-        to_type *FB_RESTRICT to = out;                                 \
-        for (int64_t i = 0; i < span.length; i++) to[i] = (to_type)from[i]; \
+enum { SHORT_LINE_BYTES = 1024, BLOCK = 8, MOST_BLOCKS = 12 };
+
+/* A short line goes in blocks, the last of which overlaps the one before, so that its loop has no tail. */
+#define CONVERT(from_type, to_type)                                                 \
+    {                                                                               \
+        const from_type *FB_RESTRICT from = span.data;                              \
+        to_type *FB_RESTRICT to = out;                                              \
+        if (span.length < BLOCK || span.length > BLOCK * MOST_BLOCKS)               \
+            for (int64_t i = 0; i < span.length; i++) to[i] = (to_type)from[i];     \
+        else                                                                        \
+            for (int64_t next = 0; next < span.length; next += BLOCK) {             \
+                int64_t at = least(next, span.length - BLOCK);                      \
+                for (int i = 0; i < BLOCK; i++) to[at + i] = (to_type)from[at + i]; \
+            }                                                                       \
     }
 
 #define INTEGER_CASES(to_type)                                         \
@@ -74,6 +83,9 @@ FB_INLINE void repeat(int64_t bits, int64_t size, int64_t count, void *out) {
 FB_INLINE fb_status fill(const fb_span *spans, int64_t count, fb_layout layout, char *out) {
     int64_t size = fb_type_size(layout.type);
     if (layout.content != FB_VALUES && layout.type != FB_I64) return fail(FB_BAD_TYPE, 0);
+    /* Padding each short line by itself costs more in mispredicted branches than writing some bytes twice. */
+    int padded_at_once = !layout.slots && layout.width * size <= SHORT_LINE_BYTES;
+    if (padded_at_once) repeat(layout.pad, size, count * layout.width, out);
     for (int64_t line = 0; line < count; line++) {
         fb_span span = spans[line];
         int64_t width = layout.slots ? layout.slots[line] : layout.width, padding = width - span.length;
@@ -87,7 +99,7 @@ FB_INLINE fb_status fill(const fb_span *spans, int64_t count, fb_layout layout, 
         } else {
             for (int64_t i = 0; i < span.length; i++) ((int64_t *)values)[i] = layout.first_position + i;
         }
-        if (padding) repeat(layout.pad, size, padding, layout.left ? out : out + span.length * size);
+        if (!padded_at_once && padding) repeat(layout.pad, size, padding, layout.left ? out : out + span.length * size);
         out += width * size;
     }
     return done();
