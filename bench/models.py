@@ -1,6 +1,7 @@
 """Small models and tokenized data for the training benchmarks."""
 
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ import torch
 import transformers
 from datasets import Dataset, disable_progress_bars
 from sets import read_rows
+
+import fastbatch as fb
 
 transformers.logging.set_verbosity_error()
 disable_progress_bars()
@@ -75,3 +78,16 @@ def quiet_trainer(model: Any, data: Dataset, collator: Any, **arguments: Any) ->
 def wait_for_device() -> None:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
+
+
+def training(make_trainer: Callable[[], Any], strategy: str | None, results: list[Any], _: int) -> Callable[[], None]:
+    """Makes a trainer, and returns the work of training it."""
+    trainer = make_trainer()
+
+    def work() -> None:
+        if strategy:
+            fb.attach(trainer, strategy=strategy)
+        results.append((trainer.train(), trainer.state))
+        wait_for_device()
+
+    return work

@@ -5,6 +5,7 @@ RATIOS = {
     ("pad from lists", "NumPy loop"): ("≥", 5),
     ("pad from a Table", "floor"): ("≤", 1.5),
     ("DataLoader", "Dataset + DataCollatorWithPadding"): ("≥", 50),
+    ("Loader", "DataLoader + Dataset + DataCollatorWithPadding"): ("≥", 200),
     ("mask from lists", "DataCollatorForLanguageModeling"): ("≥", 40),
     ("flatten from lists", "DataCollatorWithFlattening"): ("≥", 15),
     ("pad arrays", "plain copy"): ("≤", 1.5),
@@ -29,6 +30,9 @@ RATIOS = {
     ("train MiniLM on Banking77, 32", "stock Trainer"): ("≥", 2.5),
     ("train MiniLM on Banking77, 32", '"uniform"'): ("≤", 1.15),
     ("train MiniLM on Banking77, 8", "stock Trainer"): ("≥", 1),
+    ("MiniLM on QNLI's pairs, 32", "stock SentenceTransformerTrainer"): ("≥", 1.5),
+    ("DPO on Dolly, 8", "stock DPOTrainer"): ("≥", 1.5),
+    ("embed", "SentenceTransformer.encode"): ("≥", 1),
 }
 
 FIGURES = {

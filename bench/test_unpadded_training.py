@@ -10,24 +10,11 @@ import sets
 import torch
 import transformers
 from datasets import Dataset
-from models import MINILM, minilm, quiet_trainer, renumbered, small_llama, wait_for_device
+from models import MINILM, minilm, quiet_trainer, renumbered, small_llama, training
 
 import fastbatch as fb
 
 pytestmark = pytest.mark.timeout(1200)
-
-
-def training(make_trainer, strategy, results, _):
-    """Makes a trainer, and returns the work of training it."""
-    trainer = make_trainer()
-
-    def work():
-        if strategy:
-            fb.attach(trainer, strategy=strategy)
-        results.append((trainer.train(), trainer.state))
-        wait_for_device()
-
-    return work
 
 
 @pytest.mark.parametrize(("batch_size", "steps"), [(32, 100), (8, 120)])
