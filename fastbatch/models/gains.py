@@ -51,8 +51,11 @@ class Gains:
         def scaled(name: str, values: torch.Tensor) -> torch.Tensor:
             if not values.is_floating_point() or "attentions" in name:
                 return values
-            ones = torch.ones(values.shape[-1], device=values.device, requires_grad=True)
-            values = values * self._weights.setdefault((backbone, name, len(ones)), ones).to(values.dtype)
+            if torch.is_grad_enabled():
+                # Not ones: a model that still equals its reference has the same loss on every row.
+                size = values.shape[-1]
+                gains = torch.linspace(0.9, 1.1, size, device=values.device, requires_grad=True)
+                values = values * self._weights.setdefault((backbone, name, size), gains).to(values.dtype)
             if layout is None or values.ndim != 3:
                 return values
             # Not zeros, where a square that reads them has no slope.

@@ -5,7 +5,7 @@ import torch
 import transformers
 from torch.utils.data import DataLoader, WeightedRandomSampler
 from toys import Recorder, named_rows, names_in
-from trainer_runs import VERSION_5, tiny, trainer_of
+from trainer_runs import VERSION_5, task_rows, tiny, trainer_of, weights_of
 
 import fastbatch as fb
 
@@ -74,3 +74,64 @@ def test_a_sampler_set_on_the_trainer_or_in_its_arguments_counts_too(tmp_path):
     for own in (trainer, trainer_of(tmp_path, Recorder(), ROWS, **order)):
         with pytest.warns(UserWarning, match="is replaced"):
             fb.attach(own)
+
+
+class OwnStep(transformers.Trainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        loss = model(**inputs).loss / self.args.gradient_accumulation_steps
+        loss.backward()
+        return loss.detach()
+
+
+class OwnSamples(transformers.Trainer):
+    def get_batch_samples(self, *arguments):
+        batches, _ = super().get_batch_samples(*arguments)
+        return [{**batch, "labels": batch["labels"] * 0} for batch in batches], None
+
+
+class OwnCount(transformers.Trainer):
+    def _get_num_items_in_batch(self, *_):
+        return torch.tensor(7)
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return model(**inputs).loss / num_items_in_batch
+
+
+class HandsOn(transformers.Trainer):
+    def training_step(self, *arguments):
+        return super().training_step(*arguments)
+
+
+def stepping(folder, kind):
+    arguments = {"per_device_train_batch_size": 6, "gradient_accumulation_steps": 4, "num_train_epochs": 1}
+    model = tiny("ForSequenceClassification", num_labels=3)
+    return trainer_of(folder, model, ROWS, kind=kind, learning_rate=0.1, **arguments)
+
+
+@pytest.mark.parametrize("strategy", ["unpadded", "uniform"])
+@pytest.mark.parametrize("kind", [OwnStep, OwnSamples, OwnCount])
+def test_a_trainer_that_makes_its_own_steps_keeps_them(tmp_path, kind, strategy):
+    ours, theirs = stepping(tmp_path, kind), stepping(tmp_path, kind)
+    fb.attach(ours, strategy=strategy)
+    ours.train(), theirs.train()
+    torch.testing.assert_close(weights_of(ours.model), weights_of(theirs.model))
+
+
+@pytest.mark.parametrize("options", [{"strategy": "split"}, {"max_tokens": 99}])
+def test_its_batches_cannot_be_weighted_unless_it_hands_the_step_on(tmp_path, options):
+    fb.attach(stepping(tmp_path, HandsOn), **options)
+    for kind in (OwnStep, OwnSamples, OwnCount):
+        with pytest.raises(ValueError, match=r'has its own \w+, so.*"unpadded"'):
+            fb.attach(stepping(tmp_path, kind), **options)
+
+
+@pytest.mark.parametrize("name", ["get_eval_dataloader", "get_test_dataloader"])
+def test_its_own_evaluation_loader_is_called_and_gives_rows_not_packs(tmp_path, name):
+    calls, rows = [], task_rows("packed")
+    method = {name: lambda own, data=None: calls.append(1) or getattr(transformers.Trainer, name)(own, data)}
+    kind = type("Own", (transformers.Trainer,), method)
+    trainer = trainer_of(tmp_path, tiny("ForCausalLM", "llama"), rows, fb.PackingCollator(capacity=64), kind)
+    fb.attach(trainer)
+    assert len(trainer.predict(rows).predictions) == len(rows)
+    assert sum(len(batch["input_ids"]) for batch in trainer.get_eval_dataloader(rows)) == len(rows)
+    assert calls == [1]

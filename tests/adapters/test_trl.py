@@ -95,3 +95,8 @@ def test_sft_can_be_packed_and_preferences_cannot(made):
     for trainer in (dpo, reward, grpo):
         with pytest.raises(ValueError, match=r"input_ids|groups|one row"):
             fb.attach(trainer)
+
+
+def test_a_loss_that_sorts_its_rows_is_found_while_the_model_equals_its_reference(made):
+    with pytest.warns(UserWarning, match="is not a mean"):
+        fb.attach(made("DPO", loss_type=["aot_unpaired"]), strategy="split")

@@ -35,6 +35,11 @@ def attach(
     refuse_wrong_set_ups(trainer, splits=training.strategy == "split")
     if not only_unpads and (own := habits.own_batches()) is not None:
         own.object_to_others()
+    if not only_unpads and (name := habits.own_steps()) and _needs_weights(trainer, training):
+        raise ValueError(
+            f"{type(trainer).__name__} has its own {name}, so batches of unequal size cannot be given their weights. "
+            'Use strategy="unpadded" with no other option, or "uniform" without max_tokens.'
+        )
     unpadding = Unpadding(habits, training) if training.strategy == "unpadded" else None
     plans = not only_unpads or (habits.may_plan_unpadded() and (dataset is None or not is_stream(dataset)))
     if plans and dataset is not None:
@@ -48,11 +53,10 @@ def attach(
     _detach(trainer)
     checks = unpadding or Checks(habits, training)
     methods = _stand_ins(habits, training, checks.loss_items) if plans else {}
-    if plans and not habits.has_own_evaluation():
+    if plans:
         evaluation = Evaluation(habits, partial(measurer, habits, column, False), checks)
         evaluating = evaluation.get_eval_dataloader, evaluation.get_test_dataloader, evaluation.evaluation_loop
         methods |= {method.__name__: method for method in evaluating}
-    if plans:
         trainer.callback_handler.callbacks.insert(0, EpochKeeper(trainer, training))
     if unpadding is not None:
         methods["compute_loss"] = unpadding.start()
@@ -60,10 +64,17 @@ def attach(
     vars(trainer).update(methods, **{REPLACED: {name: vars(trainer).get(name) for name in methods}})
 
 
+def _needs_weights(trainer: Trainer, training: TrainingLoader) -> bool:
+    """A rank whose stream has ended goes on at no weight."""
+    streams = trainer.train_dataset is not None and is_stream(trainer.train_dataset)
+    return training.cuts_unevenly or (streams and trainer.args.world_size > 1)
+
+
 def _stand_ins(habits: Habits, training: TrainingLoader, items: Callable[[], LossItems]) -> dict[str, object]:
     trainer = habits.trainer
     steps = WeightedSteps(trainer, items)
-    stand_ins = training.get_train_dataloader, steps.get_batch_samples, steps.training_step
+    weighing = () if habits.own_steps() else (steps.get_batch_samples, steps.training_step)
+    stand_ins = training.get_train_dataloader, *weighing
     methods: dict[str, object] = {method.__name__: method for method in stand_ins}
     methods[upstream.RUNS_TRAINING] = partial(run_at_saved_version, training, getattr(trainer, upstream.RUNS_TRAINING))
     if (count := getattr(trainer, "num_tokens", None)) is not None:  # transformers 4 reads a whole pass for this.

@@ -35,13 +35,16 @@ class Evaluation:
         self._trainer = trainer = habits.trainer
         self._stock_loop = trainer.evaluation_loop
         self._stock_eval_loader, self._stock_test_loader = trainer.get_eval_dataloader, trainer.get_test_dataloader
+        makers = upstream.MAKES_EVALUATION_SAMPLER, upstream.COUNTS_ITEMS
+        self._has_own_eval = habits.overridden(*makers, "get_eval_dataloader")
+        self._has_own_test = habits.overridden(*makers, "get_test_dataloader")
         self._loaders: dict[str | None, tuple[tuple[object, ...], object, Loader]] = {}
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Loader:
         trainer, name = self._trainer, eval_dataset if isinstance(eval_dataset, str) else None
         own: Any = trainer.eval_dataset
         dataset = own[name] if name else own if eval_dataset is None else eval_dataset
-        if dataset is None or self._needs_stock_loader(dataset):
+        if dataset is None or self._has_own_eval or self._needs_stock_loader(dataset):
             with overridden(trainer, data_collator=self._collate()):
                 return self._stock_eval_loader(eval_dataset)
         # Kept for the next evaluation, which then neither measures rows nor starts persistent workers again.
@@ -51,7 +54,7 @@ class Evaluation:
         return self._loaders[name][2]
 
     def get_test_dataloader(self, test_dataset: Any) -> Loader:
-        if not self._needs_stock_loader(test_dataset):
+        if not self._has_own_test and not self._needs_stock_loader(test_dataset):
             return self._loader(test_dataset)
         with overridden(self._trainer, data_collator=self._collate()):
             return self._stock_test_loader(test_dataset)

@@ -1,5 +1,6 @@
 """What a trainer does in its own way, and which strategies that leaves room for."""
 
+import inspect
 from collections.abc import Iterable
 from itertools import chain, groupby, islice
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from fastbatch.training.measuring import own_random_state
 REPLACED = "fastbatch_replaced"
 _REMEDY = 'fb.attach(trainer, strategy="unpadded"), with no sampler or other option, keeps its batches.'
 _WATCHED_ROWS = 256
+_LIBRARIES = "transformers.", "trl.", "sentence_transformers."
 
 
 class OwnBatches(NamedTuple):
@@ -49,12 +51,20 @@ class Habits:
         order = order or getattr(args, "train_sampling_strategy", "random")
         return None if order == "random" else OwnBatches(f'The trainer\'s "{order}" sampler')
 
+    def own_steps(self) -> str | None:
+        """The method by which the user's trainer makes or weights a step, if any. One that hands on does not count."""
+        for name in filter(self.overridden, ("training_step", "get_batch_samples", upstream.COUNTS_ITEMS)):
+            set_on_it = (vars(self.trainer) | vars(self.trainer).get(REPLACED, {})).get(name)
+            for method in filter(None, [set_on_it, *(vars(kind).get(name) for kind in type(self.trainer).__mro__)]):
+                is_users = not str(getattr(method, "__module__", "")).startswith(_LIBRARIES)
+                names = getattr(getattr(inspect.unwrap(method), "__code__", None), "co_names", ())
+                if is_users and (name != "training_step" or (method is not set_on_it and name not in names)):
+                    return name
+        return None
+
     def may_plan_unpadded(self) -> bool:
         """Whether "unpadded" may deal a step's rows among the ranks itself."""
-        return self.own_batches() is None
-
-    def has_own_evaluation(self) -> bool:
-        return bool(self.overridden(upstream.MAKES_EVALUATION_SAMPLER, "get_eval_dataloader"))
+        return self.own_batches() is None and self.own_steps() is None
 
     def companions(self) -> list[torch.nn.Module]:
         """The other models that a step runs."""
