@@ -291,8 +291,8 @@ typedef struct {
     double select, replace, randomize;
 } fb_masking;
 
-/* Masks `ids` in place. Tokens with a non-zero `spared` (which may be NULL) are left alone. */
-fb_status fb_mask(int64_t *ids, const int64_t *offsets, int64_t rows, const uint8_t *spared,
+/* Masks `ids` in place. `marks`, which may be NULL, has further flags for each token. */
+fb_status fb_mask(int64_t *ids, const int64_t *offsets, int64_t rows, const uint8_t *marks,
                   const fb_masking *masking, uint64_t key, int64_t *labels);
 
 #endif

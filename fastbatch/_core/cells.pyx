@@ -66,6 +66,23 @@ cdef class Cells:
                 return i
         return -1
 
+    def is_all_ones(self):
+        """As a mask nearly always is. False also for the types that masks are seldom stored in."""
+        cdef Py_ssize_t i
+        cdef int64_t j, other = 0
+        cdef fb_span span
+        for i in range(self.count):
+            span = self.spans[i]
+            if span.length and (span.data == NULL or span.type not in (FB_I64, FB_I8, FB_U8, FB_BOOL)):
+                return False
+            if span.type == FB_I64:
+                for j in range(span.length):
+                    other |= (<const int64_t *>span.data)[j] ^ 1
+            else:
+                for j in range(span.length):
+                    other |= (<const uint8_t *>span.data)[j] ^ 1
+        return other == 0
+
     def check_aligned(self, Cells inputs not None):
         """Raises unless each line is as long as that of the inputs."""
         cdef Py_ssize_t line = 0

@@ -16,7 +16,7 @@ def fill_block(
 ) -> tuple[Int64s, list[Any]]: ...
 def mask_tokens(
     cells: Cells,
-    spared: Array | None,
+    marks: Array | None,
     traits: Array,
     mask_id: int,
     ignored_label: int,

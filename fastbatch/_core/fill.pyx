@@ -66,21 +66,21 @@ def fill_block(list fields, slots=None, int32_t first_position=0):
     return out.array, places
 
 
-def mask_tokens(Cells cells not None, spared, traits, int64_t mask_id, int64_t ignored_label, probabilities, uint64_t key):
+def mask_tokens(Cells cells not None, marks, traits, int64_t mask_id, int64_t ignored_label, probabilities, uint64_t key):
     """The cells of the masked ids and of their labels. `probabilities` is (select, replace, randomize)."""
     lengths = cells.lengths()
     cdef Borrowed ids = borrow(cells.flat()), labels = output(ids.span.length, INT64)
     cdef Borrowed offsets = output(cells.count + 1, INT64), flags = vector(traits, FB_U8)
-    cdef Borrowed kept = None if spared is None else vector(spared, FB_BOOL)
-    cdef uint8_t *kept_tokens = NULL if kept is None else <uint8_t *>kept.span.data
+    cdef Borrowed marked = None if marks is None else vector(marks.view(np.uint8), FB_U8)
+    cdef uint8_t *token_flags = NULL if marked is None else <uint8_t *>marked.span.data
     cdef double select, replace, randomize
     cdef fb_status status
     cdef Py_ssize_t i
     select, replace, randomize = probabilities
     if not (0 <= select <= 1 and 0 <= replace <= 1 and 0 <= randomize <= 1):
         raise ValueError("probabilities must lie between 0 and 1")
-    if kept is not None and kept.span.length != ids.span.length:
-        raise ValueError("`spared` needs an entry for each token")
+    if marked is not None and marked.span.length != ids.span.length:
+        raise ValueError("`marks` needs an entry for each token")
     cdef fb_masking masking = fb_masking(
         <const uint8_t *>flags.span.data, flags.span.length, mask_id, ignored_label, select, replace, randomize
     )
@@ -88,7 +88,7 @@ def mask_tokens(Cells cells not None, spared, traits, int64_t mask_id, int64_t i
     for i in range(cells.count):
         int64s(offsets)[i + 1] = int64s(offsets)[i] + cells.spans[i].length
     with nogil:
-        status = fb_mask(int64s(ids), int64s(offsets), cells.count, kept_tokens, &masking, key, int64s(labels))
+        status = fb_mask(int64s(ids), int64s(offsets), cells.count, token_flags, &masking, key, int64s(labels))
     if status.code != FB_OK:
         raise ValueError(
             f"{cells.place(status.row)}: a token id is outside the vocabulary of {flags.span.length:,}. "

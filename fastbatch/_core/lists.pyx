@@ -131,7 +131,7 @@ cdef str describe(value):
 
 cdef int read_number(item, number *out, Cells cells, Py_ssize_t line) except -1:
     """Returns FB_BOOL, FB_I64 or FB_F64. This may run any Python code."""
-    if not isinstance(item, (int, float)) and is_array(item) and item.ndim == 0:
+    if not isinstance(item, (int, float)) and is_array(item) and item.ndim == 0 and not getattr(item, "mask", False):
         item = item.item()
     if isinstance(item, float):
         out.real = item
@@ -222,6 +222,8 @@ def read_sequences(values, name, rows=None, tuple shape=None):
         if not is_array(line) or line.ndim != 1:
             remedy = "Fill or filter such rows" if line is None else "Tokenize text, and nest every row equally deep"
             raise ValueError(f"{cells.place(i)}: found {describe(line)} where a list of numbers belongs. {remedy}.")
+        if type(line) is not ndarray and hasattr(line, "filled"):
+            raise ValueError(f"{cells.place(i)} is a masked array, whose mask would be lost. Pass its filled().")
         try:
             array = borrow(line)
         except TypeError as error:

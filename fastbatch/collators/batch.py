@@ -36,7 +36,10 @@ class Batch(dict[str, Any]):
 
 
 class Draft:
-    """A batch that is measured but not yet allocated. `rows` has the rows' numbers, for errors."""
+    """A batch that is measured but not yet allocated. `rows` has the rows' numbers, for errors.
+
+    `given` is the batch as it was handed over, which may know its dataset and its place in training.
+    """
 
     # The cells of `input_ids` and the width that they get, once they are measured.
     inputs: Cells | None = None
@@ -47,13 +50,16 @@ class Draft:
     # Each adds to the finished batch or changes it.
     afterwards: tuple[Callable[[Batch], None], ...] = ()
 
-    def __init__(self, rows: Int64s | None, left: bool = False) -> None:
-        self.rows, self.left = rows, left
+    def __init__(self, rows: Int64s | None, left: bool = False, given: object = None) -> None:
+        self.rows, self.left, self.given = rows, left, given
         self.fields: list[Field] = []
         # What has no place among the int64 fields. Each is called with whether to make a tensor.
         self.apart: dict[str, Callable[[bool], object]] = {}
 
     def add(self, name: str, cells: Cells, width: int, pad: float | None, keeps_bools: bool = False) -> None:
+        if cells.dtype is not BOOL and type(pad) is int and not cells.floating:  # Nearly all columns.
+            self.fields.append((name, cells, 1 if cells.scalar else width, pad, VALUES, self.left))
+            return
         if cells.scalar:
             pad, width = 0, 1
         if pad is None:
@@ -75,13 +81,14 @@ class Draft:
         if block.ndim > 1:  # One call makes all the views, which halves their cost.
             for i, field in enumerate(torch.from_numpy(block).unbind() if as_torch else block):
                 batch[places[i]] = field
-        elif as_torch:
+        elif as_torch and not getattr(self.given, "stays_in_process", False):
             view = torch.from_numpy(block).as_strided
             for name, shape, strides, start in places:
                 batch[name] = view(shape, strides, start)
-        else:
+        else:  # A tensor is made of an array in half the time that a view of another takes.
             for name, shape, _, start in places:
-                batch[name] = block[start : start + int(np.prod(shape))].reshape(shape)
+                field = np.ndarray(shape, INT64, block, start * 8)
+                batch[name] = torch.from_numpy(field) if as_torch else field
         for finish in self.afterwards:
             finish(batch)
         return batch
@@ -92,7 +99,7 @@ def filled(
 ) -> object:
     """The cells, padded, in an allocation of their own. Doubles become float32."""
     dtype = FLOAT32 if cells.dtype == np.float64 else cells.dtype
-    bits = _bits(pad, dtype, cells.name) if pad and (slots is not None or cells.shortest < width) else 0
+    bits = pad_bits(pad, dtype, cells.name) if pad and (slots is not None or cells.shortest < width) else 0
     return wrapped(fill(cells, width, bits, dtype, left, slots).reshape(shape), as_torch, cells.name)
 
 
@@ -104,7 +111,7 @@ def wrapped(array: Array, as_torch: bool, name: str = "") -> Array | torch.Tenso
     return torch.from_numpy(array.view(np.uint16)).view(torch.bfloat16)
 
 
-def _bits(pad: float, dtype: DType, name: str) -> int:
+def pad_bits(pad: float, dtype: DType, name: str) -> int:
     if dtype == BFLOAT16:
         return int(torch.tensor(pad, dtype=torch.bfloat16).view(torch.int16))
     with np.errstate(all="ignore"):

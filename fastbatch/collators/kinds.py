@@ -1,18 +1,20 @@
 """The padding collators. Each puts a padder together with a way to make labels."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial, singledispatch
+from collections.abc import Callable, Mapping
+from functools import singledispatch
 from typing import Any, Literal, NamedTuple
 
 from fastbatch._core.arguments import one_of
 from fastbatch.collators.batch import Batch, Draft
-from fastbatch.collators.labelling import Masker, label_next_tokens
+from fastbatch.collators.documents import BOUNDS
+from fastbatch.collators.forms import Given, columns_of
+from fastbatch.collators.labelling import LOSS_MASKS, NextTokens
+from fastbatch.collators.masking import CONSUMED, Masker
 from fastbatch.collators.packing import Packer
 from fastbatch.collators.padder import Padder
 from fastbatch.collators.settings import Settings, Tokenizer
-from fastbatch.table.row_source import Columns, Row
-from fastbatch.table.sources import columns_of
+from fastbatch.table.row_source import Columns
 
 
 class Collator:
@@ -22,11 +24,15 @@ class Collator:
     their dtype. Text and other objects come through as lists. `label` becomes `labels`, and
     `label_padding` says how those are padded: "none", "longest" (seq2seq), "inputs" (token labels), or
     "auto", which pads only sequences of integers. `pad_values` maps column names to pad values.
+    What has an entry for each token is padded as its tokens are; `per_token` maps column names to whether they
+    do, for the rare case that the rows do not show it. `tokenizer` may be a processor.
     The other arguments mean what they do in Hugging Face's collators.
 
     >>> Collator(pad_token_id=0)([{"input_ids": [5]}, {"input_ids": [6, 7]}])["input_ids"].tolist()
     [[5, 0], [6, 7]]
     """
+
+    _is_causal = False
 
     def __init__(
         self,
@@ -43,9 +49,9 @@ class Collator:
         label_pad_token_id: int = -100,
         return_tensors: Literal["pt", "np"] = "pt",
         model: object = None,
+        per_token: Mapping[str, bool] | None = None,
     ) -> None:
-        # Trainer saves `data_collator.tokenizer` with each checkpoint.
-        self.tokenizer, self._side = tokenizer, one_of("padding_side", padding_side, None, "left", "right")
+        self._side = one_of("padding_side", padding_side, None, "left", "right")
         settings = Settings(
             tokenizer=tokenizer,
             pad_token_id=pad_token_id,
@@ -58,15 +64,18 @@ class Collator:
             padding=padding,
             max_length=max_length,
             model=model,
+            per_token=per_token or {},
+            is_causal=self._is_causal,
         )
+        self.tokenizer = settings.tokenizer  # Trainer saves it with each checkpoint.
         self.pad_to_multiple_of, self.batch_cost = settings.pad_to_multiple_of, settings.cost
         self._padder = Padder(settings)
         self._labeller: Callable[[Columns, Draft], None] | None = None
 
-    def __call__(self, rows: Sequence[Row]) -> Batch:
-        columns, numbers = columns_of(rows)
+    def __call__(self, rows: Given) -> Batch:
+        columns, numbers = columns_of(rows, not self._is_causal)
         # Users switch a tokenizer's side between training and generation.
-        draft = Draft(numbers, (self._side or getattr(self.tokenizer, "padding_side", None)) == "left")
+        draft = Draft(numbers, (self._side or getattr(self.tokenizer, "padding_side", None)) == "left", rows)
         if self._labeller is not None and columns:
             self._labeller(columns, draft)
         return self._padder.pad(columns, draft)
@@ -83,28 +92,30 @@ class Collator:
         options["max_length"] = state["_fixed_label_width"] or None
         Collator.__init__(self, self.tokenizer, return_tensors="pt" if state["_as_torch"] else "np", **options)
         if isinstance(self, CausalLMCollator):
-            self._labeller = partial(label_next_tokens, state["_label_pad"])
+            self._labeller = NextTokens(self._padder.settings)
         if isinstance(self, MaskedLMCollator):
-            self._labeller = Masker.__new__(Masker)  # Its attributes were the collator's, under the same names.
-            vars(self._labeller).update(state)
+            self._labeller = Masker.of_first_release(self._padder.settings, state)
 
 
 class CausalLMCollator(Collator):
     """Pads like `Collator`, and adds unshifted `labels` unless the rows have them.
 
-    Only padding is ignored, so an end-of-text token keeps its label when it is also the pad token.
+    Padding is ignored by its place, so an end-of-text token keeps its label when it is also the pad token. So are
+    the tokens that a row's `completion_mask` or `assistant_masks` leave out, and those that stand for images or sound.
     """
+
+    _is_causal = True
 
     def __init__(self, tokenizer: Tokenizer | None = None, **options: Any) -> None:
         super().__init__(tokenizer, label_padding="inputs", **options)
-        self._labeller = partial(label_next_tokens, self._padder.settings.label_pad)
+        self._labeller = NextTokens(self._padder.settings)
 
 
 class MaskedLMCollator(Collator):
     """Pads like `Collator`, hides `mlm_probability` of the tokens or whole words, and adds their `labels`.
 
     Of those, `mask_replace_prob` become the mask token and `random_replace_prob` a random one. Masks
-    follow from `seed`, and differ between batches, epochs, workers and ranks. Without a tokenizer,
+    follow from `seed`, and differ between batches, epochs, workers, ranks and copies. Without a tokenizer,
     pass `pad_token_id`, `mask_token_id` and `vocab_size`, and mark special tokens in `special_tokens_mask`.
     """
 
@@ -126,7 +137,7 @@ class MaskedLMCollator(Collator):
         self._labeller = Masker(self._padder.settings, probabilities, whole_word_mask, seed, mask_token_id, vocab_size)
 
     def __copy__(self) -> "MaskedLMCollator":
-        """It counts its own batches."""
+        """It has its own masks."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), _labeller=copy.copy(self._labeller))
         return twin
@@ -138,6 +149,14 @@ class Parts(NamedTuple):
     padder: Padder | None = None
     masker: Masker | None = None
     packer: Packer | None = None
+
+    @property
+    def columns_read(self) -> frozenset[str]:
+        """Those that decide its labels, and so must not be removed as unused."""
+        if self.masker is not None:
+            return LOSS_MASKS.union(CONSUMED, ["word_ids", "mm_token_type_ids"], BOUNDS if self.packer else ())
+        is_causal = self.padder is not None and self.padder.settings.is_causal
+        return LOSS_MASKS.union(BOUNDS, ["mm_token_type_ids"]) if is_causal else frozenset()
 
 
 @singledispatch

@@ -1,25 +1,27 @@
-"""Finding a batch's inputs, masks and labels, and making a language model's, before they are padded or packed."""
-
-import os
-from functools import partial
+"""Finding a batch's inputs, masks and labels, and making a causal model's."""
 
 import numpy as np
-import torch.distributed as distributed
-from torch.utils.data import get_worker_info
 
-from fastbatch._core.arguments import Int64s, seed_number, whole_number
+from fastbatch._core.arguments import Array, Int64s
 from fastbatch._core.buffers import as_array
 from fastbatch._core.cells import Cells
-from fastbatch._core.fill import SPECIAL, mask_tokens
-from fastbatch._core.lists import read_tokens
-from fastbatch._core.passes import SharedEpoch
-from fastbatch._core.plans import stream_key
-from fastbatch.collators.batch import Batch, Draft
+from fastbatch._core.lists import rank_of, read_sequences, read_tokens
+from fastbatch._core.telling import warn
+from fastbatch.collators import documents
+from fastbatch.collators.batch import Batch, Draft, wrapped
 from fastbatch.collators.settings import Settings
-from fastbatch.collators.words import word_traits
+from fastbatch.table.media import MEDIA
 from fastbatch.table.row_source import Columns
 
 LABELS = ("labels", "label", "label_ids")
+# A token is learnt only where each of these that its row has is not zero.
+LOSS_MASKS = frozenset(
+    f"{kind}_mask{plural}"
+    for kind in ("completion", "assistant", "assistant_tokens", "response", "loss", "label", "labels")
+    for plural in ("", "s")
+)
+_BESIDE_PADDING = LOSS_MASKS | {"mm_token_type_ids"}
+_SAY_WHAT_IS_LEARNT = _BESIDE_PADDING | {"attention_mask"}
 
 
 def required_inputs(columns: Columns, rows: Int64s | None) -> Cells:
@@ -37,6 +39,10 @@ def token_mask(columns: Columns, name: str, inputs: Cells, rows: Int64s | None) 
 
 def labels_in(columns: Columns) -> bool:
     """Renames them to `labels`, as models call them. A column of only None, as test sets have, is left out."""
+    if "label" not in columns and "label_ids" not in columns:
+        values = columns.get("labels")
+        if values is None or isinstance(values, Cells) or values[0] is not None:
+            return values is not None
     names = [name for name in LABELS if name in columns]
     for name in names:
         values = columns.pop(name)
@@ -48,80 +54,65 @@ def labels_in(columns: Columns) -> bool:
     return "labels" in columns
 
 
-def label_next_tokens(label_pad: int, columns: Columns, draft: Draft) -> None:
-    inputs = columns["input_ids"] = required_inputs(columns, draft.rows)
-    columns["labels"] = read_tokens(columns["labels"], "labels", draft.rows) if labels_in(columns) else inputs
-    if "attention_mask" in columns:
-        draft.afterwards += (partial(_ignore_masked, label_pad),)
+def placeholders(settings: Settings, names: Columns | Batch) -> tuple[int, ...] | None:
+    known = settings.conventions
+    if known.placeholders or not known.likely_placeholders or names.keys().isdisjoint(MEDIA):
+        return known.placeholders
+    return known.likely_placeholders
 
 
-def _ignore_masked(label_pad: int, batch: Batch) -> None:
-    np.putmask(as_array(batch["labels"]), as_array(batch["attention_mask"]) == 0, label_pad)
+def ignore_unlearnt(settings: Settings, batch: Batch, marked: frozenset[str] = _SAY_WHAT_IS_LEARNT) -> None:
+    """Takes the labels from padding, from what a row's masks leave out, and from the tokens that stand for media."""
+    for name in marked.intersection(batch):
+        labels, marks = as_array(batch["labels"]), batch[name]
+        if getattr(marks, "shape", None) == labels.shape:
+            marks = as_array(marks)
+            np.putmask(labels, marks != 0 if name == "mm_token_type_ids" else marks == 0, settings.label_pad)
+    for token in placeholders(settings, batch) or ():
+        np.putmask(as_array(batch["labels"]), as_array(batch["input_ids"]) == token, settings.label_pad)
 
 
-class Masker:
-    """See `MaskedLMCollator`. `probabilities` are those of choosing, of replacing and of randomizing."""
+class NextTokens:
+    """Gives padded rows their labels, which the model shifts."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        probabilities: tuple[float, float, float],
-        whole_word_mask: bool,
-        seed: int,
-        mask_token_id: int | None,
-        vocab_size: int | None,
-    ) -> None:
-        tokenizer, self._label_pad, self._probabilities = settings.tokenizer, settings.label_pad, probabilities
-        if not all(0 <= p <= 1 for p in probabilities) or sum(probabilities[1:]) > 1 + 1e-9:
-            raise ValueError(
-                "mlm_probability, mask_replace_prob and random_replace_prob must lie between 0 and 1, and the "
-                f"last two must add up to 1 at most, unlike {probabilities}."
-            )
-        if mask_token_id is None:
-            mask_token_id = getattr(tokenizer, "mask_token_id", None)
-        if mask_token_id is None or (tokenizer is None and (vocab_size is None or whole_word_mask)):
-            raise ValueError(
-                "Masking needs a tokenizer with a mask token, or else mask_token_id= and vocab_size=. "
-                "Whole words always need the tokenizer. For a causal model use CausalLMCollator."
-            )
-        size = whole_number("vocab_size", len(tokenizer or ()) if vocab_size is None else vocab_size, most=2**26)
-        self._mask_id = whole_number("mask_token_id", mask_token_id, 0, size - 1)
-        self._traits = word_traits(tokenizer, size) if tokenizer and whole_word_mask else np.zeros(size, np.uint8)
-        self._traits[[i for i in getattr(tokenizer, "all_special_ids", ()) if i < size]] = SPECIAL
-        self._seed = seed_number(seed)
-        self._passes = SharedEpoch()
-        self._rank = 0
-        # The process that `_stream` was chosen for, and its batches so far.
-        self._process, self._stream, self._calls = 0, 0, 0
-
-    def __getstate__(self) -> dict[str, object]:
-        # A spawned worker is not in the process group, and could not ask for the rank.
-        return {**self.__dict__, "_rank": self._current_rank()}
-
-    def _current_rank(self) -> int:
-        return distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else self._rank
-
-    def seek(self, stream: int) -> None:
-        """Ties the next masks to a place in training, so that they do not depend on workers or restarts."""
-        self._process, self._stream, self._calls = os.getpid(), stream, 0
-
-    def _next_key(self) -> int:
-        if self._process != os.getpid():
-            worker = get_worker_info()
-            place = () if worker is None else (self._passes.begin_pass(), worker.id)
-            self.seek(stream_key(self._current_rank(), *place))
-        self._calls += 1
-        return stream_key(self._seed, self._stream, self._calls)
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._warned = settings, False
 
     def __call__(self, columns: Columns, draft: Draft) -> None:
-        inputs, spared = required_inputs(columns, draft.rows), None
-        if "attention_mask" in columns:
-            spared = token_mask(columns, "attention_mask", inputs, draft.rows).flat() == 0
-        if "special_tokens_mask" in columns:
-            special = token_mask(columns, "special_tokens_mask", inputs, draft.rows).flat() != 0
-            spared = special if spared is None else spared | special
-        # Hugging Face's whole-word masking asks for offset_mapping, and no model takes it.
-        for unused in ("special_tokens_mask", "offset_mapping", "label", "label_ids"):
-            columns.pop(unused, None)
-        masking = self._traits, self._mask_id, self._label_pad, self._probabilities
-        columns["input_ids"], columns["labels"] = mask_tokens(inputs, spared, *masking, self._next_key())
+        inputs = columns["input_ids"] = required_inputs(columns, draft.rows)
+        columns["labels"] = read_tokens(columns["labels"], "labels", draft.rows) if labels_in(columns) else inputs
+        mask = columns.get("attention_mask")
+        if isinstance(mask, list) and rank_of(mask) == 1:
+            mask = columns["attention_mask"] = read_sequences(mask, "attention_mask", draft.rows)
+        hides_nothing = mask is None or (isinstance(mask, Cells) and mask.is_all_ones())
+        marked = _BESIDE_PADDING if hides_nothing else _SAY_WHAT_IS_LEARNT
+        draft.afterwards += (lambda batch: ignore_unlearnt(self._settings, batch, marked),)
+        if not documents.BOUNDS.isdisjoint(columns) and len(inputs.shape) == 1:
+            listed = documents.listed_in(columns, draft.rows)
+            draft.afterwards += (
+                lambda batch: self._restart(batch, inputs, listed, draft.left, "position_ids" in columns),
+            )
+
+    def _restart(self, batch: Batch, inputs: Cells, listed: dict[str, Cells], left: bool, has_positions: bool) -> None:
+        """No document predicts the next, and each has its own positions."""
+        labels = as_array(batch["labels"])
+        real = (np.arange(labels.shape[1]) < inputs.lengths()[:, None])[:, :: -1 if left else 1]
+        by_token: dict[str, Array] = {
+            name: as_array(batch[name])
+            for name in (*documents.MARKS, "attention_mask")
+            if getattr(batch.get(name), "shape", None) == labels.shape
+        }
+        real = real & (by_token.pop("attention_mask", 1) != 0)
+        starts = documents.inner_starts(real.sum(1), listed, {name: own[real] for name, own in by_token.items()})
+        if not len(starts):
+            return
+        labels.put(np.flatnonzero(real)[starts], self._settings.label_pad)
+        if not has_positions:
+            lengths, positions = documents.cut(real.sum(1), starts)[0], np.zeros_like(labels)
+            positions[real] = np.arange(lengths.sum()) - (lengths.cumsum() - lengths).repeat(lengths)
+            batch["position_ids"] = wrapped(positions, self._settings.as_torch)
+        if not self._warned:
+            self._warned = True
+            warn(
+                "rows hold several documents, which attend to each other when padded. PackingCollator keeps them apart."
+            )

@@ -1,22 +1,29 @@
 """Laying rows end to end. What keeps them apart in a given model is in `fastbatch.models.packing`."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 
-from fastbatch._core.arguments import Int64s
+from fastbatch._core.arguments import Array, Int64s
 from fastbatch._core.buffers import as_array
-from fastbatch._core.cells import Cells, cells_of
+from fastbatch._core.cells import Cells, cells_of, place
 from fastbatch._core.fill import POSITIONS
+from fastbatch.collators.arrays import Arrays, rows_of
 from fastbatch.collators.batch import Batch, Draft
-from fastbatch.collators.labelling import Masker, labels_in, required_inputs, token_mask
+from fastbatch.collators.documents import LISTS, MARKS, cut, inner_starts, listed_in
+from fastbatch.collators.forms import Given, columns_of
+from fastbatch.collators.images import NOT_PACKED
+from fastbatch.collators.labelling import NextTokens, ignore_unlearnt, labels_in, required_inputs, token_mask
+from fastbatch.collators.masking import Masker
 from fastbatch.collators.padder import Padder
 from fastbatch.collators.rule import Rule
 from fastbatch.table.parts import real_tokens
-from fastbatch.table.row_source import Columns, Row
-from fastbatch.table.sources import columns_of
+from fastbatch.table.row_source import Columns
+
+_NONE = np.zeros(0, np.int64)
+_NOT_PACKED = NOT_PACKED | {"use_cache", "max_length_q", "max_length_k"}
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,7 @@ class Head:
     # A shifted label is predicted from the token before it, which for a row's first is another row's.
     shifts_labels: bool = True
     takes_row_labels: bool = True
+    reads_bounds_from_positions: bool = True
 
 
 class Layout(NamedTuple):
@@ -41,11 +49,23 @@ class Layout(NamedTuple):
     def starts(self) -> Int64s:
         return np.subtract(np.add.accumulate(self.slots), self.slots)
 
+    def cut_at(self, starts: Int64s) -> "Layout":
+        """With each of a row's documents for a row. Its last has the row's padding."""
+        lengths, rows = cut(self.lengths, starts)
+        return Layout(lengths, lengths + np.insert(self.slots - self.lengths, rows, 0), self.packs, self.width)
+
     def segments(self) -> Int64s:
         """The lengths of the rows and of the runs of padding, in order."""
+        if self.slots is self.lengths:
+            return self.lengths
         both = self.lengths.repeat(2)
         both[1::2] = self.slots - self.lengths
         return both.compress(both)
+
+    def owners(self) -> Int64s:
+        """For each place of the lines, the number of its segment."""
+        segments = self.segments()
+        return np.arange(len(segments)).repeat(segments).reshape(self.packs, self.width)
 
 
 @dataclass(frozen=True)
@@ -56,57 +76,103 @@ class Packer:
     masker: Masker | None
     head: Head
 
-    def pack(self, columns: Columns, rows: Int64s | None, capacity: int | None) -> tuple[Batch, Layout]:
-        settings, draft = self.padder.settings, Draft(rows)
-        tokens = self._token_columns(columns, draft)
+    def pack(self, columns: Columns, draft: Draft, capacity: int | None) -> tuple[Batch, Layout]:
+        settings, rows = self.padder.settings, draft.rows
+        tokens, arrays, starts = self._token_columns(columns, draft)
         inputs = tokens["input_ids"]
         layout = self._lay_out(inputs, capacity)
+        for name, own in arrays.items():
+            draft.apart[name] = partial(own.joined, self._rule(name).pad or 0, slots=layout.slots, lines=layout.packs)
+        if len(starts):
+            layout = layout.cut_at(starts)
+            tokens = {name: cells_of(of.flat(of.dtype), layout.lengths, name, None) for name, of in tokens.items()}
         draft.slots, draft.first_position = layout.slots, self.head.first_position
-        draft.fields.append(("position_ids", inputs, layout.width, draft.first_position, POSITIONS, False))
+        if "position_ids" not in tokens:
+            field = "position_ids", tokens["input_ids"], layout.width, draft.first_position, POSITIONS, False
+            draft.fields.append(field)
         for name, cells in tokens.items():
-            draft.add(name, cells, layout.width, self._rule(name).pad)
+            pad = draft.first_position if name == "position_ids" else self._rule(name).pad
+            draft.add(name, cells, layout.width, pad)
         batch = draft.filled(settings.as_torch)
+        if "position_ids" in tokens and self.head.reads_bounds_from_positions:
+            _require_restarts(as_array(batch["position_ids"]), layout, inputs)
+        if columns:
+            batch = Batch(self.padder.pad_by_row(columns, Draft(rows)) | batch)
         if self.head.shifts_labels and self.masker is None and "labels" in tokens:
-            starts = layout.starts if inputs.shortest else layout.starts[layout.lengths > 0]
-            as_array(batch["labels"]).put(starts, settings.label_pad)
-        return Batch(self.padder.pad(columns, Draft(rows)) | batch) if columns else batch, layout
+            firsts = layout.starts if inputs.shortest else layout.starts[layout.lengths > 0]
+            as_array(batch["labels"]).put(firsts, settings.label_pad)
+            ignore_unlearnt(settings, batch)
+        return batch, layout
 
-    def unpacked(self, rows: Sequence[Row]) -> Batch:
+    def unpacked(self, rows: Given) -> Batch:
         """The same rows and labels, padded one to a line, where predictions must stay one to a row."""
-        columns, numbers = columns_of(rows)
-        return self.padder.pad({**self._token_columns(columns, Draft(numbers)), **columns}, Draft(numbers))
+        columns, numbers = columns_of(rows, has_choices=False)
+        draft, listed = Draft(numbers, given=rows), {name: columns[name] for name in LISTS if name in columns}
+        tokens, arrays, _ = self._token_columns(columns, draft)
+        columns = {**tokens, **{name: own.arrays for name, own in arrays.items()}, **columns}
+        if self.head.shifts_labels and self.masker is None and "labels" in tokens:
+            self._next_tokens(columns | listed, draft)
+        return self.padder.pad(columns, draft)
+
+    @cached_property
+    def _next_tokens(self) -> NextTokens:
+        return NextTokens(self.padder.settings)
 
     def _rule(self, name: str) -> Rule:
         return self.padder.rules_for(("input_ids", name))[-1]
 
-    def _token_columns(self, columns: Columns, draft: Draft) -> dict[str, Cells]:
-        """Takes out of `columns` those with a value for each token, less the tokens that a mask leaves out."""
+    def _token_columns(self, columns: Columns, draft: Draft) -> tuple[dict[str, Cells], dict[str, Arrays], Int64s]:
+        """Takes out of `columns` those with an entry for each token, less the tokens that a mask leaves out.
+
+        It also gives the tokens that begin a further document inside a row.
+        """
         if self.masker is not None:
             self.masker(columns, draft)
-        inputs = required_inputs(columns, draft.rows)
+        inputs = columns["input_ids"] = required_inputs(columns, draft.rows)
         if len(inputs.shape) > 1:
             raise ValueError(f"{inputs.place(0)} is nested, and cannot be packed. Use Collator with BatchSampler.")
         mask = token_mask(columns, "attention_mask", inputs, draft.rows) if "attention_mask" in columns else None
-        for replaced in ("input_ids", "attention_mask", "position_ids"):
-            columns.pop(replaced, None)
-        labels_in(columns)
-        tokens = {"input_ids": inputs}
-        for name in list(columns):
-            if (cells := self._rule(name).per_token(columns, draft.rows)) is not None:
-                cells.check_aligned(inputs)
-                tokens[name] = cells
-                del columns[name]
+        columns.pop("attention_mask", None)
+        tokens, arrays, listed = {"input_ids": inputs}, {}, {}
+        if len(columns) > 1:
+            listed = self._take_bounds(columns, draft)
+            labels_in(columns)
+            for name in [name for name in columns if name != "input_ids"]:
+                if isinstance(own := self._rule(name).per_token(columns, draft), Arrays):
+                    arrays[name] = own
+                elif own is not None:
+                    tokens[name] = own
+        for name in (*tokens, *arrays):
+            del columns[name]
         if "labels" in columns and not self.head.takes_row_labels:
             raise ValueError(
                 "column 'labels' has one label a row, but this model needs one a token. "
                 "Remove the column, or use Collator with BatchSampler."
             )
-        if "labels" not in columns and self.head.shifts_labels:
+        if "labels" not in columns and "labels" not in arrays and self.head.shifts_labels:
             tokens.setdefault("labels", inputs)
-        if mask is None or (kept := mask.flat() != 0).all():
-            return tokens
-        lengths = real_tokens(mask)
-        return {name: cells_of(of.flat(of.dtype)[kept], lengths, name, draft.rows) for name, of in tokens.items()}
+        marks = {}
+        if mask is not None and not mask.is_all_ones():
+            flags = mask.flat()
+            kept, lengths = flags != 0, real_tokens(mask)
+            marks["attention_mask"] = flags[kept]  # Some number a row's documents in it.
+            tokens = {name: cells_of(of.flat(of.dtype)[kept], lengths, name, draft.rows) for name, of in tokens.items()}
+            for name, of in arrays.items():
+                real = [row[own != 0] for row, own in zip(of.arrays, rows_of(mask), strict=True)]
+                arrays[name] = Arrays(real, name, draft.rows)
+        marks |= {name: tokens[name].flat() for name in MARKS if name in tokens}
+        return tokens, arrays, inner_starts(tokens["input_ids"].lengths(), listed, marks) if listed or marks else _NONE
+
+    def _take_bounds(self, columns: Columns, draft: Draft) -> dict[str, Cells]:
+        if not _NOT_PACKED.isdisjoint(columns):
+            raise ValueError(
+                f"Rows with the column {min(_NOT_PACKED.intersection(columns))!r} cannot be packed: it describes a "
+                "whole line. Remove it, or use CausalLMCollator with BatchSampler."
+            )
+        listed = listed_in(columns, draft.rows)
+        for name in listed:
+            del columns[name]
+        return listed
 
     def _lay_out(self, inputs: Cells, capacity: int | None) -> Layout:
         """Fills packs in the rows' order, which never takes more packs than the sampler planned."""
@@ -115,6 +181,8 @@ class Packer:
         if capacity is None:
             total = sum(lengths.tolist())
             width = self.padder.settings.cost.width(total)
+            if width == total and inputs.shortest:
+                return Layout(lengths, lengths, 1, width)
             slots[-1] += width - total
             return Layout(lengths, slots, 1, width)
         if inputs.longest > capacity:
@@ -130,3 +198,17 @@ class Packer:
             room -= length
         slots[-1] += room
         return Layout(lengths, slots, packs, capacity)
+
+
+def _require_restarts(positions: Array, layout: Layout, inputs: Cells) -> None:
+    """A decoder takes tokens for one row exactly where their positions count up by one."""
+    runs = np.column_stack([layout.lengths, layout.slots - layout.lengths]).ravel()
+    is_real = np.tile([True, False], len(layout.slots)).repeat(runs).reshape(positions.shape)
+    wrong = ((np.diff(positions) == 1) != (np.diff(layout.owners()) == 0)) & is_real[:, 1:]
+    if wrong.any():
+        token = int(np.pad(wrong, ((0, 0), (1, 0)))[is_real].argmax())
+        row = int(inputs.lengths().cumsum().searchsorted(token, side="right"))
+        raise ValueError(
+            f"{place('position_ids', inputs.rows, row)} has a gap, or goes on from the document before it, so the "
+            "model would not see where rows end. Remove the column, and each row starts anew; or use CausalLMCollator."
+        )

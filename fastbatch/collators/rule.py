@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from fastbatch._core.arguments import Int64s
 from fastbatch._core.cells import Cells
+from fastbatch.collators.arrays import Arrays
 from fastbatch.collators.batch import Draft
 from fastbatch.table.row_source import Columns
 
@@ -34,6 +34,6 @@ class Rule(ABC):
     def measure(self, columns: Columns, draft: Draft) -> None:
         """Reads the column, and adds to the draft what is to be written for it."""
 
-    def per_token(self, columns: Columns, rows: Int64s | None) -> Cells | None:
-        """The column's cells if packing must lay them out with the tokens. Otherwise it is padded by row."""
+    def per_token(self, columns: Columns, draft: Draft) -> Cells | Arrays | None:
+        """The column, if packing must lay them out with the tokens. Otherwise it is padded by row."""
         return None

@@ -1,7 +1,7 @@
 """A collator's options, checked."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, Protocol
 
@@ -10,6 +10,7 @@ import numpy as np
 from fastbatch._core.arguments import one_of, optional_number, whole_number
 from fastbatch._core.buffers import MAX_LENGTH
 from fastbatch._core.cells import Cells
+from fastbatch.collators.conventions import of_model, of_processor, tokenizer_in
 from fastbatch.planning.cost import Padded
 
 IGNORED_LABEL = -100
@@ -41,9 +42,18 @@ class Settings:
     padding: object = True
     max_length: int | None = None
     model: Any = None
+    per_token: Mapping[str, bool] = field(default_factory=dict)
+    # Whether its labels are the next tokens.
+    is_causal: bool = False
 
     def __post_init__(self) -> None:
-        tokenizer, self.pads = self.tokenizer, dict(self.pad_values or {})
+        self.conventions = of_processor(self.tokenizer) | of_model(self.model)
+        self.tokenizer = tokenizer = tokenizer_in(self.tokenizer)
+        self.pads = dict(self.pad_values or {})
+        if not isinstance(self.per_token, Mapping) or not all(type(own) is bool for own in self.per_token.values()):
+            raise ValueError(f"per_token must map column names to True or False, not {self.per_token!r}.")
+        self.token_names = tuple(getattr(tokenizer, "model_input_names", ()))
+        self.pad_box = getattr(tokenizer, "pad_token_box", None)
         for name, value in self.pads.items():
             if not isinstance(value, Real) or (isinstance(value, int) and not _LOWEST <= value < -_LOWEST):
                 raise ValueError(f"pad_values[{name!r}] must be a number that fits 64 bits, not {value!r}.")
@@ -56,6 +66,7 @@ class Settings:
         one_of("label_padding", self.label_padding, "auto", "none", "longest", "inputs")
         self.label_pad = whole_number("label_pad_token_id", self.label_pad, _LOWEST)
         self.as_torch = one_of("return_tensors", self.return_tensors, "pt", "np") == "pt"
+        self.has_model = self.model is not None
         self.model = self.model if hasattr(self.model, "prepare_decoder_input_ids_from_labels") else None
 
         self.pad_to_multiple_of = optional_number("pad_to_multiple_of", self.pad_to_multiple_of, most=MAX_LENGTH)

@@ -1,15 +1,19 @@
 """The rules for token ids, for what has a value for each token, and for labels."""
 
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
+import numpy as np
 import torch
 
 from fastbatch._core.buffers import as_array
-from fastbatch._core.cells import Cells
+from fastbatch._core.cells import Cells, cells_of
 from fastbatch._core.fill import ONES, POSITIONS, VALUES
 from fastbatch._core.lists import rank_of, read_numbers, read_tokens
+from fastbatch.collators.arrays import Arrays, rows_of
 from fastbatch.collators.batch import INT64, Batch, Draft, wrapped
-from fastbatch.collators.labelling import LABELS, labels_in
+from fastbatch.collators.following import guides_in, length_along
+from fastbatch.collators.labelling import LABELS, LOSS_MASKS, labels_in
 from fastbatch.collators.rule import Rule
 from fastbatch.collators.settings import common_length, no_pad_token
 from fastbatch.collators.values import Values
@@ -48,55 +52,130 @@ class Tokens(Rule):
 class Aligned(Values):
     """As wide as `input_ids`, where the rows have those."""
 
-    keeps_bools = False
+    turn, keeps_bools = 3, False
 
     def settle(self) -> None:
         super().settle()
         self.floats_are_vectors &= "input_ids" not in self.names
+        self.declared = True if "input_ids" in self.names else None
 
-    def read(self, values: list[Any], draft: Draft) -> Cells:
-        return read_numbers(values, self.name, draft.rows, abs(rank_of(values)))
+    def read(self, values: list[Any], draft: Draft) -> Cells | None:
+        rank = abs(rank_of(values))
+        if rank > 1 and self.follows_tokens(values, rank, draft):
+            return None
+        return read_numbers(values, self.name, draft.rows, rank)
 
-    def width(self, cells: Cells, draft: Draft) -> int:
-        if draft.inputs is None:
-            return super().width(cells, draft)
-        cells.check_aligned(draft.inputs)
-        return draft.width
+    def measure(self, columns: Columns, draft: Draft) -> None:
+        values = columns[self.name]
+        cells = values if type(values) is Cells else self.read(cast(list[Any], values), draft)
+        if cells is None:
+            return
+        if draft.inputs is not None:
+            cells.check_aligned(draft.inputs)
+        width = draft.width if draft.inputs is not None else 1 if cells.scalar else self.width(cells, draft)
+        draft.add(self.name, cells, width, self.pad)
+
+
+class Positions(Aligned):
+    """Qwen2-VL's have several for each token: (3, tokens) in a row, and (3, rows, tokens) in a batch."""
+
+    def follows_tokens(self, values: list[Any], rank: int, draft: Draft) -> bool:
+        if draft.inputs is None or len(draft.inputs.shape) > 1:
+            return False
+        arrays = Arrays(
+            [as_array(value).reshape(-1, length_along(value, rank - 1)) for value in values], self.name, draft.rows
+        )
+        cells_of(None, arrays.lengths(1), self.name, draft.rows).check_aligned(draft.inputs)
+        padded = as_array(arrays.padded([arrays.largest[0], draft.width], self.pad or 0, False, [1] * draft.left))
+        draft.apart[self.name] = partial(wrapped, np.ascontiguousarray(padded.swapaxes(0, 1), INT64))
+        return True
+
+
+class Marks(Values):
+    """What a row says of each of its tokens, such as whether it is learnt."""
+
+    def settle(self) -> None:
+        # Beside a decoder's labels or a vector of classes, a loss mask may be of those.
+        self.declared = self.settings.is_causal or self.name not in LOSS_MASKS or None
+        super().settle()
+
+
+class Boxes(Values):
+    """A box for each token, as LayoutLM takes them, or else any other boxes."""
+
+    def settle(self) -> None:
+        super().settle()
+        self._box = None if self.name in self.settings.pads else self.settings.pad_box
+        self.presumed = True
+
+    def follows_tokens(self, values: list[Any], rank: int, draft: Draft) -> bool:
+        follows = super().follows_tokens(values, rank, draft)
+        if follows and self._box is not None and any(self._box):
+            lengths = np.array([len(value) for value in values])[:, None]
+            is_padding = (np.arange(draft.width) >= lengths)[:, :: -1 if draft.left else 1]
+            draft.afterwards += (lambda batch: as_array(batch[self.name]).__setitem__(is_padding, self._box),)
+        return follows
 
 
 class Labels(Values):
     """Under any of their names, padded as `label_padding` says, and a decoder's inputs that follow from them."""
 
-    turn, keeps_bools = 4, False
+    turn, keeps_bools, presumed = 4, False, False
 
     def settle(self) -> None:
         # The first of the names stands for all.
-        first, *self.companions = (name for name in LABELS if name in self.names)
-        self.name = "labels" if self.name == first else self.name
+        self._given_as, *self.companions = (name for name in LABELS if name in self.names)
+        self.name = "labels" if self.name == self._given_as else self.name
+        settings, known = self.settings, self.settings.conventions
+        self.declared = True if settings.label_padding == "inputs" else None
         super().settle()
+        self.declared = False if settings.label_padding == "none" else self.declared
         of_speech = "input_ids" not in self.names and ("input_values" in self.names or "input_features" in self.names)
-        self._cost = self.settings.cost if self.settings.max_length and not of_speech else self.settings.cost.unfixed
-        self._shifts = self.settings.model is not None and "decoder_input_ids" not in self.names
+        self._cost = settings.cost if settings.max_length and not of_speech else settings.cost.unfixed
+        self._start = known.decoder_start if of_speech and "decoder_input_ids" not in self.names else None
+        can_shift = settings.model is not None or (settings.has_model and self._start is not None)
+        self._shifts = can_shift and "decoder_input_ids" not in self.names
 
     def measure(self, columns: Columns, draft: Draft) -> None:
-        if labels_in(columns):
+        given = columns[self._given_as]
+        if type(given) is Cells and given.scalar and not self.companions:  # A class for each row.
+            draft.add("labels", given, 1, 0)
+        elif labels_in(columns):
+            if self._start is not None:
+                columns["labels"], draft.left = self._without_start(columns["labels"], draft), False
             super().measure(columns, draft)
             if self._shifts:
                 draft.afterwards = self._add_decoder_inputs, *draft.afterwards
 
+    def _without_start(self, values: Cells | list[Any], draft: Draft) -> Cells | list[Any]:
+        """The decoder is given that token before its labels, and would have it twice."""
+        if values.scalar if isinstance(values, Cells) else rank_of(values) != 1:
+            return values
+        cells = values if isinstance(values, Cells) else read_numbers(values, "labels", draft.rows, 1)
+        starts = [len(row) > 1 and row[0] == self._start for row in rows_of(cells)]
+        return cells.window(np.array(starts, np.int64), cells.longest)
+
     def width(self, cells: Cells, draft: Draft) -> int:
-        if cells.scalar:
-            return 1
-        if self.settings.label_padding == "none" or (self.settings.label_padding == "auto" and cells.floating):
+        how = self.settings.label_padding
+        if how == "inputs":
+            if draft.inputs is None:
+                raise ValueError('label_padding="inputs" needs an input_ids column.')
+            cells.check_aligned(draft.inputs)
+            return draft.width
+        may_follow = how == "auto" and (cells.floating or self.declared)
+        if may_follow and (guide := self.following(0).guide(cells.lengths, guides_in(draft), draft)):
+            return guide.width or 0
+        if self.declared is False or (how == "auto" and cells.floating):
             return common_length(cells, 'If labels are sequences, pass label_padding="longest" or "inputs"')
-        if self.settings.label_padding != "inputs":
-            return self.settings.width(cells, self._cost)
-        if draft.inputs is None:
-            raise ValueError('label_padding="inputs" needs an input_ids column.')
-        cells.check_aligned(draft.inputs)
-        return draft.width
+        return self.settings.width(cells, self._cost)
 
     def _add_decoder_inputs(self, batch: Batch) -> None:
-        if getattr(batch["labels"], "ndim", 0) == 2:
-            shifted = self.settings.model.prepare_decoder_input_ids_from_labels(labels=torch.as_tensor(batch["labels"]))
-            batch["decoder_input_ids"] = shifted if self.settings.as_torch else shifted.numpy()
+        if getattr(batch["labels"], "ndim", 0) != 2:
+            return
+        labels, model = torch.as_tensor(batch["labels"]), self.settings.model
+        if model is not None:
+            shifted = model.prepare_decoder_input_ids_from_labels(labels=labels)
+        else:
+            shifted = torch.nn.functional.pad(labels[:, :-1], (1, 0), value=self._start)
+            shifted[shifted == self.pad] = self.settings.conventions.decoder_pad or 0
+        batch["decoder_input_ids"] = shifted if self.settings.as_torch else shifted.numpy()

@@ -1,110 +1,149 @@
 """The rule for a column whose name says nothing of its shape."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from fastbatch._core.arguments import Array, Int64s
-from fastbatch._core.buffers import as_array, is_supported
-from fastbatch._core.cells import Cells, lines_of, place
+from fastbatch._core.arguments import Int64s
+from fastbatch._core.cells import Cells
 from fastbatch._core.lists import rank_of, read_numbers, read_sequences, transpose
-from fastbatch.collators.batch import Draft, filled
+from fastbatch.collators.arrays import Arrays, regular
+from fastbatch.collators.batch import Draft
+from fastbatch.collators.following import Following, Guide, guides_in, length_along
 from fastbatch.collators.rule import Rule
 from fastbatch.table.row_source import Columns
 
+# Tokenizers put None in these for the tokens that belong to no word or text.
+_HAVE_GAPS = {"word_ids": -1, "sequence_ids": -1, "offset_mapping": 0}
+
 
 class Values(Rule):
-    """Numbers and lists of them are padded to their own longest, arrays on every axis, and dicts as batches."""
+    """What has an entry for each token follows its tokens. Other numbers and lists of them are padded to their own
+    longest, arrays on every axis, and dicts as batches.
+    """
 
-    keeps_bools = True
+    turn, keeps_bools = 5, True
+    # Whether it has an entry for each token: by its name, and where no batch or dataset shows it.
+    declared: bool | None = None
+    presumed: bool | None = None
 
     def settle(self) -> None:
         settings, name = self.settings, str(self.name)
         pads = dict(input_ids=settings.pad_token_id, labels=settings.label_pad, token_type_ids=settings.pad_type_id)
         usual = next((pad for end, pad in pads.items() if name.endswith(end)), int(name == "special_tokens_mask"))
-        self.pad = settings.pads.get(self.name, usual)
+        self.pad = settings.pads.get(self.name, _HAVE_GAPS.get(name, usual))
         self.of_tokens = name.endswith(("labels", "input_ids", "attention_mask"))
-        # Floats are taken for vectors, whose size must not be rounded or packed, unless they have a pad value.
+        if self.turn == Values.turn and name.endswith(("labels", "input_ids")):
+            self.turn = 3  # Others may follow it.
+        self._has_gaps = name in _HAVE_GAPS or self.name in settings.pads
+        is_named = name in _HAVE_GAPS or (name in settings.token_names and name != "labels")
+        self.declared = settings.per_token.get(self.name, self.declared or is_named or None)
+        # Floats that follow no tokens are vectors, whose size must not be rounded, unless they have a pad value.
         self.floats_are_vectors = self.name not in settings.pads
+        self._axes: list[Following] = []
+
+    def following(self, axis: int) -> Following:
+        while len(self._axes) <= axis:
+            said = (self.declared, self.presumed) if not self._axes else (self.declared and None, False)
+            self._axes.append(Following(self.name, len(self._axes), *said))
+        return self._axes[axis]
 
     def measure(self, columns: Columns, draft: Draft) -> None:
         values = columns[self.name]
         cells = values if isinstance(values, Cells) else self.read(values, draft)
         if cells is not None:
-            draft.add(self.name, cells, self.width(cells, draft), self.pad, self.keeps_bools)
+            draft.add(self.name, cells, 1 if cells.scalar else self.width(cells, draft), self.pad, self.keeps_bools)
 
     def read(self, values: list[Any], draft: Draft) -> Cells | None:
         """None once the column is in the draft in another way."""
         name, rank = self.name, rank_of(values)
+        if rank == 0:
+            return read_numbers(values, name, draft.rows, 0)
+        if rank > 1 and self.follows_tokens(values, rank, draft):
+            return None
         if rank > 1 and not self.of_tokens and not isinstance(values[0], (list, tuple)):
             arrays = Arrays(values, name, draft.rows)
             draft.apart[name] = partial(arrays.padded, arrays.largest, self.pad or 0)
-        elif rank >= 0:
-            return read_numbers(values, name, draft.rows, rank)
+        elif rank > 0:
+            return read_numbers(self._without_gaps(values) if rank == 1 else values, name, draft.rows, rank)
         elif values and all(isinstance(value, Mapping) for value in values):
             try:
                 inner = transpose(values, draft.rows)
             except ValueError as error:
                 raise ValueError(f"inside column {name!r}: {error}") from None
-            draft.apart[name] = lambda _: self.padder.pad(inner, Draft(draft.rows, draft.left))
+            draft.apart[name] = lambda _: self.padder.inside(name).pad(inner, Draft(draft.rows, draft.left))
         else:
             draft.apart[name] = lambda _: values
         return None
 
+    def _without_gaps(self, values: list[Any]) -> list[Any]:
+        if not self._has_gaps:
+            return values
+        return [[self.pad if own is None else own for own in row] if _has_none(row) else row for row in values]
+
     def width(self, cells: Cells, draft: Draft) -> int:
-        if cells.scalar or (cells.floating and self.floats_are_vectors):
+        """Of sequences. Integers are rounded as tokens are, so it need not be known whether they follow any."""
+        if self.declared or (cells.floating and self.floats_are_vectors):
+            guide = self.following(0).guide(cells.lengths, guides_in(draft), draft)
+            if guide is not None:
+                return guide.width or 0
+        if self.declared is False or (cells.floating and self.floats_are_vectors):
             return cells.longest
         cost = self.settings.cost
         return self.settings.width(cells, cost if cells.longest <= cost.fixed else cost.unfixed)
 
-    def per_token(self, columns: Columns, rows: Int64s | None) -> Cells | None:
-        """By name and type, never by one batch's shapes."""
-        given = columns[self.name]
-        cells = given if isinstance(given, Cells) else rank_of(given) == 1 and read_sequences(given, self.name, rows)
-        return cells if cells and not cells.scalar and not (cells.floating and self.floats_are_vectors) else None
+    def _token_axes(self, values: list[Any], rank: int, guides: Mapping[str, Guide], draft: Draft) -> dict[int, Guide]:
+        if str(self.name).endswith("input_ids") or any(len(guide.cells.shape) > 1 for guide in guides.values()):
+            return {}  # Nested ids are choices.
+
+        def lengths(axis: int) -> Callable[[], Int64s]:
+            return lambda: np.array([length_along(value, axis) for value in values], np.int64)
+
+        found = {axis: self.following(axis).guide(lengths(axis), guides, draft) for axis in range(rank)}
+        return {axis: guide for axis, guide in found.items() if guide is not None}
+
+    def follows_tokens(self, values: list[Any], rank: int, draft: Draft) -> bool:
+        """Of values with several axes. If they do, they are put in the draft."""
+        guides = guides_in(draft)
+        if not (axes := self._token_axes(values, rank, guides, draft)) and not self._may_follow(values, guides):
+            return False
+        arrays = self._arrays(values, rank, draft)
+        shape = [axes[axis].width or 0 if axis in axes else size for axis, size in enumerate(arrays.largest)]
+        draft.apart[self.name] = partial(arrays.padded, shape, self.pad or 0, left=[*axes] if draft.left else [])
+        return True
+
+    def _may_follow(self, values: list[Any], guides: Mapping[str, Guide]) -> bool:
+        """Rows that need no padding leave it open. Their last axis must not be rounded as that of choices is."""
+        sizes = {length_along(value, 0) for value in values}
+        is_open = self.following(0).is_open and not str(self.name).endswith("input_ids")
+        return is_open and any(sizes == {guide.width} and len(guide.cells.shape) == 1 for guide in guides.values())
+
+    def _arrays(self, values: list[Any], rank: int, draft: Draft) -> Arrays:
+        return Arrays(regular(values, self.name, draft.rows, rank, self.pad or 0), self.name, draft.rows)
+
+    def per_token(self, columns: Columns, draft: Draft) -> Cells | Arrays | None:
+        given, inputs = columns[self.name], columns["input_ids"]
+        assert isinstance(inputs, Cells)
+        guides, rank = {"input_ids": Guide(inputs, None)}, 1 if isinstance(given, Cells) else rank_of(given)
+        if not isinstance(given, Cells) and rank > 1:
+            axes = self._token_axes(given, rank, guides, draft)
+            if axes.keys() - {0}:
+                raise ValueError(
+                    f"column {self.name!r} has its tokens on another axis than its first, and cannot be packed. "
+                    "Transpose it, or use Collator with BatchSampler."
+                )
+            return self._arrays(given, rank, draft) if axes else None
+        if rank < 1 or self.declared is False:
+            return None
+        cells = given if isinstance(given, Cells) else read_sequences(self._without_gaps(given), self.name, draft.rows)
+        if cells.scalar:
+            return None
+        if cells.floating and self.floats_are_vectors:
+            return cells if self.following(0).guide(cells.lengths, guides, draft) else None
+        return cells if Following(self.name, 0, True).guide(cells.lengths, guides, draft) else None
 
 
-class Arrays:
-    def __init__(self, values: Cells | list[object], name: str, rows: Int64s | None) -> None:
-        self.name, self.rows = name, rows
-        if isinstance(values, Cells):
-            values = [*np.split(values.flat(values.dtype), values.lengths().cumsum()[:-1])]
-        self._arrays = [self._as_array(value, i) for i, value in enumerate(values)]
-        self.rank = self._arrays[0].ndim
-        for i, array in enumerate(self._arrays):
-            if array.ndim != self.rank:
-                raise ValueError(f"{self.place(i)} has {array.ndim} axes, not {self.rank}. Give every row as many.")
-        self.shapes: Int64s = np.array([array.shape for array in self._arrays], np.int64)
-        self.largest: list[int] = self.shapes.max(axis=0).tolist()
-
-    def _as_array(self, value: object, position: int) -> Array:
-        try:
-            array = as_array(value) if isinstance(value, (list, tuple)) or hasattr(value, "ndim") else None
-        except ValueError:
-            array = None
-        if array is None or not array.ndim or not is_supported(array.dtype):
-            found = "null" if value is None else type(value).__name__
-            raise ValueError(f"{self.place(position)}: found {found}, not an array of numbers. Convert it to one.")
-        return array
-
-    def place(self, position: int) -> str:
-        return place(self.name, self.rows, position)
-
-    def require_equal(self, axes: slice, remedy: str) -> None:
-        odd = np.flatnonzero((self.shapes[:, axes] != self.shapes[0, axes]).any(axis=1))
-        if len(odd):
-            shapes = [tuple(self.shapes[i].tolist()) for i in (odd[0], 0)]
-            raise ValueError(f"{self.place(odd[0])} has the shape {shapes[0]}, beside {shapes[1]}. {remedy}.")
-
-    def padded(self, shape: list[int], pad: float, as_torch: bool) -> object:
-        """The arrays in the first corner of `shape`. They keep their dtype, but for doubles."""
-        short_axes = np.flatnonzero((self.shapes != shape).any(axis=0))
-        outer = int(short_axes[-1]) if len(short_axes) else 0
-        try:
-            cells = lines_of(self._arrays, tuple(shape[:outer]), self.name, self.rows)
-        except MemoryError as error:
-            raise MemoryError(f"{self.place(int(self.shapes.max(axis=1).argmax()))} is too large. {error}") from None
-        width = int(np.prod(shape[outer:], dtype=object))
-        return filled(cells, (len(self._arrays), *shape), width, pad, False, None, as_torch)
+def _has_none(row: object) -> bool:
+    return isinstance(row, (list, tuple)) and None in row

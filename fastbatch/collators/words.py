@@ -2,12 +2,18 @@
 
 import re
 import unicodedata
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fastbatch._core.arguments import Int64s
+from fastbatch._core.cells import Cells, cells_of
 from fastbatch._core.fill import CONTINUES_WORD, OPEN_ENDED
+from fastbatch.collators.arrays import rows_of
 from fastbatch.collators.settings import Tokenizer
+from fastbatch.table.columns import has_items
+from fastbatch.table.row_source import Columns
 
 _INSIDE_MARK = "##"  # WordPiece
 _BYTE_SPACE = "Ġ"  # byte-level BPE
@@ -31,22 +37,44 @@ def _is_letter_byte(character: str) -> bool:
     return ord(character) not in _BYTE_CONTROLS and ord(character) not in _UNSPACED_BYTES
 
 
-def word_traits(tokenizer: Tokenizer, size: int) -> NDArray[np.uint8]:
-    """For each id: whether it can continue a word, and whether a word can go on after it."""
+def word_traits(tokenizer: Tokenizer, size: int) -> NDArray[np.uint8] | None:
+    """For each id: whether it can continue a word, and whether a word can go on after it. None if ids do not say."""
     vocabulary = {token: i for token, i in tokenizer.get_vocab().items() if token and i < size}
+    model = getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None)
+    traits = np.zeros(size, np.uint8)
     counts = {mark: sum(token.startswith(mark) for token in vocabulary) for mark in _MARKS}
     mark = max(counts, key=counts.__getitem__)
+    if type(model).__name__ == "WordLevel":
+        return traits
+    if last := getattr(model, "end_of_word_suffix", None):
+        traits[[*vocabulary.values()]] = [CONTINUES_WORD | OPEN_ENDED * (not own.endswith(last)) for own in vocabulary]
+        return traits
+    if inside := getattr(model, "continuing_subword_prefix", None) or (counts[mark] and mark == _INSIDE_MARK and mark):
+        traits[[*vocabulary.values()]] = [CONTINUES_WORD * own.startswith(inside) | OPEN_ENDED for own in vocabulary]
+        return traits
     if not counts[mark]:
-        raise ValueError(
-            "whole_word_mask needs a WordPiece, byte-level BPE or SentencePiece vocabulary, "
-            "and this one does not mark where words start. Pass whole_word_mask=False."
-        )
+        return None
     is_letter = _is_letter_byte if mark == _BYTE_SPACE else _is_letter
-    traits = np.zeros(size, np.uint8)
     for token, i in vocabulary.items():
-        if mark == _INSIDE_MARK:
-            continues, open_ended = token.startswith(mark), True
-        else:
-            continues, open_ended = is_letter(token[0]), is_letter(token[-1]) or token == mark
-        traits[i] = continues * CONTINUES_WORD | open_ended * OPEN_ENDED
+        traits[i] = is_letter(token[0]) * CONTINUES_WORD | (is_letter(token[-1]) or token == mark) * OPEN_ENDED
     return traits
+
+
+def word_marks(columns: Columns, inputs: Cells, rows: Int64s | None) -> NDArray[np.uint8]:
+    """The same for each token, by the rows' word numbers or else their offsets."""
+    name = "word_ids" if "word_ids" in columns else "offset_mapping"
+    if name not in columns:
+        raise ValueError(
+            "This vocabulary does not show where words start, so whole_word_mask needs the rows to say it. "
+            "Tokenize with return_offsets_mapping=True, or add a column word_ids."
+        )
+    given, gap = columns[name], -1 if name == "word_ids" else (-1, -2)
+    lines: list[Any] = rows_of(given) if isinstance(given, Cells) else given
+    cells_of(None, np.array([len(line) if has_items(line) else 0 for line in lines]), name, rows).check_aligned(inputs)
+    found = np.array([gap if own is None else own for line in lines for own in line], np.int64)
+    starts, ends = (found, found) if name == "word_ids" else found.reshape(-1, 2).T
+    # The pieces of one character share its offsets.
+    goes_on = (starts[1:] == ends[:-1]) | (starts[1:] == starts[:-1])
+    marks = np.full(len(starts), OPEN_ENDED, np.uint8)
+    marks[1:][goes_on & (starts[1:] >= 0)] |= CONTINUES_WORD
+    return marks

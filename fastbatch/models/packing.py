@@ -1,7 +1,6 @@
 """What keeps packed rows apart in each family of models."""
 
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,16 +11,16 @@ from torch import nn
 from fastbatch._core.arguments import optional_number
 from fastbatch._core.buffers import MAX_LENGTH
 from fastbatch._core.packs import MAX_CAPACITY
-from fastbatch.collators.batch import Batch, wrapped
-from fastbatch.collators.kinds import Collator, MaskedLMCollator, Parts, parts_of
+from fastbatch.collators.batch import Batch, Draft, wrapped
+from fastbatch.collators.conventions import tokenizer_in
+from fastbatch.collators.forms import Given, columns_of
+from fastbatch.collators.kinds import CausalLMCollator, Collator, MaskedLMCollator, Parts, parts_of
 from fastbatch.collators.packing import Head, Layout, Packer
 from fastbatch.collators.settings import Tokenizer
 from fastbatch.models import upstream
 from fastbatch.models.call import Arguments
 from fastbatch.models.kinds import has_head, is_sharded, shifts_labels, unwrapped
 from fastbatch.models.verify import ALTERNATIVE, verify_packing
-from fastbatch.table.row_source import Row
-from fastbatch.table.sources import columns_of
 
 # These build their own masks from positions that restart, given no mask and no cache. Tests run each.
 DECODERS = frozenset(
@@ -29,7 +28,7 @@ DECODERS = frozenset(
 )
 _ROBERTAS = frozenset({"roberta", "xlm-roberta", "camembert"})
 ENCODERS = _ROBERTAS | {"bert", "electra", "modernbert"}
-_OPTIONS = "pad_token_id", "pad_values", "pad_to_multiple_of", "label_pad_token_id", "return_tensors"
+_OPTIONS = "pad_token_id", "pad_values", "pad_to_multiple_of", "label_pad_token_id", "return_tensors", "per_token"
 _MAX_MASK_ENTRIES = 1 << 31
 # Before this, transformers' GPT-2 does not hand the rows' bounds on to flash attention.
 _GPT2_TAKES_BOUNDS = 5, 3
@@ -49,8 +48,7 @@ class _Masks:
                 f"This model needs a mask of {layout.packs:,} x {layout.width:,} x {layout.width:,} entries. "
                 "Pass a smaller capacity, or use smaller batches."
             )
-        segments = layout.segments()
-        owner = torch.from_numpy(np.repeat(np.arange(len(segments)), segments)).view(layout.packs, layout.width)
+        owner = torch.from_numpy(layout.owners())
         allowed = owner[:, :, None] == owner[:, None, :]
         if not self.additive:
             return allowed.to(torch.int8) if as_torch else allowed.to(torch.int8).numpy()
@@ -74,9 +72,12 @@ class PackingCollator:
     With `model=`, the batch has what keeps that model's rows from attending to each other, or the
     model is refused; one of a family that is not listed is checked at once.
     Without it, the batch is a causal model's, with `cu_seq_lens` for flash attention, and labels that are one
-    number a row stay so. `masking` takes a `MaskedLMCollator`.
-    It also takes `pad_token_id`, `pad_values`, `pad_to_multiple_of`, `label_pad_token_id` and `return_tensors`.
+    number a row stay so. `masking` takes a `MaskedLMCollator`. `return_seq_idx` numbers each token's row, for
+    state-space models. It also takes `pad_token_id`, `pad_values`, `per_token`, `pad_to_multiple_of`,
+    `label_pad_token_id` and `return_tensors`.
     """
+
+    _adds_seq_idx = False
 
     def __init__(
         self,
@@ -85,16 +86,18 @@ class PackingCollator:
         model: nn.Module | None = None,
         capacity: int | None = None,
         masking: MaskedLMCollator | None = None,
+        return_seq_idx: bool = False,
         **options: Any,
     ) -> None:
         if masking is not None and not isinstance(masking, MaskedLMCollator):
             raise TypeError(f"masking must be a fastbatch.MaskedLMCollator, not {type(masking).__name__}.")
         if unknown := options.keys() - _OPTIONS:
             raise TypeError(f"PackingCollator has no option {min(unknown)!r}. It takes {list(_OPTIONS)}.")
-        self.tokenizer, self.capacity = tokenizer, optional_number("capacity", capacity, most=MAX_CAPACITY)
-        if options.get("pad_token_id") is None and getattr(tokenizer, "pad_token_id", None) is None:
+        self.tokenizer, self._adds_seq_idx = tokenizer_in(tokenizer), return_seq_idx
+        self.capacity = optional_number("capacity", capacity, most=MAX_CAPACITY)
+        if options.get("pad_token_id") is None and getattr(self.tokenizer, "pad_token_id", None) is None:
             options["pad_token_id"] = 0  # Padding is never attended to, so any id does.
-        self._join(Collator(tokenizer, label_padding="inputs", **options), masking, Head())
+        self._join(CausalLMCollator(tokenizer, **options), masking, Head())
         if self.capacity and self._packer.padder.settings.cost.width(self.capacity) > self.capacity:
             multiple = options["pad_to_multiple_of"]
             raise ValueError(f"capacity={capacity} is no multiple of pad_to_multiple_of={multiple}. Change one.")
@@ -119,11 +122,11 @@ class PackingCollator:
             self._join(state.pop("_padder"), state.pop("_masking"), state.pop("_head"))
         vars(self).update(state)
 
-    def __call__(self, rows: Sequence[Row]) -> Batch:
-        columns, numbers = columns_of(rows)
+    def __call__(self, rows: Given) -> Batch:
+        columns, numbers = columns_of(rows, has_choices=False)
         if not columns:
             return Batch()
-        batch, layout = self._packer.pack(columns, numbers, self.capacity)
+        batch, layout = self._packer.pack(columns, Draft(numbers, given=rows), self.capacity)
         self._isolate(batch, layout, self._packer.padder.settings.as_torch)
         batch.row_lengths = layout.lengths
         return batch
@@ -162,7 +165,10 @@ class PackingCollator:
             raise ValueError(f"{name} predicts the next token, not masked ones. Leave out masking=.")
 
         first_position = config.pad_token_id + 1 if family in _ROBERTAS else 0
-        head = Head(first_position, shifts_labels=causal, takes_row_labels=is_bare)
+        head = Head(
+            first_position, shifts_labels=causal, takes_row_labels=is_bare, reads_bounds_from_positions=is_decoder
+        )
+        self._packer.padder.meet(model)
         self._packer = replace(self._packer, head=head)  # A copy of this collator has the same packer.
         self._needs_bounds = is_decoder and self.capacity is None
         # In transformers 4, these would slice a buffer that is only as wide as their longest row.
@@ -177,6 +183,8 @@ class PackingCollator:
             raise ValueError(f"This model takes lines of at most {self._widest_line:,} tokens. Pass that as capacity.")
         if self._needs_types and "token_type_ids" not in batch:
             batch["token_type_ids"] = batch["input_ids"] * 0
+        if self._adds_seq_idx:
+            batch["seq_idx"] = wrapped(layout.owners().astype(np.int32), as_torch)
         if self._masks is not None:
             batch["attention_mask"] = self._masks.of(layout, as_torch)
             return

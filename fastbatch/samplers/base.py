@@ -140,6 +140,13 @@ def planner_of(sampler: PlannedSampler) -> Planner:
     return sampler._planner
 
 
+class _Indices(list[int]):
+    """A `Table` hands the place on to the collator, whose masks then depend on neither workers nor restarts."""
+
+    __slots__ = ("place",)
+    place: tuple[int, ...]
+
+
 class PlanCursor(Cursor[list[int]]):
     """One pass over a sampler. It takes its place at the first draw, as loaders make iterators they never use."""
 
@@ -182,7 +189,8 @@ class PlanCursor(Cursor[list[int]]):
     def __next__(self) -> list[int]:
         if (rows := self.next_rows()) is None:
             raise StopIteration
-        indices: list[int] = rows.tolist()
+        indices, sampler = _Indices(rows.tolist()), self._sampler
+        indices.place = sampler._planner.spec.seed, self._progress.start.epoch, sampler._rank, self._progress.consumed
         return indices
 
     def state_dict(self) -> State:

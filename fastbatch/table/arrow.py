@@ -13,6 +13,7 @@ from fastbatch._core.cells import Cells
 from fastbatch._core.lists import read_scalars, read_sequences
 from fastbatch.table import upstream
 from fastbatch.table.columns import BufferColumn, Column, Fetched, Reordered
+from fastbatch.table.media import MEDIA, WITH_GAPS
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -70,6 +71,21 @@ def buffers_of(array: pa.Array) -> tuple[Array, Array | None] | None:
     return values, offsets_of(array)
 
 
+def _as_array(row: pa.ListScalar) -> object:
+    """Nested lists of one shape, with the dtype that they get as Python's numbers but without making those."""
+    if not row.is_valid:
+        return None
+    values, shape = row.values, [len(row)]
+    while is_list(values.type) and len(values) and not values.null_count:
+        lengths = np.diff(offsets_of(values))
+        if lengths.min() < lengths.max():
+            break
+        values, shape = values.flatten(), [*shape, int(lengths[0])]
+    if values.null_count or not is_number(values.type):
+        return row.as_py()
+    return numbers_of(values).astype("f4" if pa.types.is_floating(values.type) else "i8", copy=False).reshape(shape)
+
+
 class ArrowColumn(Column):
     """Text, nested lists, structs, and anything with nulls."""
 
@@ -81,13 +97,20 @@ class ArrowColumn(Column):
     def values(self, indices: Int64s, fetched: Fetched) -> list[object]:
         if len(indices) > 1 and (np.diff(indices) == 1).all():
             return list(self.array.slice(indices[0], len(indices)).to_pylist())
-        # ChunkedArray.take would first join all the chunks.
+        return [self._arrays[chunk][row].as_py() for chunk, row in self._places(indices)]
+
+    def _places(self, indices: Int64s) -> Iterator[tuple[int, int]]:
+        """ChunkedArray.take would first join all the chunks."""
         chunks = np.searchsorted(self._starts, indices, side="right") - 1
-        places = zip(chunks.tolist(), (indices - self._starts[chunks]).tolist(), strict=True)
-        return [self._arrays[chunk][row].as_py() for chunk, row in places]
+        return zip(chunks.tolist(), (indices - self._starts[chunks]).tolist(), strict=True)
 
     def cells(self, indices: Int64s, name: str, rows: Int64s, fetched: Fetched) -> Cells | list[object]:
-        values, kind = self.values(indices, fetched), self.array.type
+        kind = self.array.type
+        if name in MEDIA and is_list(kind):
+            return [_as_array(self._arrays[chunk][row]) for chunk, row in self._places(indices)]
+        values = self.values(indices, fetched)
+        if name in WITH_GAPS:
+            return values
         # A batch of only nulls would not show that they stand among numbers.
         if is_number(kind):
             return read_scalars(values, name, rows)

@@ -12,9 +12,10 @@ from tqdm.auto import tqdm
 
 from fastbatch._core.arguments import Array, Int64s
 from fastbatch._core.cells import Cells
-from fastbatch._core.lists import as_indices, transpose
+from fastbatch._core.lists import as_indices
 from fastbatch.table import arrow
 from fastbatch.table.columns import Column, Fetched, has_choices, ragged_column
+from fastbatch.table.media import transposed
 from fastbatch.table.ragged import Ragged
 from fastbatch.table.row_source import Columns, Row, RowSource, no_column, row_length
 
@@ -102,7 +103,7 @@ class IndexedSource:
         return _measured(IndexedSource(data), column, indices)
 
     def cells(self, indices: Int64s, numbers: Int64s) -> Columns:
-        return transpose(self.rows(indices), numbers)
+        return transposed(self.rows(indices), numbers)
 
     def rows(self, indices: Int64s) -> list[Row]:
         read = getattr(self._data, "__getitems__", None)
@@ -159,8 +160,12 @@ def _stored_numbers(column: Column, name: str, indices: Int64s | None) -> Array 
 class Rows(UserList[Row]):
     """Our collators read its buffers. To any other code it is a list of rows, made when first looked at."""
 
-    def __init__(self, source: RowSource, indices: Int64s) -> None:
-        self.source, self.indices, self.unread = source, indices, True
+    # Whether the batch is used where it is made, and is not sent from a worker.
+    stays_in_process = False
+
+    def __init__(self, source: RowSource, indices: Int64s, place: tuple[int, ...] | None = None) -> None:
+        """`place` has a sampler's seed, epoch, rank and number of this batch, which its masks follow from."""
+        self.source, self.indices, self.unread, self.place = source, indices, True, place
 
     @cached_property
     def data(self) -> list[Row]:  # type: ignore[override]
@@ -182,15 +187,21 @@ class Rows(UserList[Row]):
         return list, (self.data,)
 
 
+class ReadRows(list[Row]):
+    """Rows of a source that can only be read whole. It has the attributes of `Rows` that collators look for."""
+
+    source: RowSource
+    place: tuple[int, ...] | None = None
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
+        return list, (list(self),)
+
+
 def rows_at(source: RowSource, indices: Iterable[int]) -> Sequence[Row]:
     """What `__getitems__` gives: unread where a collator could read their buffers."""
     chosen = as_indices(indices, len(source))
-    return source.rows(chosen) if source.names is None else Rows(source, chosen)
-
-
-def columns_of(rows: Iterable[Row]) -> tuple[Columns, Int64s | None]:
-    """A new dict of a batch's columns, and the rows' numbers in their dataset if those are known."""
-    # Once made, the row dicts may have been changed by a collator that wraps ours.
-    if type(rows) is Rows and rows.unread:
-        return rows.source.cells(rows.indices, rows.indices), rows.indices
-    return transpose(rows), None
+    if source.names is not None:
+        return Rows(source, chosen, getattr(indices, "place", None))
+    rows = ReadRows(source.rows(chosen))
+    rows.source, rows.place = source, getattr(indices, "place", None)
+    return rows

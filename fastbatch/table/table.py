@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from fastbatch._core.arguments import Int64s, whole_number
 from fastbatch._core.buffers import BFLOAT16, as_array, is_tensor
-from fastbatch._core.lists import as_indices, rank_of, transpose
+from fastbatch._core.lists import as_indices, rank_of
 from fastbatch.table import arrow
 from fastbatch.table.columns import (
     BufferColumn,
@@ -22,6 +22,7 @@ from fastbatch.table.columns import (
     numbers_column,
     ragged_column,
 )
+from fastbatch.table.media import WITH_GAPS, transposed
 from fastbatch.table.ragged import Ragged, row_number
 from fastbatch.table.row_source import Row
 from fastbatch.table.sources import ColumnSource, Rows, register
@@ -71,7 +72,7 @@ class Table:
         return self._source.rows(np.array([row_number(key, self._size)], np.int64))[0]
 
     def __getitems__(self, indices: Iterable[int]) -> Sequence[Row]:
-        return Rows(self._source, as_indices(indices, self._size))
+        return Rows(self._source, as_indices(indices, self._size), getattr(indices, "place", None))
 
     def __iter__(self) -> Iterator[Row]:
         return (row for block in blocks(self._size, 64) for row in self._source.rows(block))
@@ -142,7 +143,7 @@ def columns_in(data: object) -> dict[str, Column]:
             raise ValueError(f"Two columns share a name, among {data.column_names}. Rename one.")
         return {name: arrow.arrow_column(data[name]) for name in data.column_names}
     if isinstance(data, (list, tuple)):
-        data = transpose(data, range(len(data)))
+        data = transposed(data, range(len(data)))
     if not isinstance(data, Mapping):
         raise TypeError(
             "Table takes a datasets.Dataset, a pyarrow.Table, a dict of columns or a list of row dicts, "
@@ -175,5 +176,6 @@ def _as_column(values: Any, name: str) -> Column:
     values = list(values)
     if values and all(type(value) is str for value in values):
         return arrow.arrow_column(pa.array(values, pa.large_string()))
-    numbers = numbers_column(values, name)
+    has_gaps = name in WITH_GAPS and any(own is None or (isinstance(own, list) and None in own) for own in values)
+    numbers = None if has_gaps else numbers_column(values, name)
     return ObjectColumn(values) if numbers is None else numbers

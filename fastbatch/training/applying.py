@@ -16,15 +16,16 @@ from fastbatch.collators.kinds import parts_of
 from fastbatch.planning.batches import BatchSpec
 from fastbatch.planning.cost import padding_of
 from fastbatch.planning.plan import Plan
+from fastbatch.table.media import MEDIA
 from fastbatch.table.parts import sampled_rows, token_columns
 from fastbatch.table.row_source import Collate, NoLengths, Row, RowSource
 from fastbatch.table.sources import numbered_rows, source_of
 from fastbatch.training import ranks
 from fastbatch.training.agreement import refuse_fixed_widths
-from fastbatch.training.loading import MEDIA, Collating, Draw, check_indexed
+from fastbatch.training.loading import Collating, Draw, check_indexed
 from fastbatch.training.measuring import USUAL_COLUMN, Measurer, own_random_state
 from fastbatch.training.placing import placed
-from fastbatch.training.results import Result, joined, result_of
+from fastbatch.training.results import Result, joined, real_in, result_of
 
 _USUAL_BATCH_SIZE = 32
 
@@ -37,12 +38,15 @@ def apply(
     *,
     max_tokens: int | None = None,
     device: torch.device | str | int | None = None,
+    per_token: bool | None = None,
 ) -> Any:
     """Calls `fn(batch)` without gradients, longest rows first, and gives each row's result in the dataset's order.
 
     The results are on the CPU, in the form that `fn` returns: a tensor or array, a list, or a dict or tuple of those.
     One with an entry for each token becomes a list of the rows' own, without padding; so does one whose shape differs
-    between batches, but whole. Ranks share the work, and each gets all results. A batch has 32 rows by default.
+    between batches, but whole. `per_token` says whether a result as wide as the tokens is such a one, where batches
+    are all equally wide. Every rank must call it: they share the work, and each gets all results.
+    A batch has 32 rows by default.
 
     >>> import fastbatch as fb
     >>> rows = [{"input_ids": [1]}, {"input_ids": [2, 3, 4]}, {"input_ids": [5, 6]}]
@@ -68,7 +72,7 @@ def apply(
     with torch.no_grad():
         results = list(_results(fn, data, collating, [*own, *filler], device, shows_progress=rank == 0))
     found = [result for share in ranks.from_every_rank(results[: len(own)]) for result in share]
-    return joined(found) if found else []
+    return joined(found, per_token) if found else []
 
 
 def _results(
@@ -80,17 +84,12 @@ def _results(
     shows_progress: bool,
 ) -> Iterator[Result]:
     draws = (Draw([rows.tolist()], stream_key("apply", int(rows[0]))) for rows in batches)
-    collated: Iterator[tuple[Any, Array | None]] = ((own, _real_in(own)) for own in collating.batches(data, draws))
+    collated: Iterator[tuple[Any, dict[str, Array]]] = ((own, real_in(own)) for own in collating.batches(data, draws))
     collated = collated if device is None else placed(collated, torch.device(device))
     with tqdm(total=sum(map(len, batches)), unit=" rows", delay=1, disable=not shows_progress) as progress:
         for rows, (batch, real) in zip(batches, collated, strict=True):
             yield result_of(rows, fn(batch), real)
             progress.update(len(rows))
-
-
-def _real_in(batch: object) -> Array | None:
-    mask: Any = batch.get("attention_mask") if isinstance(batch, Mapping) else None
-    return torch.as_tensor(mask).ne(0).cpu().numpy() if getattr(mask, "ndim", 0) == 2 else None
 
 
 def _sorted_plan(source: RowSource, collating: Collating, spec: BatchSpec) -> Plan:

@@ -1,6 +1,7 @@
 """The loader for a loop of the user's own."""
 
 import copy
+import json
 import math
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
@@ -10,12 +11,14 @@ import torch
 
 from fastbatch._core.arguments import optional_number, rank_among, whole_number
 from fastbatch._core.plans import stream_key
+from fastbatch._core.telling import warn
 from fastbatch.collators.kinds import CausalLMCollator, parts_of
 from fastbatch.planning.cursor import State
 from fastbatch.planning.plan import Plan
 from fastbatch.samplers.base import PlanCursor, PlannedSampler, planner_of
+from fastbatch.samplers.state import identity_of
 from fastbatch.table.row_source import Collate, NoLengths
-from fastbatch.table.sources import Rows, source_of
+from fastbatch.table.sources import Rows, rows_at, source_of
 from fastbatch.training import ranks
 from fastbatch.training.agreement import most_tokens
 from fastbatch.training.loading import Collating, Draw, check_indexed
@@ -38,6 +41,9 @@ class Loader:
     >>> [tuple(batch["input_ids"].shape) for batch in loader]
     [(2, 9), (2, 2)]
     """
+
+    # Lightning asks for it.
+    batch_sampler = None
 
     def __init__(
         self,
@@ -70,7 +76,7 @@ class Loader:
                 raise NoLengths(f"{error} Loader needs each row's length to plan.") from None
         drops_padding = self._options.get("strategy") == "unpadded" or parts_of(collator).packer is not None
         self._sizes, self._ranks = sizes.for_planning(drops_padding), self._given_ranks or ranks.own_rank()
-        self._made = self._sampler_for(*self._ranks)
+        self._made, self._is_checked = self._sampler_for(*self._ranks), False
 
     def _sampler_for(self, rank: int, world_size: int) -> PlannedSampler:
         pieces = {"micro_batches": self._micro_batches} if self._options.get("strategy") == "split" else {}
@@ -85,6 +91,18 @@ class Loader:
             sampler.load_state_dict(self._made.state_dict())
             self._made, self._ranks = sampler, now
         return self._made
+
+    def _checked_sampler(self) -> PlannedSampler:
+        sampler = self._sampler
+        if self._given_ranks is None and not self._is_checked and ranks.is_in_group():
+            identity, self._is_checked = identity_of(planner_of(sampler)), True
+            if not ranks.agree(f"Loader of {identity['rows']} rows", json.dumps(identity, sort_keys=True)):
+                raise ValueError(
+                    "The ranks' loaders differ in their lengths, options or seed, so rows would be lost and repeated. "
+                    "Give every rank the whole dataset in one order, and the same seed. If this rank's rows are its "
+                    "own, pass rank=0, world_size=1."
+                )
+        return sampler
 
     @property
     def sampler(self) -> "Loader":
@@ -113,14 +131,15 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         """It starts at the first draw, since Lightning makes its iterator before it loads a state."""
-        sampler = self._sampler
+        sampler = self._checked_sampler()
         collating = self._collating(sampler)
         if self._workers or self._device is not None or collating.masker or collating.budget:
             yield from (batch for batch, _ in self._counted(lambda _: 0))
             return
         source, collate, cursor = source_of(self._data), self._collator, PlanCursor(sampler)
         while (indices := cursor.next_rows()) is not None:
-            rows: Any = source.rows(indices) if source.names is None else Rows(source, indices)
+            rows: Any = rows_at(source, indices) if source.names is None else Rows(source, indices)
+            rows.stays_in_process = True
             yield collate(rows)
 
     def steps(
@@ -139,22 +158,25 @@ class Loader:
         ranks.require_group("Loader.steps", world_size := planner_of(self._sampler).world_size)
         counted = self._counted(count or LossItems(shifts=isinstance(self._collator, CausalLMCollator)).count)
         while step := list(islice(counted, size)):
+            if not all(items for _, items in step):
+                warn("a batch has no labels, and gets the weight 0. Keep its mean loss finite, since NaN * 0 is NaN.")
             totals = torch.tensor([float(sum(items for _, items in step))], dtype=torch.float64)
             mean = float((ranks.gathered(totals) if world_size > 1 else totals).mean())
             yield [(batch, items / mean if items else 0.0) for batch, items in step]
 
     def _collating(self, sampler: PlannedSampler) -> Collating:
-        return Collating(self._collator, None, parts_of(self._collator).masker, budget=most_tokens(planner_of(sampler)))
+        masker, budget = parts_of(self._collator).masker, most_tokens(planner_of(sampler))
+        return Collating(self._collator, None, masker, budget=budget, seeds_workers=True)
 
     def _counted(self, count: Callable[[Any], int]) -> Iterator[tuple[Any, int]]:
         """Workers and copies run ahead on a twin of the sampler, which itself moves only as batches are handed out."""
-        sampler = self._sampler
+        sampler = self._checked_sampler()
         cursor, collating = PlanCursor(sampler), self._collating(sampler)
         key, first = stream_key(planner_of(sampler).spec.seed, cursor.coming_epoch, self._ranks[0]), cursor.start()
         ahead = PlanCursor(copy.copy(sampler))
         draws = (Draw([rows], stream_key(key, number)) for number, rows in enumerate(ahead, first))
         pins = self._device is not None and self._device.type == "cuda"
-        batches = collating.batches(self._data, draws, self._workers, pins, stream_key(key, first))
+        batches = collating.batches(self._data, draws, self._workers, pins)
         counted: Iterator[tuple[Any, int]] = ((batch, int(count(batch))) for batch in batches)
         for found in counted if self._device is None else placed(counted, self._device):
             cursor.next_rows()

@@ -1,23 +1,25 @@
 """Loading the batches of one rank, so that exactly one party deals the rows."""
 
 import math
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+import random
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, pairwise, repeat
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from fastbatch._core.arguments import Array
 from fastbatch._core.plans import stream_key
 from fastbatch._core.telling import warn
-from fastbatch.collators.labelling import Masker
+from fastbatch.collators.masking import Masker
 from fastbatch.planning.cost import padding_of
 from fastbatch.planning.planner import Planner
 from fastbatch.planning.steps import SplitPlanner
 from fastbatch.samplers.base import PlannedSampler
+from fastbatch.table.media import MEDIA
 from fastbatch.table.ragged import row_number
 from fastbatch.table.row_source import Collate, Row, RowSource
 from fastbatch.table.sources import pruned, rows_at, source_of
@@ -25,8 +27,6 @@ from fastbatch.training.placing import placed
 from fastbatch.training.steps import MicroBatches
 
 Loader = DataLoader[Row]
-# Inputs that are not tokens.
-MEDIA = "input_values", "input_features", "pixel_values"
 
 
 def is_stream(dataset: object) -> bool:
@@ -122,6 +122,10 @@ class Collating:
     masker: Masker | None = None
     is_seq2seq: bool = False
     budget: float | None = None
+    # What the collator reads or makes, and the model does not take.
+    removed: Collection[str] = ()
+    # Whether each draw seeds a worker's global generators, so that any random collator or transform resumes exactly.
+    seeds_workers: bool = False
 
     def __post_init__(self) -> None:
         self.pad_to_multiple_of = padding_of(self.collate).multiple
@@ -131,8 +135,8 @@ class Collating:
 
     def _collated(self, rows: Any) -> object:
         batch = self.collate(rows)
-        if self.wanted is not None and "pixel_mask" not in self.wanted and isinstance(batch, dict):
-            batch.pop("pixel_mask", None)
+        for name in self.removed if isinstance(batch, dict) else ():
+            batch.pop(name, None)
         if self.budget is not None:
             self._check_budget(batch, self.budget)
         return batch
@@ -155,18 +159,17 @@ class Collating:
         return self._collated(parts[0]) if len(parts) == 1 else MicroBatches(map(self._collated, parts))
 
     def _rows_of(self, dataset: object) -> "_DrawnRows":
-        return _DrawnRows(source_of(dataset) if self.wanted is None else source_of(dataset).select(self.wanted))
+        source = source_of(dataset)
+        return _DrawnRows(source if self.wanted is None else source.select(self.wanted), self.seeds_workers)
 
     def loader(self, dataset: object, draws: Iterable[Draw], **options: Any) -> "PlacingLoader":
         """The options are those of `DataLoader`."""
         return PlacingLoader(self._rows_of(dataset), batch_sampler=draws, collate_fn=self._collated_draw, **options)
 
-    def batches(
-        self, dataset: object, draws: Iterable[Draw], workers: int = 0, pins: bool = False, seed: int = 0
-    ) -> Iterator[Any]:
-        """One pass. It goes through `DataLoader` only for workers, whose random states start from `seed`."""
+    def batches(self, dataset: object, draws: Iterable[Draw], workers: int = 0, pins: bool = False) -> Iterator[Any]:
+        """One pass. It goes through `DataLoader` only for workers."""
         if workers:
-            generator = torch.Generator().manual_seed(seed)
+            generator = torch.Generator()  # Not training's, which it would move.
             options = {"num_workers": workers, "pin_memory": pins, "generator": generator}
             return (batch for batch in self.loader(dataset, draws, **options))
         return map(self._collated_draw, map(self._rows_of(dataset).__getitems__, draws))
@@ -183,8 +186,8 @@ class PlacingLoader(DataLoader[Row]):
 
 
 class _DrawnRows(Dataset[Row]):
-    def __init__(self, source: RowSource) -> None:
-        self._source = source
+    def __init__(self, source: RowSource, seeds_workers: bool) -> None:
+        self._source, self._seeds_workers = source, seeds_workers
 
     def __len__(self) -> int:
         return len(self._source)
@@ -193,4 +196,8 @@ class _DrawnRows(Dataset[Row]):
         return rows_at(self._source, [row_number(index, len(self))])[0]
 
     def __getitems__(self, draw: Draw) -> tuple[int, list[Sequence[Row]]]:
+        if self._seeds_workers and get_worker_info() is not None:
+            random.seed(draw.key)
+            np.random.seed(draw.key % 2**32)
+            torch.default_generator.manual_seed(draw.key)
         return draw.key, [rows_at(self._source, draw[start:end]) for start, end in pairwise(draw.cuts)]

@@ -11,9 +11,12 @@ import numpy as np
 import torch
 
 from fastbatch._core.arguments import Array
+from fastbatch.collators.following import length_along
 from fastbatch.collators.kinds import parts_of
 from fastbatch.planning.cost import Padded, padding_of
+from fastbatch.table.columns import has_items
 from fastbatch.table.lengths import Measure, Unseen, is_text, sizes_in
+from fastbatch.table.media import MEDIA
 from fastbatch.table.parts import (
     Measured,
     Part,
@@ -27,7 +30,7 @@ from fastbatch.table.parts import (
 )
 from fastbatch.table.row_source import NoLengths, Row, RowSource
 from fastbatch.table.sources import numbered_rows
-from fastbatch.training.loading import MEDIA, Collating, token_tensors
+from fastbatch.training.loading import Collating, token_tensors
 
 Tokenize = Callable[[str], Mapping[str, Sequence[int]]]
 Numbered = tuple[int, Row]
@@ -65,6 +68,8 @@ class Measurer:
                 return self._of_tokens(source, names)
             if parts := self._of_raw_rows(numbered_rows(source), sampled_rows(source)[0][1], []):
                 return Sizes(None, parts)
+            if self.collates and (sizes := _sizes_of_sound(source)) is not None:
+                return Sizes(sizes, None)
             if self.collates and self.collating.wanted is not None:
                 with _advising("If the collator tokenizes, pass remove_unused_columns=False."):
                     source.sizes(USUAL_COLUMN)
@@ -147,6 +152,19 @@ class Measurer:
             if (tokenizer := self.tokenizer) is None or not texts:
                 return []
             return _parts_by(rows, lambda row: [_one_line(len(tokenizer(row[name])["input_ids"])) for name in texts])
+
+
+def _sizes_of_sound(source: RowSource) -> Array | None:
+    """Its samples or frames. Where those are all alike, as Whisper's are, the labels are what is left to pad."""
+    rows = [row for _, row in sampled_rows(source) if isinstance(row, Mapping)]
+    name = next((own for own in ("input_values", "input_features") if rows and own in rows[0]), None)
+    if name is None:
+        return None
+    shapes = [np.shape(row.get(name, ())) for row in rows]
+    if len(set(shapes)) == 1 and all(has_items(row.get("labels")) for row in rows):
+        return sizes_in(source, lambda row: np.shape(row["labels"])[-1])
+    axis = next((axis for axis, sizes in enumerate(zip(*shapes, strict=False)) if len(set(sizes)) > 1), 0)
+    return sizes_in(source, (lambda row: length_along(row[name], axis)) if axis else name)
 
 
 def _copied(row: Row) -> Row:

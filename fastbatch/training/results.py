@@ -7,21 +7,35 @@ import numpy as np
 import torch
 
 from fastbatch._core.arguments import Array, Int64s
+from fastbatch._core.buffers import as_array
+from fastbatch._core.telling import warn
+from fastbatch.collators.settings import IGNORED_LABEL
 from fastbatch.training.placing import with_tensors
 
 
 class Result(NamedTuple):
-    """`real` has the shape of the batch's ids, and says which of them are no padding."""
+    """`real` says which places are no padding, for each kind of tokens that the batch has."""
 
     rows: Int64s
     value: Any
-    real: Array | None
+    real: dict[str, Array]
 
     def with_value(self, value: object) -> "Result":
         return Result(self.rows, value, self.real)
 
 
-def result_of(rows: Int64s, value: object, real: Array | None) -> Result:
+def real_in(batch: object) -> dict[str, Array]:
+    """Of the inputs, of the next tokens that they predict, and of labels that are not the inputs' own."""
+    columns = batch if isinstance(batch, Mapping) else {}
+    mask, labels = (
+        as_array(own) if getattr(own, "ndim", 0) == 2 else None
+        for own in map(columns.get, ("attention_mask", "labels"))
+    )
+    real = {} if mask is None else {"inputs": mask != 0, "next tokens": (mask[:, 1:] != 0) & (mask[:, :-1] != 0)}
+    return real if labels is None or labels.dtype.kind != "i" else real | {"labels": labels != IGNORED_LABEL}
+
+
+def result_of(rows: Int64s, value: object, real: dict[str, Array]) -> Result:
     return Result(rows, _checked(value, len(rows), "fn's result"), real)
 
 
@@ -48,7 +62,7 @@ def _checked(value: Any, rows: int, name: str) -> object:
     return [with_tensors(own, lambda tensor: tensor.detach().to("cpu", copy=True)) for own in value]
 
 
-def joined(results: Sequence[Result]) -> Any:
+def joined(results: Sequence[Result], per_token: bool | None) -> Any:
     """Of batches that have every row once. It has the form of each batch's value."""
     first = results[0].value
     for result in results:
@@ -59,11 +73,11 @@ def joined(results: Sequence[Result]) -> Any:
             )
     if isinstance(first, (dict, tuple)):
         keys = first if isinstance(first, dict) else range(len(first))
-        parts = {key: joined([result.with_value(result.value[key]) for result in results]) for key in keys}
+        parts = {key: joined([result.with_value(result.value[key]) for result in results], per_token) for key in keys}
         return parts if isinstance(first, dict) else tuple(parts.values())
     places = np.concatenate([result.rows for result in results]).argsort()
-    if not isinstance(first, list) and _is_per_token(results):
-        by_row = [own for result in results for own in _without_padding(result.value, result.real)]
+    if not isinstance(first, list) and (tokens := _tokens_followed(results, per_token)):
+        by_row = [own for result in results for own in _without_padding(result.value, result.real[tokens])]
     elif not isinstance(first, list) and len({result.value.shape[1:] for result in results}) == 1:
         values = [result.value for result in results]
         return (torch.cat(values) if isinstance(first, torch.Tensor) else np.concatenate(values))[places]
@@ -82,8 +96,22 @@ def _without_padding(value: Any, real: Any) -> list[object]:
     return [own[kept] for own, kept in zip(value, real, strict=True)]
 
 
-def _is_per_token(results: Sequence[Result]) -> bool:
-    """Where all batches are equally wide, a vector of that size could be an embedding as well, and is left whole."""
-    if any(result.real is None or result.value.shape[:2] != result.real.shape for result in results):
-        return False
-    return results[0].value.ndim > 2 or len({result.value.shape[1] for result in results}) > 1
+def _tokens_followed(results: Sequence[Result], per_token: bool | None) -> str | None:
+    """The kind of tokens that the value has an entry for. In doubt it is left whole, which loses nothing."""
+    fitting = [
+        kind
+        for kind in results[0].real
+        if all(kind in own.real and own.value.shape[:2] == own.real[kind].shape for own in results)
+    ]
+    if per_token is False or not fitting:
+        return None
+    if "labels" in fitting[1:] and all((own.real["labels"] <= own.real[fitting[0]]).all() for own in results):
+        fitting.pop()  # They are labels of the inputs.
+    if per_token or (len(fitting) == 1 and len({own.value.shape[1] for own in results}) > 1):
+        return fitting[0]
+    if not all(own.real[kind].all() for own in results for kind in fitting):
+        warn(
+            f"a result is as wide as the {' and the '.join(fitting)}, but the batches do not show whether it has an "
+            "entry for each of those. It is left whole, with any padding. Pass per_token=True or False to apply."
+        )
+    return None

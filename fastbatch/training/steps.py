@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fastbatch.collators.settings import IGNORED_LABEL
+from fastbatch.table.columns import is_sequence
 from fastbatch.training.ranks import Gather
 
 
@@ -17,6 +18,8 @@ class MicroBatches(list[Any]):
 
 
 def rows_in(batch: Iterable[object]) -> int:
+    if isinstance(batch, Mapping) and is_sequence(batch.get("input_ids")):
+        return len(batch["input_ids"])  # Images may be joined.
     values = batch.values() if isinstance(batch, Mapping) else batch
     tensors = (value for value in values if isinstance(value, torch.Tensor) and value.ndim)
     lists = (value for value in values if isinstance(value, list) and isinstance(batch, Mapping))

@@ -142,7 +142,7 @@ def test_a_sentence_without_spaces_is_not_one_word(tokenizer_of, name):
     assert 0.2 < (labels != -100).float().mean() < 0.8
 
 
-def test_a_copy_counts_its_own_batches():
+def test_a_copy_leaves_the_originals_masks_alone():
     collator, rows = masker(), [{"input_ids": [5] * 200}]
-    twin = copy.copy(collator)
-    assert torch.equal(collator(rows)["labels"], twin(rows)["labels"])
+    copy.copy(collator)(rows)
+    assert torch.equal(collator(rows)["labels"], masker()(rows)["labels"])

@@ -1,4 +1,6 @@
 import copy
+import random
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +21,7 @@ OPTIONS = [
     {"padding": False, "pad_to_multiple_of": 8},
     {"return_tensors": "np"},
 ]
+TAGGING = partial(fb.Collator, label_padding="inputs")
 pytestmark = pytest.mark.filterwarnings("ignore:`max_length` is ignored")
 
 
@@ -130,3 +133,40 @@ def test_flattening(pairs, tokenizer_of):
     rows = [encoded(tokenizer_of("gpt2"), pair["sentence"]) for pair in pairs]
     expected = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)(rows)
     torch.testing.assert_close(dict(fb.PackingCollator()(rows)), expected | {"use_cache": False})
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_batches_equal_those_of_every_stock_collator(tokenizer_of, seed):
+    """Stock collators pad only the columns that they know, so each further column goes through `tokenizer.pad`."""
+    generator = random.Random(seed)
+    tokenizer = tokenizer_of(generator.choice(["bert", "gpt2", "t5"]), generator.choice(["left", "right"]))
+    options = {"pad_to_multiple_of": generator.choice([None, 1, 3, 8])}
+    fixed = generator.choice([{}, {"padding": "max_length", "max_length": generator.randint(12, 20)}])
+
+    def values(count):
+        return [generator.randint(5, 999) for _ in range(count)]
+
+    known = generator.sample(["attention_mask", "token_type_ids", "special_tokens_mask"], generator.randint(0, 3))
+    lengths = generator.sample(range(1, 13), generator.randint(2, 6))
+    rows = [{"input_ids": values(n)} | {name: [1] * n for name in known} for n in lengths]
+    extras = [{"tags": values(n), "weights": [*map(float, values(n))]} for n in lengths]
+    cases = [
+        (transformers.DataCollatorWithPadding, fb.Collator, fixed, lambda n: {"label": n / 2}),
+        (transformers.DataCollatorForSeq2Seq, fb.Collator, fixed, lambda n: {"labels": values(13 - n)}),
+        (transformers.DataCollatorForTokenClassification, TAGGING, fixed, lambda n: {"labels": values(n)}),
+        (partial(transformers.DataCollatorForLanguageModeling, mlm=False), fb.CausalLMCollator, {}, lambda n: {}),
+        (lambda own, **more: partial(own.pad, return_tensors="pt", **more), fb.Collator, fixed, lambda n: {"id": n}),
+    ]
+    for stock, ours, width, more in cases:
+        given = [row | more(n) for row, n in zip(rows, lengths, strict=True)]
+        expected = dict(stock(tokenizer, **options, **width)(copy.deepcopy(given)))
+        batch = ours(tokenizer, **options, **width)([row | own for row, own in zip(given, extras, strict=True)])
+        for name in extras[0]:
+            padded = tokenizer.pad([{"input_ids": [*map(int, own[name])]} for own in extras], **options, **width)[
+                "input_ids"
+            ]
+            as_ours = [[0 if own == tokenizer.pad_token_id else own for own in row] for row in padded]
+            assert batch.pop(name).tolist() == as_ours
+        if ours is fb.CausalLMCollator:  # Listed: the stock one drops it.
+            batch.pop("special_tokens_mask", None)
+        torch.testing.assert_close(dict(batch), expected, rtol=0, atol=0)

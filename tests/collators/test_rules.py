@@ -22,10 +22,10 @@ def with_tags(monkeypatch):
             settled.append(self.names)
 
         def measure(self, columns, draft):
-            draft.add(self.name, self.per_token(columns, draft.rows), draft.width, self.pad)
+            draft.add(self.name, self.per_token(columns, draft), draft.width, self.pad)
 
-        def per_token(self, columns, rows):
-            return read_tokens(columns[self.name], self.name, rows)
+        def per_token(self, columns, draft):
+            return read_tokens(columns[self.name], self.name, draft.rows)
 
     monkeypatch.setitem(padder.RULES, "tags", Tags)
     return settled

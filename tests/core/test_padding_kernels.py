@@ -79,6 +79,17 @@ def test_fill_widens_awkward_buffers(given_rows):
         assert fill(cells, 70, 0, dtype, False).reshape(-1, 70).tolist() == expected
 
 
+@pytest.mark.parametrize("width", [127, 129, 300])
+@pytest.mark.parametrize("left", [False, True])
+def test_fill_on_both_sides_of_what_counts_as_a_short_line(width, left):
+    rows = [list(range(1, n + 1)) for n in range(128)]
+    for dtype in ("i1", "u2", "i4", "i8"):
+        cells = read_sequences([np.array(row, dtype) for row in rows], "x")
+        assert fill(cells, width, -3, INT64, left).reshape(-1, width).tolist() == references.padded(
+            rows, width, -3, left
+        )
+
+
 @quick
 @given(arrays.arrays(integer_types, st.integers(0, 40)))
 def test_fill_keeps_extreme_values_or_says_that_they_overflow(row):
@@ -125,6 +136,9 @@ def test_mask(rows, key):
     traits = np.arange(8, dtype=np.uint8)
     found = mask_tokens(read_sequences(rows, "x"), None, traits, 99, -100, (0.5, 0.5, 0.25), key)
     assert tuple(cells.flat().tolist() for cells in found) == references.masked(rows, traits, 99, 0.5, 0.5, 0.25, key)
+    marks = np.array([token for row in rows for token in row], np.uint8)
+    by_marks = mask_tokens(read_sequences(rows, "x"), marks, traits * 0, 99, -100, (0.5, 0.5, 0.25), key)
+    assert [cells.flat().tolist() for cells in by_marks] == [cells.flat().tolist() for cells in found]
 
 
 extremes = st.sampled_from([-(2**63), -(2**31), -1, 2**31 - 1, 2**62, 2**63 - 1])
@@ -217,3 +231,12 @@ def test_a_batch_too_large_to_allocate_names_the_long_row():
     cells = read_sequences([np.zeros(10**8 if i == 7 else 1, np.uint8) for i in range(200_000)], "input_ids")
     with pytest.raises(MemoryError, match="column 'input_ids', row 7 of the batch has 100,000,000 values"):
         fill_block([("input_ids", cells, cells.longest, 0, VALUES, False)])
+
+
+@quick
+@given(
+    st.lists(st.lists(st.sampled_from([1] * 9 + [0, 3]), max_size=9), max_size=4), st.sampled_from(["i1", "u1", "i8"])
+)
+def test_all_ones(rows, dtype):
+    for given_rows in (rows, [np.array(row, dtype) for row in rows]):
+        assert read_sequences(given_rows, "x").is_all_ones() == all(own == 1 for row in rows for own in row)

@@ -14,6 +14,8 @@ from fastbatch.streams.batch_stream import at_version
 SAMPLES = released.GOLDEN / "release-1"
 BEHAVIOURS = json.loads((SAMPLES / "behaviours.json").read_text("utf-8"))
 
+MASKING = "MaskedLMCollator", "PackingCollator, encoder", "BatchStream, budget"
+
 
 @pytest.fixture(scope="module")
 def objects():
@@ -27,7 +29,8 @@ def test_its_pickles_load_and_behave_as_ours_do(name, objects):
         loaded = released.Unpickler(file).load()
     pickled_again = pickle.loads(pickle.dumps(loaded))
     assert released.behaviour(name, loaded) == expected
-    assert released.behaviour(name, pickled_again) == expected
+    # A copy has masks of its own.
+    assert (released.behaviour(name, pickled_again) == expected) != (name in MASKING)
     if name not in ("Plan", "a report"):  # These have no state, and so always have the latest plans.
         new = at_version(objects[name], 1) if "BatchStream" in name else objects[name]
         assert released.behaviour(name, new) == expected

@@ -1,5 +1,6 @@
+import lightning
 import pytest
-from lightning_runs import ROWS, fit
+from lightning_runs import ROWS, Module, fit
 from processes import run_on_two_ranks
 
 import fastbatch as fb
@@ -38,3 +39,10 @@ def test_accelerate_may_shard_only_where_it_loses_and_repeats_nothing(ranks):
 
 def test_masks_differ_between_ranks(ranks):
     assert ranks[0]["masks"] != ranks[1]["masks"]
+
+
+@pytest.mark.parametrize("method", ["validate", "test", "predict"])
+def test_a_loader_serves_evaluation(method):
+    trainer = lightning.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
+    getattr(trainer, method)(module := Module(), fb.Loader(ROWS, fb.Collator(pad_token_id=0), 4))
+    assert sorted(row for batch in module.model.seen for row in batch) == list(range(len(ROWS)))

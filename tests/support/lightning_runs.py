@@ -20,6 +20,8 @@ class Module(lightning.LightningModule):
     def training_step(self, batch):
         return self.model(batch["input_ids"], batch["attention_mask"], batch["labels"])["loss"]
 
+    validation_step = test_step = predict_step = training_step
+
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
 

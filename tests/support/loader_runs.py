@@ -75,10 +75,18 @@ def applied(folder, count):
     return fb.apply(fn, ROWS[:count], fb.Collator(pad_token_id=0), max_tokens=70), calls
 
 
+def own_seeds(folder):
+    try:
+        list(fb.Loader(TOKENS, fb.Collator(pad_token_id=0), 4, seed=torch.distributed.get_rank()))
+    except ValueError as error:
+        return str(error)
+
+
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
 RESUMES = [*((name, 0) for name in OPTIONS), ("uniform", 2)]
 RUNS = [
     (prepared,),
+    (own_seeds,),
     *((resumed, *case) for case in RESUMES),
     *((first_step, name) for name in OPTIONS),
     *((applied, count) for count in (0, 1, 41)),

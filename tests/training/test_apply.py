@@ -94,3 +94,22 @@ def test_rows_without_lengths_keep_their_order_and_a_packing_collator_pads():
 def test_results_that_are_not_by_row_are_refused(fn, message):
     with pytest.raises((ValueError, TypeError), match=message):
         fb.apply(fn, ROWS, COLLATOR)
+
+
+def test_next_tokens_and_a_decoders_labels_lose_their_own_padding():
+    rows = [{"input_ids": [5] * n, "labels": [6] * (9 - n)} for n in range(1, 9)]
+    following, labels = fb.apply(lambda batch: (batch["input_ids"][:, 1:], batch["labels"]), rows, COLLATOR, 3)
+    assert [own.tolist() for own in following] == [row["input_ids"][1:] for row in rows]
+    assert [own.tolist() for own in labels] == [row["labels"] for row in rows]
+
+
+@pytest.mark.parametrize("trailing", [(), (4,)])
+def test_where_all_batches_are_equally_wide_nothing_is_cut_without_being_asked(trailing):
+    rows, collator = [{"input_ids": [5] * n} for n in (3, 5, 2)], fb.Collator(pad_token_id=0, pad_to_multiple_of=8)
+
+    def results(**options):
+        return fb.apply(lambda batch: torch.ones(len(batch["input_ids"]), 8, *trailing), rows, collator, **options)
+
+    with pytest.warns(UserWarning, match="per_token=True or False"):
+        assert results().shape == results(per_token=False).shape == (3, 8, *trailing)
+    assert [*map(len, results(per_token=True))] == [3, 5, 2]

@@ -1,3 +1,6 @@
+import random
+from itertools import islice
+
 import loader_runs as runs
 import numpy as np
 import pytest
@@ -135,3 +138,25 @@ def test_placing_keeps_the_form_of_any_batch():
 def test_bad_input(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+def test_any_random_collator_resumes_exactly_in_workers():
+    def drawing(rows):
+        return random.random(), np.random.random(), torch.rand(()).item()
+
+    unbroken, stopped, resumed = (fb.Loader(ROWS, drawing, 4, num_workers=2) for _ in range(3))
+    draws = [*unbroken, *unbroken]
+    assert list(islice(stopped, 3)) == draws[:3]
+    resumed.load_state_dict(stopped.state_dict())
+    assert [*resumed, *resumed] == draws[3:]
+    assert len({own for draw in draws for own in draw}) == 3 * len(draws)
+
+
+def test_a_batch_without_labels_is_warned_of():
+    with pytest.warns(UserWarning, match="NaN"):
+        assert next(fb.Loader([{"input_ids": [5], "labels": [-100]}], COLLATOR, 1).steps())[0][1] == 0
+
+
+def test_ranks_with_other_seeds_are_refused(two_ranks):
+    (message,) = filter(None, (rank["own_seeds",] for rank in two_ranks))
+    assert "the same seed" in message

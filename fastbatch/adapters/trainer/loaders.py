@@ -17,7 +17,7 @@ from fastbatch.adapters.trainer import upstream
 from fastbatch.adapters.trainer.habits import Habits
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.collators.kinds import parts_of
-from fastbatch.models.kinds import is_seq2seq
+from fastbatch.models.kinds import is_seq2seq, with_head
 from fastbatch.models.packing import PackingCollator, fit
 from fastbatch.models.pass_cost import pass_cost
 from fastbatch.planning.interleaved import InterleavedPlanner
@@ -45,10 +45,16 @@ def data_seed(args: TrainingArguments) -> int:
 def collating(habits: Habits, collate: Collate | None = None) -> Collating:
     """The trainer's collator, or this one, after the removal of unused columns."""
     trainer = habits.trainer
-    masker, wanted = parts_of(trainer.data_collator).masker, None
+    parts, wanted, removed = parts_of(trainer.data_collator), None, frozenset[str]()
+    if parts.padder is not None:
+        parts.padder.meet(with_head(trainer.model))
     if trainer.args.remove_unused_columns and habits.removes_columns:
-        wanted = frozenset([*upstream.model_columns(trainer), *(["special_tokens_mask"] if masker else [])])
-    return Collating(collate or trainer.data_collator, wanted, masker, is_seq2seq(trainer.model))
+        taken = upstream.model_columns(trainer)
+        wanted = parts.columns_read.union(taken)
+        # A packer makes bounds of the same names, which the model takes without naming them.
+        made = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx", "position_ids") if parts.packer else ()
+        removed = parts.columns_read.union(["pixel_mask"]).difference(taken, made)
+    return Collating(collate or trainer.data_collator, wanted, parts.masker, is_seq2seq(trainer.model), removed=removed)
 
 
 def measurer(habits: Habits, column: Measure, collates: bool) -> Measurer:

@@ -1,0 +1,102 @@
+"""A column whose rows are arrays with several axes: padded, joined end to end, or packed."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fastbatch._core.arguments import Array, Int64s
+from fastbatch._core.buffers import as_array, is_supported
+from fastbatch._core.cells import Cells, lines_of, place
+from fastbatch._core.lists import read_numbers
+from fastbatch.collators.batch import FLOAT32, filled, pad_bits, wrapped
+
+
+def array_at(value: object, name: str, rows: Int64s | None, position: int) -> Array:
+    if isinstance(value, np.ma.MaskedArray):
+        raise ValueError(
+            f"{place(name, rows, position)} is a masked array, whose mask would be lost. Pass its filled()."
+        )
+    try:
+        array = as_array(value) if isinstance(value, (list, tuple)) or hasattr(value, "ndim") else None
+    except ValueError:
+        array = None
+    if array is None or not array.ndim or not is_supported(array.dtype):
+        found = "null" if value is None else type(value).__name__
+        raise ValueError(f"{place(name, rows, position)}: found {found}, not an array of numbers. Convert it to one.")
+    return array
+
+
+def rows_of(cells: Cells) -> list[Array]:
+    return np.split(cells.flat(cells.dtype), cells.lengths().cumsum()[:-1])
+
+
+def regular(values: Sequence[Any], name: str, rows: Int64s | None, rank: int, pad: float) -> list[object]:
+    """Nested lists as arrays, with their short and missing lists padded."""
+
+    def array(position: int, value: Sequence[object]) -> object:
+        number = np.array([position if rows is None else rows[position]])
+        cells = read_numbers([[() if own is None else own for own in value]], name, number, rank)
+        return filled(cells, (*cells.shape[1:], cells.longest), cells.longest, pad, False, None, False)
+
+    return [array(i, value) if isinstance(value, (list, tuple)) else value for i, value in enumerate(values)]
+
+
+class Arrays:
+    def __init__(self, values: Cells | Sequence[object], name: str, rows: Int64s | None) -> None:
+        self.name, self.rows = name, rows
+        given = rows_of(values) if isinstance(values, Cells) else values
+        self.arrays = [array_at(value, name, rows, i) for i, value in enumerate(given)]
+        self.rank = self.arrays[0].ndim
+        for i, array in enumerate(self.arrays):
+            if array.ndim != self.rank:
+                raise ValueError(f"{self.place(i)} has {array.ndim} axes, not {self.rank}. Give every row as many.")
+        # Plain tuples: after a large copy, each call of numpy's waits for memory.
+        self.shapes = [array.shape for array in self.arrays]
+        self.largest: list[int] = [*map(max, zip(*self.shapes, strict=True))]
+
+    def lengths(self, axis: int) -> Int64s:
+        return np.array([shape[axis] for shape in self.shapes], np.int64)
+
+    def place(self, position: int) -> str:
+        return place(self.name, self.rows, position)
+
+    def require_equal(self, axes: slice, remedy: str) -> None:
+        for i, shape in enumerate(self.shapes):
+            if shape[axes] != self.shapes[0][axes]:
+                raise ValueError(f"{self.place(i)} has the shape {shape}, beside {self.shapes[0]}. {remedy}.")
+
+    def padded(self, shape: list[int], pad: float, as_torch: bool, left: Sequence[int] = ()) -> object:
+        """The arrays in the first corner of `shape`, or at the end of the `left` axes. Doubles become float32."""
+        smallest = map(min, zip(*self.shapes, strict=True))
+        outer = max((axis for axis, size in enumerate(smallest) if size < shape[axis]), default=0)
+        try:
+            cells = lines_of(self.arrays, tuple(shape[:outer]), self.name, self.rows)
+        except MemoryError as error:
+            raise MemoryError(
+                f"{self.place(self.shapes.index(max(self.shapes, key=max)))} is too large. {error}"
+            ) from None
+        width = math.prod(shape[outer:])
+        found = filled(cells, (len(self.arrays), *shape), width, pad, outer in left, None, as_torch)
+        if rolled := [axis for axis in left if axis < outer]:
+            for row, own in zip(as_array(found), self.shapes, strict=True):
+                row[...] = np.roll(row, np.subtract(shape, own)[rolled], rolled)
+        return found
+
+    def joined(self, pad: float, as_torch: bool, slots: Int64s | None = None, lines: int = 0) -> object:
+        """End to end along the first axis, and padded on the others. With `slots`, each takes that many entries of it,
+        and the whole is folded into `lines`.
+        """
+        dtype = np.result_type(*{array.dtype for array in self.arrays if array.size} or [self.arrays[0].dtype])
+        rooms, others = [shape[0] for shape in self.shapes] if slots is None else slots.tolist(), self.largest[1:]
+        found, start = np.empty((sum(rooms), *others), FLOAT32 if dtype == np.float64 else dtype), 0
+        for array, room in zip(self.arrays, rooms, strict=True):
+            own, start = found[start : start + room], start + room
+            if own.shape != array.shape:
+                own.view(f"i{own.itemsize}").fill(pad_bits(pad, own.dtype, self.name))
+                own = own[tuple(map(slice, array.shape))]
+            if array.size:
+                own[...] = array
+        folded = found.reshape(lines, len(found) // lines, *found.shape[1:]) if lines else found
+        return wrapped(folded, as_torch, self.name)

@@ -1,0 +1,80 @@
+"""What a processor or a model says about its batches. Both are read by Hugging Face's names."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+_KINDS = "image", "video", "audio"
+# A tokenizer that comes without its processor has only the spelling to go by.
+_SPELLINGS = "<image> <video> <audio> <|image|> <|image_pad|> <|video_pad|> <|AUDIO|> <image_soft_token> [IMG]"
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """None where nothing is known."""
+
+    # The tokens that stand for an image, a video or a clip, and those that may if a batch has any.
+    placeholders: tuple[int, ...] | None = None
+    likely_placeholders: tuple[int, ...] | None = None
+    wants_pixel_mask: bool | None = None
+    wants_audio_mask: bool | None = None
+    audio_pad: float | None = None
+    pads_audio_left: bool | None = None
+    # As Whisper's features have it: (bins, frames).
+    has_time_last: bool | None = None
+    # The token that a decoder of speech is given first, in training as in generation, and that decoder's padding.
+    decoder_start: int | None = None
+    decoder_pad: int | None = None
+
+    def __or__(self, other: "Conventions") -> "Conventions":
+        pairs = ((getattr(self, field.name), getattr(other, field.name)) for field in fields(self))
+        return Conventions(*(theirs if own is None else own for own, theirs in pairs))
+
+
+def tokenizer_in(given: Any) -> Any:
+    """A processor's, or what was given, or None for what only prepares images or sound."""
+    if hasattr(given, "get_vocab"):
+        return given
+    if hasattr(getattr(given, "tokenizer", None), "pad_token_id"):
+        return given.tokenizer
+    return None if hasattr(given, "sampling_rate") or hasattr(given, "preprocess") else given
+
+
+def of_processor(given: Any) -> Conventions:
+    tokenizer = tokenizer_in(given)
+    sound = getattr(given, "feature_extractor", None) or getattr(given, "audio_processor", given)
+    pictures = getattr(given, "image_processor", given)
+    has_sound, has_pictures = hasattr(sound, "sampling_rate"), hasattr(pictures, "preprocess")
+    added = tokenizer.get_added_vocab() if hasattr(tokenizer, "get_added_vocab") else {}
+    spelt = [added.get(str(getattr(given, f"{kind}_token", ""))) for kind in _KINDS]
+    listed = [] if given is tokenizer else [own for kind in _KINDS for own in getattr(given, f"{kind}_token_ids", ())]
+    return Conventions(
+        placeholders=_ids([*_placeholders_of(given), *_placeholders_of(tokenizer), *spelt, *listed]),
+        likely_placeholders=_ids([*map(added.get, _SPELLINGS.split())]),
+        wants_pixel_mask="pixel_mask" in getattr(pictures, "model_input_names", ()) if has_pictures else None,
+        wants_audio_mask=getattr(sound, "return_attention_mask", None) if has_sound else None,
+        audio_pad=getattr(sound, "padding_value", None),
+        pads_audio_left=getattr(sound, "padding_side", None) == "left" if has_sound else None,
+        has_time_last=hasattr(sound, "nb_max_frames") if has_sound else None,
+        decoder_start=added.get("<|startoftranscript|>"),
+    )
+
+
+def of_model(model: Any) -> Conventions:
+    config = getattr(model, "config", None)
+    encoder = getattr(config, "encoder", config)
+    return Conventions(
+        placeholders=_ids(_placeholders_of(config)),
+        # These checkpoints were trained without one, on padding of zeros.
+        wants_audio_mask=False if getattr(encoder, "feat_extract_norm", None) == "group" else None,
+        has_time_last=True if getattr(config, "model_type", None) == "whisper" else None,
+        decoder_start=getattr(config, "decoder_start_token_id", None),
+        decoder_pad=getattr(config, "pad_token_id", None),
+    )
+
+
+def _placeholders_of(holder: object) -> list[object]:
+    return [getattr(holder, f"{kind}_token_{end}", None) for kind in _KINDS for end in ("id", "index")]
+
+
+def _ids(found: list[Any]) -> tuple[int, ...] | None:
+    return tuple(sorted({own for own in found if isinstance(own, int)})) or None

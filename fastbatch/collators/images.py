@@ -1,0 +1,177 @@
+"""The rules for images: those that are a model's input, and those that fill the placeholders among its tokens."""
+
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from fastbatch._core.arguments import Array
+from fastbatch._core.buffers import as_array
+from fastbatch._core.cells import Cells, as_lists, cells_of
+from fastbatch._core.fill import ONES
+from fastbatch._core.lists import rank_of
+from fastbatch._core.telling import warn
+from fastbatch.collators.arrays import Arrays, array_at, rows_of
+from fastbatch.collators.batch import INT64, Batch, Draft
+from fastbatch.collators.labelling import LOSS_MASKS
+from fastbatch.collators.values import Values
+from fastbatch.table.columns import is_sequence
+from fastbatch.table.media import DETAILS
+from fastbatch.table.row_source import Columns
+
+_MOST_CHANNELS, _SHORTEST_RUN = 4, 4
+_CHANNELS_FIRST = "Pass images as (height, width) or (channels, height, width), with equally many channels"
+# The first of these columns that the rows have says how many axes the batch's images have.
+_IMAGE_AXES = {
+    "image_grid_thw": 2,  # Qwen2-VL: the patches of all images
+    "image_grid_hws": 2,
+    "spatial_shapes": 3,  # SigLIP 2: each image's patches
+    "image_position_ids": 3,
+    "aspect_ratio_ids": 6,  # Mllama: each row's images' tiles
+    "pixel_attention_mask": 5,  # Idefics: each row's images
+    "image_sizes": 4,  # Pixtral; LLaVA-NeXT has an axis more
+}
+_VIDEO_AXES = {"video_grid_thw": 2, "video_position_ids": 4}
+_BY_ROW = "pixel_values", "pixel_attention_mask", "aspect_ratio_ids", "aspect_ratio_mask"
+# Their models work out positions, or pair images with text, line by line.
+NOT_PACKED = frozenset(["image_grid_thw", "video_grid_thw", "cross_attention_mask"])
+
+
+class Joined(Values):
+    """A processor's batch is its outputs for each row, joined along the first axis and padded on the others."""
+
+    turn = 2
+
+    def settle(self) -> None:
+        super().settle()
+        names, name = self.names, self.name
+        self.beside_tokens = "input_ids" in names
+        self.pad = self.settings.pads.get(name, -1 if name.endswith("position_ids") else 0)
+        has_patches = "spatial_shapes" in names
+        self._by_row = name in _BY_ROW and not has_patches and not {*_BY_ROW[1:]}.isdisjoint(names)
+        self.axes = 2 if name == "pixel_attention_mask" and has_patches else DETAILS.get(name, 0)
+        if name == "pixel_values_videos":
+            self.axes = next((axes for mark, axes in _VIDEO_AXES.items() if mark in names), 5)
+
+    def measure(self, columns: Columns, draft: Draft) -> None:
+        if not self.beside_tokens and not {"image_grid_thw", "video_grid_thw"} & {*self.names}:
+            super().measure(columns, draft)
+            return
+        self.join(self.name, self.axes, columns[self.name], draft)
+        if self.name == "aspect_ratio_mask":
+            draft.afterwards += (_with_first_tiles,)
+
+    def join(self, name: str, axes: int, values: Cells | list[Any], draft: Draft) -> None:
+        rows: list[Any] = values if isinstance(values, list) else as_lists(values) if values.scalar else rows_of(values)
+        parts = [self._parts(name, axes, value, draft, position) for position, value in enumerate(rows)]
+        first = next(part for own in parts for part in own)
+        nothing = np.zeros((int(self._by_row), *[0] * (first.ndim - 1)), first.dtype)
+        places = [position for position, own in enumerate(parts) for _ in own or [nothing]]
+        numbers = np.array(places) if draft.rows is None else draft.rows[places]
+        arrays = Arrays([part for own in parts for part in own or [nothing]], name, numbers)
+        draft.apart[name] = partial(arrays.joined, self.pad or 0)
+
+    def _parts(self, name: str, axes: int, value: Any, draft: Draft, position: int) -> list[Array]:
+        """A row's value with all the axes of a batch. Images that differ in size come as a list of arrays."""
+        if value is None or (is_sequence(value) and not len(value)):
+            return []
+        is_list = isinstance(value, list) and getattr(value[0], "ndim", 0) > 1 and not self._by_row
+        items = value if is_list else [value if is_sequence(value) else [value]]
+        arrays = [array_at(item, name, draft.rows, position) for item in items]
+        arrays = [own.astype(INT64) if name in DETAILS and own.dtype.kind in "iu" else own for own in arrays]
+        return [own[(None,) * (axes - own.ndim)] for own in arrays]
+
+    def per_token(self, columns: Columns, draft: Draft) -> None:
+        return None
+
+
+def _with_first_tiles(batch: Batch) -> None:
+    """Mllama's vision model must see one tile of an image that is only padding."""
+    as_array(batch["aspect_ratio_mask"])[..., 0] = 1
+
+
+class Images(Joined):
+    """Joined for a model with placeholders. Otherwise padded below and on the right, with a `pixel_mask`."""
+
+    companions = ("pixel_mask",)
+
+    def settle(self) -> None:
+        super().settle()
+        known, mark = self.settings.conventions, next((name for name in _IMAGE_AXES if name in self.names), None)
+        self.axes = _IMAGE_AXES.get(mark or "", 4)
+        has_placeholders = self.beside_tokens and bool(mark or known.placeholders or self.settings.is_causal)
+        # None until a batch has shown it.
+        self._joins = True if has_placeholders or mark == "image_grid_thw" else None
+        if "pixel_mask" in self.names or not (self.beside_tokens or self._joins):
+            self._joins = False
+        self._may_switch = self._joins is None
+        is_told = known.placeholders or known.likely_placeholders or "mm_token_type_ids" in self.names
+        self._may_warn = self.settings.is_causal and not is_told
+
+    def measure(self, columns: Columns, draft: Draft) -> None:
+        values = columns[self.name]
+        if self._may_switch and not self._joins and isinstance(values, list):
+            self._decide(values, draft)
+        if not self._joins or isinstance(values, Cells):
+            self._pad(columns, draft)
+            return
+        if self._may_warn and draft.inputs is not None:
+            self._may_warn = False
+            if self._has_runs(draft.inputs, values) and _learns_them(columns):
+                warn("the tokens that stand for images get labels. Give the collator the processor, or model=.")
+        if "image_sizes" in columns and isinstance(sizes := columns["image_sizes"], (list, Cells)):
+            ranks = [1] * len(values) if isinstance(sizes, Cells) else [rank_of([own]) for own in sizes]
+            values = [
+                _with_image_axis(value) if rank == 1 else value for value, rank in zip(values, ranks, strict=True)
+            ]
+        self.join(self.name, self.axes, values, draft)
+
+    def _decide(self, values: list[Any], draft: Draft) -> None:
+        """Equally many images in each row are a video's frames, unless the rows have placeholders for them."""
+        rank, counts = rank_of(values), {len(value) if is_sequence(value) else 0 for value in values}
+        joins = 0 in counts or (rank == 4 and (len(counts) > 1 or counts == {1}))
+        if self._joins is None:
+            self._joins = joins or (draft.inputs is not None and self._has_runs(draft.inputs, values))
+        elif joins and rank == 4:
+            raise ValueError(
+                f"column {self.name!r} had equally many images in each row, which were stacked as a video's frames, "
+                "and now it differs. Give the collator the processor or model=, or give every video as many frames."
+            )
+        else:
+            self._joins = joins
+
+    def _has_runs(self, inputs: Cells, values: list[Any]) -> bool:
+        """Whether each row with an image repeats one token, the same in all, as a processor repeats a placeholder."""
+        repeated = [
+            {token for token, run in groupby(ids) if _SHORTEST_RUN <= len([*run]) < len(ids)}
+            for ids, value in zip(map(np.ndarray.tolist, rows_of(inputs)), values, strict=False)
+            if is_sequence(value) and len(value)
+        ]
+        return bool(set.intersection(*repeated) - {self.settings.pad_token_id})
+
+    def _pad(self, columns: Columns, draft: Draft) -> None:
+        images = Arrays(columns[self.name], self.name, draft.rows)
+        if images.rank < 2 or (images.rank == 3 and images.largest[2] <= _MOST_CHANNELS < images.largest[0]):
+            raise ValueError(f"{images.place(0)} has the shape {images.shapes[0]}. {_CHANNELS_FIRST}.")
+        images.require_equal(slice(None, -2), _CHANNELS_FIRST)
+        # A processor that makes no mask gives its model's own size, which must not be rounded.
+        is_masked = self.settings.conventions.wants_pixel_mask is not False
+        height, width = map(self.settings.cost.unfixed.width, images.largest[-2:]) if is_masked else images.largest[-2:]
+        draft.apart[self.name] = partial(images.padded, [*images.largest[:-2], height, width], self.pad or 0)
+        if "pixel_mask" in columns:
+            mask = Arrays(columns["pixel_mask"], "pixel_mask", draft.rows)
+            draft.apart["pixel_mask"] = partial(mask.padded, [height, width], 0)
+        elif is_masked:
+            line_lengths = (np.arange(height) < images.lengths(-2)[:, None]) * images.lengths(-1)[:, None]
+            lines = cells_of(None, line_lengths.ravel(), self.name, draft.rows)
+            lines.shape = line_lengths.shape
+            draft.fields.append(("pixel_mask", lines, width, 0, ONES, False))
+
+
+def _learns_them(columns: Columns) -> bool:
+    return columns.get("labels") is columns["input_ids"] and LOSS_MASKS.isdisjoint(columns)
+
+
+def _with_image_axis(value: object) -> object:
+    return as_array(value)[None] if is_sequence(value) else value

@@ -1,0 +1,164 @@
+"""Hiding tokens at random, for a masked language model."""
+
+import copy
+import os
+import zlib
+
+import numpy as np
+import torch.distributed as distributed
+from torch.utils.data import get_worker_info
+
+from fastbatch._core.arguments import Array, seed_number, whole_number
+from fastbatch._core.cells import Cells, cells_of
+from fastbatch._core.fill import SPECIAL, mask_tokens
+from fastbatch._core.lists import rank_of, read_numbers
+from fastbatch._core.passes import SharedEpoch
+from fastbatch._core.plans import stream_key
+from fastbatch._core.telling import warn
+from fastbatch.collators.batch import Draft
+from fastbatch.collators.labelling import LOSS_MASKS, labels_in, placeholders, required_inputs, token_mask
+from fastbatch.collators.lineage import Lineage
+from fastbatch.collators.settings import Settings
+from fastbatch.collators.words import word_marks, word_traits
+from fastbatch.table.row_source import Columns
+
+# What it reads and no model takes.
+CONSUMED = "special_tokens_mask", "offset_mapping"
+
+
+class Masker:
+    """See `MaskedLMCollator`. `probabilities` are those of choosing, of replacing and of randomizing."""
+
+    # Whether whole words are masked, and whether the vocabulary shows where they start.
+    _whole_words, _knows_words = False, True
+    _warned = False
+    _place: tuple[int, ...] | None = None
+
+    def __init__(
+        self,
+        settings: Settings,
+        probabilities: tuple[float, float, float],
+        whole_word_mask: bool,
+        seed: int,
+        mask_token_id: int | None,
+        vocab_size: int | None,
+    ) -> None:
+        tokenizer, self._probabilities = settings.tokenizer, probabilities
+        if not all(0 <= p <= 1 for p in probabilities) or sum(probabilities[1:]) > 1 + 1e-9:
+            raise ValueError(
+                "mlm_probability, mask_replace_prob and random_replace_prob must lie between 0 and 1, and the "
+                f"last two must add up to 1 at most, unlike {probabilities}."
+            )
+        if mask_token_id is None:
+            mask_token_id = getattr(tokenizer, "mask_token_id", None)
+        if mask_token_id is None or (tokenizer is None and vocab_size is None):
+            raise ValueError(
+                "Masking needs a tokenizer with a mask token, or else mask_token_id= and vocab_size=. "
+                "For a causal model use CausalLMCollator."
+            )
+        size = whole_number("vocab_size", len(tokenizer or ()) if vocab_size is None else vocab_size, most=2**26)
+        self._mask_id = whole_number("mask_token_id", mask_token_id, 0, size - 1)
+        traits = word_traits(tokenizer, size) if tokenizer and whole_word_mask else None
+        self._whole_words, self._knows_words = whole_word_mask, traits is not None
+        self._traits = np.zeros(size, np.uint8) if traits is None else traits
+        self._traits[[i for i in getattr(tokenizer, "all_special_ids", ()) if i < size]] = SPECIAL
+        self._settings, self._seed, self._lineage = settings, seed_number(seed), Lineage()
+        self._passes = SharedEpoch()
+        self._rank = 0
+        # The process that `_stream` was chosen for, and its batches so far.
+        self._process, self._stream, self._calls = 0, 0, 0
+
+    @classmethod
+    def of_first_release(cls, settings: Settings, state: dict[str, object]) -> "Masker":
+        """Its attributes were the collator's, under the same names."""
+        masker = cls.__new__(cls)
+        vars(masker).update(state, _settings=settings, _lineage=Lineage())
+        return masker
+
+    def __getstate__(self) -> dict[str, object]:
+        # A spawned worker is not in the process group, and could not ask for the rank.
+        return {**self.__dict__, "_rank": self._current_rank()}
+
+    def __copy__(self) -> "Masker":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _lineage=copy.copy(self._lineage))
+        return twin
+
+    def _current_rank(self) -> int:
+        return distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else self._rank
+
+    def seek(self, stream: int) -> None:
+        """Ties the next masks to a place in training, so that they do not depend on workers or restarts."""
+        self._process, self._stream, self._calls = os.getpid(), stream, 0
+
+    def _next_key(self, inputs: Cells, place: tuple[int, ...] | None) -> int:
+        if place is not None and (place != self._place or self._process != os.getpid()):
+            self.seek(stream_key(*place))
+        elif self._process != os.getpid():
+            worker = get_worker_info()
+            here = self._lineage.processes if worker is None else (self._passes.begin_pass(), worker.id)
+            self.seek(stream_key(self._current_rank(), *here))
+        self._place, self._calls = place, self._calls + 1
+        # One pickle may be opened many times, and then only the tokens tell its batches apart.
+        copies = self._lineage.copies and (*self._lineage.copies, zlib.crc32(inputs.flat().data))
+        return stream_key(self._seed, self._stream, self._calls, *copies)
+
+    def __call__(self, columns: Columns, draft: Draft) -> None:
+        inputs, traits = required_inputs(columns, draft.rows), self._traits
+        has_more = len(columns) > 1 or self._settings.conventions.placeholders
+        spared = self._spared(columns, inputs, draft) if has_more else []
+        ready = self._ready_labels(columns, inputs, draft) if labels_in(columns) else None
+        if ready is not None:
+            spared.append(ready[0])
+        marks: Array | None = (
+            np.logical_or.reduce(spared).view(np.uint8) if len(spared) > 1 else next(iter(spared), None)
+        )
+        if self._whole_words and ("word_ids" in columns or not self._knows_words):
+            words = word_marks(columns, inputs, draft.rows)
+            traits, marks = np.bitwise_and(traits, np.uint8(SPECIAL)), words if marks is None else words | marks
+        for name in CONSUMED:
+            columns.pop(name, None)
+        masking = traits, self._mask_id, self._settings.label_pad, self._probabilities
+        key = self._next_key(inputs, getattr(draft.given, "place", None))
+        columns["input_ids"], labels = mask_tokens(inputs, marks, *masking, key)
+        if ready is not None:
+            kept = np.where(ready[0], ready[1], labels.flat())
+            labels = cells_of(kept, inputs.lengths(), "labels", draft.rows)
+            labels.shape = inputs.shape
+        columns["labels"] = labels
+
+    def _spared(self, columns: Columns, inputs: Cells, draft: Draft) -> list[Array]:
+        """Flags over all tokens, of which any one spares a token."""
+        found = [inputs.flat() == token for token in placeholders(self._settings, columns) or ()]
+        for name in [*columns]:
+            if name in ("special_tokens_mask", "mm_token_type_ids"):
+                found.append(token_mask(columns, name, inputs, draft.rows).flat() != 0)
+            elif name == "attention_mask" or name in LOSS_MASKS:
+                given = columns[name]
+                cells = columns[name] = (
+                    given if isinstance(given, Cells) else read_numbers(given, name, draft.rows, len(inputs.shape))
+                )
+                cells.check_aligned(inputs)
+                found += [] if cells.is_all_ones() else [cells.flat(cells.dtype) == 0]
+        return found
+
+    def _ready_labels(self, columns: Columns, inputs: Cells, draft: Draft) -> tuple[Array, Array] | None:
+        """The tokens whose labels stand, and those labels: ignored ones, and all of a row that is masked already."""
+        given, pad = columns.pop("labels"), self._settings.label_pad
+        if not isinstance(given, Cells) and rank_of(given) == len(inputs.shape):
+            given = read_numbers(given, "labels", draft.rows, len(inputs.shape))
+        lengths = inputs.lengths()
+        if (
+            isinstance(given, Cells)
+            and not (given.scalar or given.floating)
+            and np.array_equal(given.lengths(), lengths)
+        ):
+            ids, labels = inputs.flat(), given.flat()
+            lines, differs = np.arange(len(lengths)).repeat(lengths), (labels != pad) & (labels != ids)
+            is_masked = np.isin(lines, lines[differs & (ids == self._mask_id)])
+            if not (differs & ~is_masked).any():
+                return is_masked | (labels == pad), labels
+        if not self._warned:
+            self._warned = True
+            warn("the rows' labels are not their tokens, and masking replaces them. Rename the column to keep it.")
+        return None
