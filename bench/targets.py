@@ -8,6 +8,7 @@ RATIOS = {
     ("Loader", "DataLoader + Dataset + DataCollatorWithPadding"): ("≥", 200),
     ("mask from lists", "DataCollatorForLanguageModeling"): ("≥", 40),
     ("flatten from lists", "DataCollatorWithFlattening"): ("≥", 15),
+    ("join arrays", "plain copy"): ("≤", 1.2),
     ("pad arrays", "plain copy"): ("≤", 1.5),
     ("first batch of 1M rows", "LengthGroupedSampler"): ("≥", 60),
     ("first batch of 1M rows", "NumPy sort"): ("≥", 3),

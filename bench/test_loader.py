@@ -1,4 +1,4 @@
-"""An epoch of a real tokenizer's rows, with their masks and labels."""
+"""An epoch of a real tokenizer's rows, with their masks, type ids and labels or without."""
 
 import datasets
 import numpy as np
@@ -14,16 +14,19 @@ import fastbatch as fb
 SETS = {
     "QNLI": ("pairs/qnli_dev.tsv", ["question", "sentence"], "label"),
     "Banking77": ("single/banking77_train.csv", ["text"], "category"),
+    "IMDb": ("single/imdb_train.tsv", ["Text"], "Sentiment"),
 }
 
 
+@pytest.mark.parametrize("only_ids", [False, True])
 @pytest.mark.parametrize("name", SETS)
-def test_an_epoch(raced, name):
+def test_an_epoch(raced, name, only_ids):
     path, texts, label = SETS[name]
     rows, tokenizer = sets.read_rows(path), transformers.AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
-    tokenized = tokenizer(*([row[column] for row in rows] for column in texts))
+    tokenized = tokenizer(*([row[column] for row in rows] for column in texts), truncation=True)
     labels = np.unique([row[label] for row in rows], return_inverse=True)[1]
     dataset = datasets.Dataset.from_dict({**tokenized, "label": labels})
+    dataset = dataset.select_columns("input_ids") if only_ids else dataset
     ours = fb.Loader(fb.Table(dataset), fb.Collator(tokenizer), 64, strategy="random")
     plan = [batch.tolist() for batch in ours.plan(0)]
     stock = DataLoader(dataset, batch_sampler=plan, collate_fn=transformers.DataCollatorWithPadding(tokenizer))
@@ -36,4 +39,8 @@ def test_an_epoch(raced, name):
             pass
 
     contenders = {"fastbatch": ours, "DataLoader + Dataset + DataCollatorWithPadding": stock}
-    raced(f"Loader: {name}", {who: lambda _, own=own: lambda: epoch(own) for who, own in contenders.items()}, 15)
+    raced(
+        f"Loader: {name}{', only ids' * only_ids}",
+        {who: lambda _, own=own: lambda: epoch(own) for who, own in contenders.items()},
+        15,
+    )
