@@ -56,6 +56,9 @@ class Arrays:
         self.shapes = [array.shape for array in self.arrays]
         self.largest: list[int] = [*map(max, zip(*self.shapes, strict=True))]
 
+    def without_first_axis(self) -> "Arrays":
+        return Arrays([array[0] for array in self.arrays], self.name, self.rows)
+
     def lengths(self, axis: int) -> Int64s:
         return np.array([shape[axis] for shape in self.shapes], np.int64)
 

@@ -1,6 +1,6 @@
 """What a collator returns, and how arrays get into it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -47,6 +47,8 @@ class Draft:
     # Where rows are packed: each one's slot in the lines of `width`, and the position of its first token.
     slots: Int64s | None = None
     first_position = 0
+    # For a column of dicts: the fields of the batch around it.
+    outer_fields: Sequence[Field] = ()
     # Each adds to the finished batch or changes it.
     afterwards: tuple[Callable[[Batch], None], ...] = ()
 

@@ -14,6 +14,8 @@ from fastbatch.table.columns import is_sequence
 from fastbatch.table.parts import sampled_rows
 from fastbatch.table.row_source import Row, RowSource
 
+_CONVINCING_ROWS = 8
+
 
 class Guide(NamedTuple):
     """A column of tokens, and the width that it gets: None if it is packed."""
@@ -26,7 +28,7 @@ def guides_in(draft: Draft) -> dict[str, Guide]:
     """Those that are measured so far, with `input_ids` first."""
     return {
         name: Guide(cells, width)
-        for name, cells, width, _, content, _ in draft.fields
+        for name, cells, width, _, content, _ in (*(draft.outer_fields if draft.inputs is None else ()), *draft.fields)
         if content == VALUES and not cells.scalar and str(name).endswith(("input_ids", "labels"))
     }
 
@@ -48,6 +50,8 @@ class Following:
         self._name, self._axis, self._declared, self._presumed = name, axis, declared, presumed
         self._is_settled, self._was_presumed = declared is False, False
         self._leader: str | None = None
+        # A few rows may match by chance. That can be taken back while it has made no difference.
+        self._is_a_guess, self._rows_seen = True, 0
 
     @property
     def is_open(self) -> bool:
@@ -58,10 +62,13 @@ class Following:
         if not guides or (self._is_settled and self._leader is None):
             return None
         own = lengths()
+        if self._leader and self._is_a_guess and not np.array_equal(own, guides[self._leader].cells.lengths()):
+            self._leader, self._is_settled = None, False
         leader = self._leader or self._leader_among(guides, own, draft)
         if leader is None:
             return None
-        tokens = guides[leader].cells.lengths()
+        tokens, self._rows_seen = guides[leader].cells.lengths(), self._rows_seen + len(own)
+        self._is_a_guess &= self._rows_seen < _CONVINCING_ROWS and guides[leader].width == guides[leader].cells.longest
         if not np.array_equal(own, tokens):
             line = int(np.argmax(own != tokens)) if len(own) == len(tokens) else 0
             row = place(self._name, draft.rows, line * guides[leader].cells.shape[0] // len(tokens))
@@ -78,8 +85,11 @@ class Following:
                 return doubtful[0]
             if all(guides[name].width == guides[name].cells.longest for name in doubtful):
                 return None  # Both layouts are the same here.
-            if (source := getattr(draft.given, "source", None)) is not None:
-                shown |= {name: self._shown_by(source, name) for name in doubtful}
+        if (source := getattr(draft.given, "source", None)) is not None and (
+            len(own) < _CONVINCING_ROWS or None in shown.values()
+        ):
+            asked = {name: self._shown_by(source, name) for name, found in shown.items() if found is not False}
+            shown |= {name: found for name, found in asked.items() if found is not None}
         leader = next((name for name, found in shown.items() if found), None)
         if leader is None and _in_doubt(shown):
             if self._declared or self._presumed:

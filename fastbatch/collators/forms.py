@@ -20,7 +20,7 @@ from fastbatch.table.table import Table
 Given = Iterable[Row] | Mapping[str, Any]
 _MEDIA = frozenset(MEDIA)
 # The axes that these have in a row. A processor's output for one row has one more, of length 1.
-_AXES = dict.fromkeys(["input_ids", "attention_mask", "labels", "assistant_masks", "input_values"], 1) | TOKEN_KINDS
+_AXES = dict.fromkeys(["input_ids", "attention_mask", "labels", "input_values"], 1) | TOKEN_KINDS
 
 
 def columns_of(batch: Given, has_choices: bool = True) -> tuple[Columns, Int64s | None]:
@@ -57,7 +57,7 @@ def _of_another_form(batch: Any) -> Columns:
         source, every = source_of(Table(batch)), np.arange(len(batch), dtype=np.int64)
         return source.cells(every, every) if len(every) else {}
     if hasattr(batch, "iloc"):
-        batch = {name: batch[name].tolist() for name in batch}
+        batch = {name: [*map(_as_lists, batch[name].tolist())] for name in batch}
     if not isinstance(batch, Mapping):
         return _of_rows(list(batch))
     columns: dict[str, Any] = {}
@@ -79,12 +79,28 @@ def _is_batch_of_one(value: Any, axes: int) -> bool:
     return is_sequence(value) and len(value) == 1 and rank_of([value]) == axes + 1
 
 
+def _has_one_line(value: Any, tokens: int) -> bool:
+    return is_sequence(value) and len(value) == 1 and is_sequence(value[0]) and len(value[0]) == tokens
+
+
+def _as_lists(value: object) -> object:
+    """pandas holds nested lists as arrays of arrays."""
+    return [*map(_as_lists, value)] if isinstance(value, np.ndarray) and value.dtype.hasobject else value
+
+
 def _take_out_of_their_batches(columns: Columns) -> None:
+    ids = columns.get("input_ids")
+    for position, row in enumerate(ids if isinstance(ids, list) else ()):
+        if _is_batch_of_one(row, 1):
+            for name, values in columns.items():
+                is_other = name not in OPTIONAL and name not in _AXES
+                if is_other and isinstance(values, list) and _has_one_line(values[position], len(row[0])):
+                    columns[name] = [*values[:position], values[position][0], *values[position + 1 :]]
     # Beside tokens, the first axis of features counts clips. CLAP's, which come with `is_longer`, have channels.
     is_speech = "input_ids" not in columns and "is_longer" not in columns
     for name, axes in (_AXES | ({"input_features": 2} if is_speech else {})).items():
-        if isinstance(values := columns.get(name), list):
-            columns[name] = [value[0] if _is_batch_of_one(value, axes) else value for value in values]
+        if isinstance(given := columns.get(name), list):
+            columns[name] = [value[0] if _is_batch_of_one(value, axes) else value for value in given]
 
 
 def _fill_in_text_rows(columns: Columns) -> None:

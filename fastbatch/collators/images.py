@@ -18,7 +18,8 @@ from fastbatch.collators.labelling import LOSS_MASKS
 from fastbatch.collators.values import Values
 from fastbatch.table.columns import is_sequence
 from fastbatch.table.media import DETAILS
-from fastbatch.table.row_source import Columns
+from fastbatch.table.parts import sampled_rows
+from fastbatch.table.row_source import Columns, RowSource
 
 _MOST_CHANNELS, _SHORTEST_RUN = 4, 4
 _CHANNELS_FIRST = "Pass images as (height, width) or (channels, height, width), with equally many channels"
@@ -100,7 +101,7 @@ class Images(Joined):
         super().settle()
         known, mark = self.settings.conventions, next((name for name in _IMAGE_AXES if name in self.names), None)
         self.axes = _IMAGE_AXES.get(mark or "", 4)
-        has_placeholders = self.beside_tokens and bool(mark or known.placeholders or self.settings.is_causal)
+        has_placeholders = self.beside_tokens and bool(mark or known.placeholders or known.likely_placeholders)
         # None until a batch has shown it.
         self._joins = True if has_placeholders or mark == "image_grid_thw" else None
         if "pixel_mask" in self.names or not (self.beside_tokens or self._joins):
@@ -132,7 +133,10 @@ class Images(Joined):
         rank, counts = rank_of(values), {len(value) if is_sequence(value) else 0 for value in values}
         joins = 0 in counts or (rank == 4 and (len(counts) > 1 or counts == {1}))
         if self._joins is None:
-            self._joins = joins or (draft.inputs is not None and self._has_runs(draft.inputs, values))
+            # Without inputs in the draft they are packed, and a line has no frames of its own.
+            self._joins = joins or draft.inputs is None or self._has_runs(draft.inputs, values)
+            if not self._joins and rank == 4:
+                self._joins = self._are_no_frames(counts, getattr(draft.given, "source", None))
         elif joins and rank == 4:
             raise ValueError(
                 f"column {self.name!r} had equally many images in each row, which were stacked as a video's frames, "
@@ -140,6 +144,17 @@ class Images(Joined):
             )
         else:
             self._joins = joins
+
+    def _are_no_frames(self, counts: set[int], source: RowSource | None) -> bool:
+        if source is not None:
+            rows = [row.get(self.name) for _, row in sampled_rows(source.select([self.name]))]
+            return len(counts | {len(own) if is_sequence(own) else 0 for own in rows}) > 1
+        if not self.settings.has_model and self.settings.conventions.wants_pixel_mask is None:
+            warn(
+                f"column {self.name!r} has equally many images in each row, and they are stacked as a video's frames. "
+                "If they fill placeholders instead, or to be rid of this, give the collator the processor or model=."
+            )
+        return False
 
     def _has_runs(self, inputs: Cells, values: list[Any]) -> bool:
         """Whether each row with an image repeats one token, the same in all, as a processor repeats a placeholder."""
@@ -152,6 +167,12 @@ class Images(Joined):
 
     def _pad(self, columns: Columns, draft: Draft) -> None:
         images = Arrays(columns[self.name], self.name, draft.rows)
+        mask = Arrays(columns["pixel_mask"], "pixel_mask", draft.rows) if "pixel_mask" in columns else None
+        is_processed = self.settings.conventions.wants_pixel_mask is not None or (mask is not None and mask.rank == 3)
+        if is_processed and images.rank == 4 and images.largest[0] == 1:  # Each row is a batch of one.
+            images, mask = images.without_first_axis(), mask.without_first_axis() if mask and mask.rank == 3 else mask
+        if mask is not None and mask.rank != 2:
+            raise ValueError(f"{mask.place(0)} has the shape {mask.shapes[0]}. Pass it as (height, width).")
         if images.rank < 2 or (images.rank == 3 and images.largest[2] <= _MOST_CHANNELS < images.largest[0]):
             raise ValueError(f"{images.place(0)} has the shape {images.shapes[0]}. {_CHANNELS_FIRST}.")
         images.require_equal(slice(None, -2), _CHANNELS_FIRST)
@@ -159,8 +180,7 @@ class Images(Joined):
         is_masked = self.settings.conventions.wants_pixel_mask is not False
         height, width = map(self.settings.cost.unfixed.width, images.largest[-2:]) if is_masked else images.largest[-2:]
         draft.apart[self.name] = partial(images.padded, [*images.largest[:-2], height, width], self.pad or 0)
-        if "pixel_mask" in columns:
-            mask = Arrays(columns["pixel_mask"], "pixel_mask", draft.rows)
+        if mask is not None:
             draft.apart["pixel_mask"] = partial(mask.padded, [height, width], 0)
         elif is_masked:
             line_lengths = (np.arange(height) < images.lengths(-2)[:, None]) * images.lengths(-1)[:, None]

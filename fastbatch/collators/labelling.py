@@ -68,6 +68,8 @@ def ignore_unlearnt(settings: Settings, batch: Batch, marked: frozenset[str] = _
         if getattr(marks, "shape", None) == labels.shape:
             marks = as_array(marks)
             np.putmask(labels, marks != 0 if name == "mm_token_type_ids" else marks == 0, settings.label_pad)
+            if name in LOSS_MASKS and not marks.any():
+                warn(f"column {name!r} is 0 in a whole batch, which so has no labels. Check the chat template.")
     for token in placeholders(settings, batch) or ():
         np.putmask(as_array(batch["labels"]), as_array(batch["input_ids"]) == token, settings.label_pad)
 

@@ -92,7 +92,8 @@ class Masker:
         self._process, self._stream, self._calls = os.getpid(), stream, 0
 
     def _next_key(self, inputs: Cells, place: tuple[int, ...] | None) -> int:
-        if place is not None and (place != self._place or self._process != os.getpid()):
+        # The very same batch gets other masks a second time, as two views of it need.
+        if place is not None and (place is not self._place or self._process != os.getpid()):
             self.seek(stream_key(*place))
         elif self._process != os.getpid():
             worker = get_worker_info()

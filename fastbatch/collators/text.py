@@ -12,7 +12,7 @@ from fastbatch._core.fill import ONES, POSITIONS, VALUES
 from fastbatch._core.lists import rank_of, read_numbers, read_tokens
 from fastbatch.collators.arrays import Arrays, rows_of
 from fastbatch.collators.batch import INT64, Batch, Draft, wrapped
-from fastbatch.collators.following import guides_in, length_along
+from fastbatch.collators.following import Following, Guide, guides_in, length_along
 from fastbatch.collators.labelling import LABELS, LOSS_MASKS, labels_in
 from fastbatch.collators.rule import Rule
 from fastbatch.collators.settings import common_length, no_pad_token
@@ -134,6 +134,7 @@ class Labels(Values):
         self._cost = settings.cost if settings.max_length and not of_speech else settings.cost.unfixed
         self._start = known.decoder_start if of_speech and "decoder_input_ids" not in self.names else None
         can_shift = settings.model is not None or (settings.has_model and self._start is not None)
+        self._beside: dict[str, Following] = {}
         self._shifts = can_shift and "decoder_input_ids" not in self.names
 
     def measure(self, columns: Columns, draft: Draft) -> None:
@@ -142,18 +143,34 @@ class Labels(Values):
             draft.add("labels", given, 1, 0)
         elif labels_in(columns):
             if self._start is not None:
-                columns["labels"], draft.left = self._without_start(columns["labels"], draft), False
+                self._drop_start(columns, draft)
             super().measure(columns, draft)
             if self._shifts:
                 draft.afterwards = self._add_decoder_inputs, *draft.afterwards
 
-    def _without_start(self, values: Cells | list[Any], draft: Draft) -> Cells | list[Any]:
-        """The decoder is given that token before its labels, and would have it twice."""
-        if values.scalar if isinstance(values, Cells) else rank_of(values) != 1:
-            return values
-        cells = values if isinstance(values, Cells) else read_numbers(values, "labels", draft.rows, 1)
-        starts = [len(row) > 1 and row[0] == self._start for row in rows_of(cells)]
-        return cells.window(np.array(starts, np.int64), cells.longest)
+    def _drop_start(self, columns: Columns, draft: Draft) -> None:
+        """The decoder is given that token before its labels, and would have it twice. Its entries elsewhere go too."""
+        draft.left, sequences = False, {}
+        for name, own in columns.items():
+            is_flat = not own.scalar if isinstance(own, Cells) else rank_of(own) == 1
+            if is_flat and name not in ("input_values", "attention_mask"):
+                sequences[name] = own if isinstance(own, Cells) else read_numbers(own, name, draft.rows, 1)
+        if (labels := sequences.pop("labels", None)) is None:
+            return
+        starts = np.array([len(row) > 1 and row[0] == self._start for row in rows_of(labels)], np.int64)
+        for name, cells in sequences.items() if starts.any() else ():
+            declared = self.settings.per_token.get(name, name.startswith("decoder_") or None)
+            following = self._beside.setdefault(name, Following(name, 0, declared))
+            if following.guide(cells.lengths, {"labels": Guide(labels, None)}, draft):
+                columns[name] = cells.window(starts, cells.longest)
+        columns["labels"] = labels.window(starts, labels.longest)
+
+    def read(self, values: list[Any], draft: Draft) -> Cells | None:
+        cells = super().read(values, draft)
+        if cells is None or len(cells.shape) == 1 or not cells.floating or self.settings.label_padding != "auto":
+            return cells
+        draft.add(self.name, cells, cells.longest, self.pad)  # Frames of a spectrogram.
+        return None
 
     def width(self, cells: Cells, draft: Draft) -> int:
         how = self.settings.label_padding

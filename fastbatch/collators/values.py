@@ -13,6 +13,7 @@ from fastbatch.collators.arrays import Arrays, regular
 from fastbatch.collators.batch import Draft
 from fastbatch.collators.following import Following, Guide, guides_in, length_along
 from fastbatch.collators.rule import Rule
+from fastbatch.collators.words import without_gaps
 from fastbatch.table.row_source import Columns
 
 # Tokenizers put None in these for the tokens that belong to no word or text.
@@ -63,7 +64,12 @@ class Values(Rule):
             return read_numbers(values, name, draft.rows, 0)
         if rank > 1 and self.follows_tokens(values, rank, draft):
             return None
-        if rank > 1 and not self.of_tokens and not isinstance(values[0], (list, tuple)):
+        if (
+            rank > 1
+            and not self.of_tokens
+            and not isinstance(values[0], (list, tuple))
+            and not _by_choice(values, draft)
+        ):
             arrays = Arrays(values, name, draft.rows)
             draft.apart[name] = partial(arrays.padded, arrays.largest, self.pad or 0)
         elif rank > 0:
@@ -73,7 +79,9 @@ class Values(Rule):
                 inner = transpose(values, draft.rows)
             except ValueError as error:
                 raise ValueError(f"inside column {name!r}: {error}") from None
-            draft.apart[name] = lambda _: self.padder.inside(name).pad(inner, Draft(draft.rows, draft.left))
+            nested = Draft(draft.rows, draft.left)
+            nested.outer_fields = draft.fields
+            draft.apart[name] = lambda _: self.padder.inside(name).pad(inner, nested)
         else:
             draft.apart[name] = lambda _: values
         return None
@@ -81,6 +89,8 @@ class Values(Rule):
     def _without_gaps(self, values: list[Any]) -> list[Any]:
         if not self._has_gaps:
             return values
+        if self.name in _HAVE_GAPS:
+            return without_gaps(values, self.pad)
         return [[self.pad if own is None else own for own in row] if _has_none(row) else row for row in values]
 
     def width(self, cells: Cells, draft: Draft) -> int:
@@ -143,6 +153,17 @@ class Values(Rule):
         if cells.floating and self.floats_are_vectors:
             return cells if self.following(0).guide(cells.lengths, guides, draft) else None
         return cells if Following(self.name, 0, True).guide(cells.lengths, guides, draft) else None
+
+
+def _by_choice(values: list[Any], draft: Draft) -> bool:
+    """Whether the arrays have a line for each choice, with an entry for each of its tokens."""
+    if draft.inputs is None or len(draft.inputs.shape) != 2:
+        return False
+    lengths = draft.inputs.lengths().reshape(draft.inputs.shape)
+    return all(
+        getattr(own, "shape", None) == (np.count_nonzero(row), row.max())
+        for own, row in zip(values, lengths, strict=True)
+    )
 
 
 def _has_none(row: object) -> bool:

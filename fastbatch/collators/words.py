@@ -71,10 +71,20 @@ def word_marks(columns: Columns, inputs: Cells, rows: Int64s | None) -> NDArray[
     given, gap = columns[name], -1 if name == "word_ids" else (-1, -2)
     lines: list[Any] = rows_of(given) if isinstance(given, Cells) else given
     cells_of(None, np.array([len(line) if has_items(line) else 0 for line in lines]), name, rows).check_aligned(inputs)
-    found = np.array([gap if own is None else own for line in lines for own in line], np.int64)
+    found = np.array([own for line in without_gaps(lines, gap) for own in line], np.int64)
     starts, ends = (found, found) if name == "word_ids" else found.reshape(-1, 2).T
     # The pieces of one character share its offsets.
     goes_on = (starts[1:] == ends[:-1]) | (starts[1:] == starts[:-1])
     marks = np.full(len(starts), OPEN_ENDED, np.uint8)
     marks[1:][goes_on & (starts[1:] >= 0)] |= CONTINUES_WORD
     return marks
+
+
+def without_gaps(rows: list[Any], gap: object) -> list[Any]:
+    """A dataset with a format turns a tokenizer's None into NaN, and its numbers into floats."""
+
+    def filled(own: object) -> object:
+        return gap if own is None or own != own else int(own) if isinstance(own, float) else own
+
+    lists = (row.tolist() if hasattr(row, "tolist") else row for row in rows)
+    return [[*map(filled, row)] if isinstance(row, (list, tuple)) else row for row in lists]

@@ -1,9 +1,11 @@
 """Images, sound, boxes and chats through Trainer."""
 
+import datasets
 import pytest
 import torch
 import transformers
 from multimodal import processor_of, rows_with_images, sounds, vision_model, wav2vec2, whisper
+from toys import Stream
 from trainer_runs import VERSION_5, tiny, trainer_of, weights_of
 
 import fastbatch as fb
@@ -34,7 +36,7 @@ def for_wav2vec2(norm):
 
 def with_boxes():
     rows = [{"input_ids": [5] * n, "bbox": [[i, i, 9, 9] for i in range(n)], "labels": [1] * n} for n in range(1, 8)]
-    return tiny("ForTokenClassification", "layoutlm"), rows, fb.Collator(pad_token_id=0, pad_to_multiple_of=8)
+    return tiny("ForTokenClassification", "layoutlm", "eager"), rows, fb.Collator(pad_token_id=0, pad_to_multiple_of=8)
 
 
 TASKS = [
@@ -101,3 +103,19 @@ def test_flattening_numbers_rows_as_hugging_face_does():
     rows = [{"input_ids": [5] * n} for n in (2, 1, 3)]
     expected = transformers.DataCollatorWithFlattening(return_seq_idx=True)(rows)["seq_idx"]
     torch.testing.assert_close(fb.PackingCollator(return_seq_idx=True)(rows)["seq_idx"], expected)
+
+
+@pytest.mark.parametrize("hold", [Stream, lambda rows: datasets.Dataset.from_list(rows).to_iterable_dataset()])
+def test_it_holds_in_the_loaders_that_a_trainer_keeps(tmp_path, hold):
+    rows, model, seen = (
+        [{"input_ids": [5, 6, 7, 8], "completion_mask": [0, 0, 1, 1]}] * 4,
+        tiny("ForCausalLM", "llama"),
+        [],
+    )
+    trainer = trainer_of(tmp_path, model, hold(rows), fb.CausalLMCollator(pad_token_id=0), max_steps=1)
+    fb.attach(trainer, strategy="unpadded")
+    model.register_forward_pre_hook(lambda _, __, inputs: seen.append(inputs), with_kwargs=True)
+    trainer.train(), trainer.evaluate(hold(rows))
+    labelled = [inputs for inputs in seen if "labels" in inputs]
+    assert {label for inputs in labelled for label in inputs["labels"].flatten().tolist()} == {-100, 7, 8}
+    assert not any("completion_mask" in inputs for inputs in seen)

@@ -150,3 +150,26 @@ def test_boxes_get_their_tokenizers_padding():
     tokenizer = type("Layout", (), {"pad_token_id": 0, "pad_token_box": [1, 2, 3, 4], "padding_side": "left"})()
     batch = fb.Collator(tokenizer, pad_to_multiple_of=2)([{"input_ids": [5], "bbox": [[9] * 4]}])
     assert batch["bbox"].tolist() == [[[1, 2, 3, 4], [9] * 4]]
+
+
+def test_a_few_rows_that_match_by_chance_decide_nothing():
+    rows = [{"input_ids": [5] * n, "by_word": [0.5] * words} for n, words in [(2, 2), (3, 3), *[(9, 4), (8, 1)] * 4]]
+    collator = fb.Collator(pad_token_id=0)
+    assert [collator(own)["by_word"].shape for own in (rows[:2], rows[2:4])] == [(2, 3), (2, 4)]
+    assert COLLATORS["rounded"]()(fb.Table(rows).__getitems__([0, 1]))["by_word"].shape == (2, 3)
+
+
+def test_inside_dicts_by_choice_and_from_formats():
+    collator = fb.Collator(pad_token_id=0, pad_to_multiple_of=4, padding_side="left")
+    batch = collator([{"input_ids": [5] * n, "extra": {"w": [1.0] * n}} for n in (1, 2)])
+    assert torch.equal(batch["extra"]["w"], batch["attention_mask"].float())
+    batch = collator([{"input_ids": np.full((2, n), 5), "w": np.ones((2, n))} for n in (1, 3)])
+    assert torch.equal(batch["w"], batch["attention_mask"].float())
+    batch = collator([{"input_ids": [5, 6], "word_ids": torch.tensor([np.nan, 0])}])
+    assert batch["word_ids"].tolist() == [[-1, -1, -1, 0]]
+    assert_follows(COLLATORS["rounded"]()(pa.Table.from_pylist(rows_of([2, 3])).to_pandas()))
+
+
+def test_a_spectrogram_may_be_the_label():
+    labels = fb.Collator(pad_token_id=0)([{"input_ids": [5], "labels": np.ones((n, 6))} for n in (2, 3)])["labels"]
+    assert labels[:, :, 0].tolist() == [[1, 1, -100], [1, 1, 1]]

@@ -80,7 +80,11 @@ def test_a_single_image_needs_no_axis_of_its_own_and_is_not_rounded():
 
 def test_a_videos_frames_beside_a_caption_stay_stacked_or_the_change_is_refused():
     collator, video = fb.Collator(pad_token_id=0), {"input_ids": [5, 6], "pixel_values": np.ones((4, 3, 8, 8))}
-    assert collator([video, video])["pixel_values"].shape == (2, 4, 3, 8, 8)
+    with pytest.warns(UserWarning, match="stacked as a video's frames"):
+        assert collator([video, video])["pixel_values"].shape == (2, 4, 3, 8, 8)
+    for others, shape in (([], (2, 4, 3, 8, 8)), ([{"input_ids": [5]}], (8, 3, 8, 8))):
+        rows = fb.Table([video, video, *others]).__getitems__([0, 1])
+        assert fb.CausalLMCollator(pad_token_id=0)(rows)["pixel_values"].shape == shape
     with pytest.raises(ValueError, match=r"'pixel_values' had equally many.*processor"):
         collator([video, video | {"pixel_values": np.ones((2, 3, 8, 8))}])
 
@@ -119,3 +123,21 @@ def test_pixtrals_images_are_padded_to_the_largest():
     batch = fb.Collator(pad_token_id=0)(rows)
     for name, expected in pictures([*images[0], *images[1]], return_tensors="pt").items():
         assert torch.equal(batch[name], expected)
+
+
+def test_every_column_of_a_batch_of_one_loses_that_axis():
+    def row(n):
+        per_token = {
+            "input_ids": [[5] * n],
+            "bbox": [[[1] * 4] * n],
+            "weight": [[0.5] * n],
+            "completion_mask": [[1] * n],
+        }
+        return {name: torch.tensor(own) for name, own in per_token.items()} | {"pixel_values": torch.ones(1, 3, 8, 8)}
+
+    shapes = {name: own.shape for name, own in fb.Collator(pad_token_id=0)([row(2), row(3)]).items()}
+    assert shapes["weight"] == shapes["completion_mask"] == shapes["bbox"][:2] == shapes["input_ids"] == (2, 3)
+    images = [own for (own,) in prompts("llava", (1, 1))[1]]
+    for pictures in (transformers.DetrImageProcessorPil(do_resize=False), transformers.ViTImageProcessorPil()):
+        batch = fb.Collator(pictures)([pictures(own, return_tensors="pt") for own in images])
+        torch.testing.assert_close(dict(batch), dict(pictures(images, return_tensors="pt")))

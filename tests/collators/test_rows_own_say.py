@@ -102,3 +102,8 @@ def test_positions_are_kept_unless_the_model_would_misread_them():
 def test_bounds_that_do_not_add_up_are_refused(collator):
     with pytest.raises(ValueError, match="'seq_lengths', row 0 of the batch does not add up"):
         collator([{"input_ids": [5, 6], "seq_lengths": [2, 3]}])
+
+
+def test_a_mask_that_leaves_nothing_to_learn_is_warned_of():
+    with pytest.warns(UserWarning, match="'assistant_masks' is 0 in a whole batch"):
+        CAUSAL[0]([{"input_ids": [5, 6], "assistant_masks": [0, 0]}])

@@ -94,3 +94,11 @@ def test_clips_among_tokens_are_joined_and_their_placeholders_get_no_labels():
     batch = fb.CausalLMCollator(processor)(rows)
     assert batch.pop("labels").ne(-100).sum() == expected["attention_mask"].sum() - expected["input_ids"].eq(12).sum()
     torch.testing.assert_close(dict(batch), expected, check_dtype=False)
+
+
+def test_what_a_row_has_for_each_label_loses_the_start_token_too():
+    labels = [3, 10, 11, 2], [3, 2]
+    rows = [{"labels": own, "weight": [*map(float, own)], "decoder_attention_mask": [1] * len(own)} for own in labels]
+    batch = fb.Collator(model=whisper(100))([a | b for a, b in zip(rows, features(100, 100), strict=True)])
+    assert torch.equal(batch["weight"], batch["labels"].clamp(min=0).float())
+    assert torch.equal(batch["decoder_attention_mask"], batch["labels"].ge(0).long())

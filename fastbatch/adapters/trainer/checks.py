@@ -8,7 +8,7 @@ from fastbatch.adapters.trainer.habits import Habits
 from fastbatch.adapters.trainer.loaders import TrainingLoader
 from fastbatch.adapters.trainer.loss_trial import Findings, findings_of, is_prepared_later, own_code
 from fastbatch.adapters.trainer.steps import loss_items
-from fastbatch.models.kinds import has_head, is_stock_head, unwrapped
+from fastbatch.models.kinds import has_head, is_sharded, is_stock_head, unwrapped
 from fastbatch.models.packing import PackingCollator, can_run_now, fit
 from fastbatch.models.verify import verify_packing
 from fastbatch.table.columns import has_items
@@ -35,8 +35,9 @@ class Checks(TrainerCallback):
 
     def on_train_begin(self, *_: object, **__: object) -> None:
         trainer = self._trainer
-        # ZeRO-3 gathers weights only in a pass through its engine.
-        self._check(trainer.model_wrapped if trainer.is_deepspeed_enabled else trainer.model)
+        # ZeRO-3 gathers weights only in a pass through its engine. ZeRO 1 and 2 would take that pass for a step.
+        through_engine = trainer.is_deepspeed_enabled and is_sharded(trainer.model)
+        self._check(trainer.model_wrapped if through_engine else trainer.model)
 
     def _check(self, model: torch.nn.Module) -> None:
         trainer = self._trainer
