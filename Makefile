@@ -9,6 +9,7 @@ TRANSFORMERS_4 := $(VENV)/transformers4
 # A third, with DeepSpeed, which accelerate would otherwise import in every test.
 DEEPSPEED := $(VENV)/deepspeed
 PACKAGES := 'import sysconfig; print(sysconfig.get_path("purelib"))'
+IN_PARALLEL := --numprocesses 2 --dist loadfile
 SANITIZED := $(abspath build/sanitized)
 
 .PHONY: demo test engines lint sanitize wheel wheels bench accuracy
@@ -17,8 +18,8 @@ demo: $(VENV)/.package
 	$(BIN)/fastbatch demo
 
 test: $(VENV)/.tools $(TRANSFORMERS_4)/.installed $(DEEPSPEED)/.installed
-	$(BIN)/pytest -q
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(TRANSFORMERS_4)/bin/python -m pytest -q -p timeout tests/models tests/adapters
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(IN_PARALLEL)
+	OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(TRANSFORMERS_4)/bin/python -m pytest -q -p timeout -p xdist $(IN_PARALLEL) tests/models tests/adapters
 	$(DEEPSPEED)/bin/python -m pytest -q tests/adapters/test_engines.py -k zero3
 
 # Every sharded engine on two CPU ranks. `make test` leaves out ZeRO 1 and 2.

@@ -4,7 +4,7 @@ import os
 import pytest
 
 CORE = ("core", "table", "planning", "store", "mixing")
-NEED_TORCH = ("test_datasets.py", "test_upstream.py")
+NEED_TORCH = ("test_datasets.py", "test_upstream.py", "test_reopening.py", "test_cliffs.py")
 
 
 def pytest_addoption(parser):

@@ -148,7 +148,8 @@ def test_a_search_for_the_batch_size_shrinks_the_budget(tmp_path):
         searching.train()
 
 
-def test_an_unlisted_family_is_not_taken_to_leak_after_a_retry_in_bfloat16(tmp_path):
+def test_an_unlisted_family_is_not_taken_to_leak_after_a_retry_in_bfloat16(tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")  # transformers 4 would leave it set for later tests.
     model, calls = tiny("ForCausalLM", "smollm3", hidden_size=64), []
     arguments = {"auto_find_batch_size": True, "bf16": True, "learning_rate": 0.01}
     trainer = trainer_of(tmp_path, model, task_rows("packed"), fb.PackingCollator(capacity=48), **arguments)
