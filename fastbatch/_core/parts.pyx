@@ -3,6 +3,7 @@
 import numpy as np
 
 cimport cython
+from cpython.exc cimport PyErr_CheckSignals
 
 from fastbatch._core.buffers cimport *
 
@@ -47,8 +48,13 @@ cdef class Widths:
             raise ValueError("a pass cannot cost less than nothing")
         cdef Borrowed out = output(high.array.sum() * ranks + 1, INT64)
         int64s(out)[0] = int64s(steps)[0]
+        cdef int64_t interruptible_at = 0
         with nogil:
             for step in range(low.span.length):
+                if int64s(steps)[step] >= interruptible_at:
+                    interruptible_at = int64s(steps)[step] + (1 << 16)
+                    with gil:
+                        PyErr_CheckSignals()
                 wanted.fewest, wanted.most, wanted.pass_cost = int64s(low)[step], int64s(high)[step], pass_cost
                 status = fb_split(
                     &self.widths, int64s(rows) + int64s(steps)[step], int64s(steps)[step + 1] - int64s(steps)[step],

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -96,7 +97,7 @@ def read_file(options: argparse.Namespace) -> DataFile:
             lengths = np.load(path, allow_pickle=False)
             return DataFile(path, ["length"], lambda _: np.atleast_1d(lengths).tolist())
         return _from_text(path, _text_of(path, options), options)
-    except (ValueError, EOFError, RecursionError, pa.ArrowException) as error:
+    except (ValueError, EOFError, RecursionError, SyntaxError, TokenError, TypeError, pa.ArrowException) as error:
         raise ValueError(f"{path}: {error}") from None
 
 

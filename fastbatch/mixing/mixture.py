@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from fastbatch._core.arguments import Array, Int64s, one_of, seed_number, whole_number
-from fastbatch._core.cells import Cells, as_lists, merge_cells
 from fastbatch._core.lists import transpose
 from fastbatch._core.plans import MAX_MIXTURE, mix, sort_rows, stream_key
 from fastbatch.mixing import shares
 from fastbatch.table.columns import blocks, is_indexed
+from fastbatch.table.joining import merged
 from fastbatch.table.lengths import Measure, real_tokens_in
 from fastbatch.table.ragged import row_number
 from fastbatch.table.row_source import Columns, Row, RowSource
@@ -186,7 +186,7 @@ class _MixedSource:
         groups = list(self._by_source(indices))
         parts = [self._parts[source].cells(rows, numbers[places]) for source, places, rows in groups]
         places = np.concatenate([group[1] for group in groups])
-        return {name: _merged([part[name] for part in parts], places, name, numbers) for name in parts[0]}
+        return {name: merged([part[name] for part in parts], places, name, numbers) for name in parts[0]}
 
     def rows(self, indices: Int64s) -> list[Row]:
         if self.names is None or self._wanted is None:
@@ -201,14 +201,6 @@ class _MixedSource:
 
 
 register(Mixture, Mixture._as_it_is_now)
-
-
-def _merged(parts: list[Cells | list[object]], places: Int64s, name: str, numbers: Int64s) -> Cells | list[object]:
-    cells = [part for part in parts if isinstance(part, Cells)]
-    if len(cells) == len(parts) and len({part.scalar for part in cells}) == 1:
-        return merge_cells(cells, places, name, numbers)
-    values = [value for part in parts for value in (as_lists(part) if isinstance(part, Cells) else part)]
-    return [values[i] for i in places.argsort().tolist()]
 
 
 class _Summary(dict[str, dict[str, float]]):

@@ -15,7 +15,8 @@ def check_sources(sources: object) -> None:
 def named_weights(weights: object, names: list[str]) -> list[Fraction]:
     if not isinstance(weights, Mapping):
         raise ValueError(f"weights must be a dict with a weight for each of {names}.")
-    if unknown := [name for name in weights if name not in names]:
+    known = set(names)
+    if unknown := [name for name in weights if name not in known]:
         raise ValueError(f"weights names {unknown[0]!r}, which is not among the sources {names}.")
     if missing := [name for name in names if name not in weights]:
         raise ValueError(f"source {missing[0]!r} has no weight. Give it one, or 0 to leave it out.")

@@ -98,7 +98,7 @@ class PlannedSampler(Sampler[list[int]]):
             epoch, consumed = (whole_number(name, state[name], 0) for name in ("epoch", "consumed"))
             ranks = whole_number("world_size", state["world_size"])
             earlier = tuple((whole_number("ranks", w), whole_number("consumed", c, 0)) for w, c in state["earlier"])
-        except (KeyError, TypeError) as error:
+        except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"The sampler state is damaged ({error!r}). Resume from another checkpoint.") from error
         position = Position(epoch, consumed, earlier)
         if ranks != self._world_size and consumed > position.replanned_at:

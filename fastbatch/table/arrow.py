@@ -1,8 +1,11 @@
 """Columns over Arrow arrays and `datasets.Dataset`, without copying them."""
 
+import operator
 import sys
 from collections.abc import Iterator, Mapping
+from multiprocessing.context import get_spawning_popen
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 import numpy as np
 import pyarrow as pa
@@ -12,8 +15,9 @@ from fastbatch._core.arguments import Array, Int64s
 from fastbatch._core.cells import Cells
 from fastbatch._core.lists import read_scalars, read_sequences
 from fastbatch.table import upstream
-from fastbatch.table.columns import BufferColumn, Column, Fetched, Reordered
+from fastbatch.table.columns import BufferColumn, Column, Fetched, Reordered, has_choices
 from fastbatch.table.media import MEDIA, WITH_GAPS
+from fastbatch.table.reopening import file_number, replaced
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -93,8 +97,23 @@ class ArrowColumn(Column):
         self.array, self.size = array, len(array)
         self._arrays = [chunk for chunk in array.chunks if len(chunk)]
         self._starts = np.cumsum([0, *map(len, self._arrays)])
+        self.origin = ArrowColumn, (_Compacted(array),)
 
     def values(self, indices: Int64s, fetched: Fetched) -> list[object]:
+        if isinstance(self.array.type, pa.FixedShapeTensorType):
+            rows = (self._arrays[chunk].slice(row, 1) for chunk, row in self._places(indices))
+            return [None if own.null_count else own.to_numpy_ndarray()[0].copy() for own in rows]
+        try:
+            return self._as_objects(indices)
+        except UnicodeDecodeError as error:
+            if len(indices) > 1:
+                return [self.values(own, fetched)[0] for own in np.split(indices, len(indices))]
+            raise ValueError(
+                f"stored row {indices[0]} holds text that is not UTF-8. If the table was loaded, a file is damaged: "
+                "load(path, verify=True) names it."
+            ) from error
+
+    def _as_objects(self, indices: Int64s) -> list[object]:
         if len(indices) > 1 and (np.diff(indices) == 1).all():
             return list(self.array.slice(indices[0], len(indices)).to_pylist())
         return [self._arrays[chunk][row].as_py() for chunk, row in self._places(indices)]
@@ -119,14 +138,42 @@ class ArrowColumn(Column):
         return values
 
     def lengths(self, name: str) -> Int64s | None:
-        if not is_list(self.array.type) or is_list(self.array.type.value_type) or self.array.null_count:
+        return None if self.array.null_count else self._lengths_also_of_nulls(name)
+
+    def lengths_at(self, name: str, indices: Int64s) -> Int64s | None:
+        lengths = self._lengths_also_of_nulls(name)
+        has_nulls = self.array.null_count and self.array.is_null().to_numpy()[indices].any()
+        return None if lengths is None or has_nulls else lengths[indices]
+
+    def _lengths_also_of_nulls(self, name: str) -> Int64s | None:
+        if not is_list(self.array.type) or (is_list(self.array.type.value_type) and has_choices(name)):
             return None
         return np.concatenate([np.zeros(0, np.int64), *(np.diff(offsets_of(chunk)) for chunk in self._arrays)])
+
+
+class _Compacted:
+    """Arrow pickles the whole buffers of every slice."""
+
+    def __init__(self, array: pa.ChunkedArray) -> None:
+        self._array = array
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return pa.chunked_array, ([pa.concat_arrays([chunk]) for chunk in self._array.chunks], self._array.type)
+
+
+def _without_views(array: pa.Array) -> pa.Array:
+    """A list view's rows may overlap and lie in any order, and older releases of Arrow cannot cast it."""
+    if not (pa.types.is_list_view(array.type) or pa.types.is_large_list_view(array.type)):
+        return array
+    offsets = np.append(0, array.value_lengths().fill_null(0).to_numpy().cumsum(dtype=np.int64))
+    return pa.LargeListArray.from_arrays(offsets, _without_views(array.flatten()), mask=array.is_null())
 
 
 def arrow_column(array: pa.Array | pa.ChunkedArray) -> Column:
     if isinstance(array, pa.Array):
         array = pa.chunked_array([array])
+    if array.num_chunks and "list_view" in str(array.type).partition("<")[0]:
+        array = pa.chunked_array([*map(_without_views, array.chunks)])
     found = [buffers_of(chunk) for chunk in array.chunks if len(chunk)]
     parts = [part for part in found if part is not None]
     return BufferColumn(parts) if parts and len(parts) == len(found) else ArrowColumn(array)
@@ -183,6 +230,13 @@ class DatasetColumns(Mapping[str, Column]):
         return len(self._opened)
 
 
+def may_be_transformed(column: Column) -> bool:
+    inner = column.column if isinstance(column, Reordered) else column
+    if isinstance(inner, DatasetColumn):
+        return has_transform(inner.dataset)
+    return may_be_transformed(inner) if inner is not column else not column.is_stored
+
+
 def dataset_row_map(dataset: "Dataset") -> Int64s | None:
     if (numbers := upstream.row_numbers(dataset)) is None:
         return None
@@ -199,12 +253,41 @@ def is_plain(feature: object) -> bool:
     return type(feature).__name__ in ("Value", "ClassLabel") if inner is None else is_plain(inner)
 
 
+class _View(Reordered):
+    """Some rows of a dataset. Views of one dataset open its chunks once."""
+
+    def __init__(self, array: pa.ChunkedArray, row_map: Int64s) -> None:
+        first = [buffer and buffer.address for buffer in array.chunk(0).buffers()] if array.num_chunks else []
+        known = _VIEWS.get(key := (len(array), array.num_chunks, *first))
+        is_known = known is not None and known._array.equals(array)
+        super().__init__(known.column if known is not None and is_known else arrow_column(array), row_map)
+        self._array: pa.ChunkedArray = array
+        _VIEWS.setdefault(key, self)
+
+
+_VIEWS: WeakValueDictionary[tuple[object, ...], _View] = WeakValueDictionary()
+
+
 def dataset_column(dataset: "Dataset", name: str, row_map: Int64s | None) -> Column:
     stored: Column | None = None
     if not has_transform(dataset) and is_plain(dataset.features[name]):
-        stored = arrow_column(dataset.data.column(name))
-        stored = stored if row_map is None else Reordered(stored, row_map)
+        array = dataset.data.column(name)
+        stored = arrow_column(array) if row_map is None else _View(array, row_map)
     column = stored if stored is not None and dataset.format["type"] is None else DatasetColumn(dataset, name, stored)
     # A dataset that is backed by files pickles as their paths.
-    column.origin = dataset_column, (dataset, name, row_map)
+    column.origin = dataset_column, (_OfSameFiles(dataset), name, row_map)
     return column
+
+
+class _OfSameFiles:
+    """Pickles as the dataset. That would open its files again by their paths, whatever they now hold."""
+
+    def __init__(self, dataset: "Dataset") -> None:
+        self._dataset = dataset
+        self._files = {own["filename"]: file_number(own["filename"]) for own in dataset.cache_files}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        for path, number in self._files.items() if get_spawning_popen() is not None else ():
+            if number is None or number != file_number(path):
+                raise replaced(path)
+        return operator.getitem, ((self._dataset,), 0)

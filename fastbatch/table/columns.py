@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -10,11 +11,14 @@ from fastbatch._core.arguments import Array, DType, Int64s
 from fastbatch._core.buffers import as_array, check_offsets
 from fastbatch._core.cells import Cells, Chunks, as_lists
 from fastbatch._core.lists import rank_of, read_scalars, read_sequences
-from fastbatch.table.ragged import Ragged, by_path, row_number
+from fastbatch.table.ragged import Ragged, row_number
+from fastbatch.table.reopening import Lost, by_path, reduced
 
 # What one read of a table has fetched from datasets, so that a random transform runs once for all its columns.
 Fetched = dict[tuple[int, bytes], Any]
 BLOCK_ROWS = 1024
+# Looking a row up costs about as much as going through this many in order.
+_FEW = 16
 
 
 def blocks(rows: int, size: int = BLOCK_ROWS) -> Iterator[Int64s]:
@@ -69,6 +73,11 @@ class Column(Sequence[Any]):
         """Every row's length, if that can be had without reading rows."""
         return None
 
+    def lengths_at(self, name: str, indices: Int64s) -> Int64s | None:
+        """The same for some rows, which may have lengths where others do not."""
+        lengths = self.lengths(name)
+        return None if lengths is None else lengths[indices]
+
     def __len__(self) -> int:
         return self.size
 
@@ -86,11 +95,41 @@ class Column(Sequence[Any]):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, (list, Column)) and self[:] == other[:]
 
+    def __copy__(self) -> "Column":
+        return self
+
     def __repr__(self) -> str:
         return f"Column({self.size:,} rows)"
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
-        return self.origin or super().__reduce_ex__(protocol)
+        return (
+            reduced(*self.origin, partial(_LostColumn, self.size)) if self.origin else super().__reduce_ex__(protocol)
+        )
+
+
+class _LostColumn(Column):
+    def __init__(self, size: int, error: Exception) -> None:
+        self.size, self._lost = size, Lost(error)
+
+    def values(self, indices: Int64s, fetched: Fetched) -> list[Any]:
+        self._lost.fail()
+
+
+class _Part:
+    """Pickles as a pair of values and offsets. Slices of one array each bring only their own values."""
+
+    def __init__(self, values: Array, offsets: Array | None) -> None:
+        self._pair = by_path(values), by_path(offsets)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        values, offsets = self._pair
+        if (
+            isinstance(values, np.ndarray)
+            and isinstance(offsets, np.ndarray)
+            and offsets[-1] - offsets[0] < len(values)
+        ):
+            values, offsets = values[offsets[0] : offsets[-1]], offsets - offsets[0]
+        return tuple, ([values, offsets],)
 
 
 class BufferColumn(Column):
@@ -102,10 +141,16 @@ class BufferColumn(Column):
         self.parts = parts
         self.chunks = Chunks(parts)
         self.size = sum(len(values) if offsets is None else len(offsets) - 1 for values, offsets in parts)
-        self.origin = BufferColumn, ([(by_path(values), by_path(offsets)) for values, offsets in parts],)
+        self.origin = BufferColumn, ([_Part(*part) for part in parts],)
 
     def values(self, indices: Int64s, fetched: Fetched) -> list[Any]:
         return as_lists(self.chunks.locate(indices, None, indices))
+
+    def lengths_at(self, name: str, indices: Int64s) -> Int64s | None:
+        if len(indices) * _FEW > self.size:
+            return super().lengths_at(name, indices)
+        cells = self.chunks.locate(indices, name, indices)
+        return None if cells.scalar else cells.lengths()
 
     def lengths(self, name: str) -> Int64s | None:
         lengths, start = np.empty(self.size, np.int64), 0
@@ -153,8 +198,7 @@ class Reordered(Column):
         return self.column.cells(self.row_map[indices], name, rows, fetched)
 
     def lengths(self, name: str) -> Int64s | None:
-        lengths = self.column.lengths(name)
-        return None if lengths is None else lengths[self.row_map]
+        return self.column.lengths_at(name, self.row_map)
 
 
 class Windows(Reordered):
@@ -166,9 +210,13 @@ class Windows(Reordered):
 
     def values(self, indices: Int64s, fetched: Fetched) -> list[Any]:
         # Slicing the buffers spares turning a whole document into a list for each of its windows.
-        if isinstance(self.column, BufferColumn) and isinstance(cells := self.cells(indices, "", indices, {}), Cells):
+        if is_buffers(self) and isinstance(cells := self.cells(indices, "", indices, {}), Cells):
             return as_lists(cells)
-        return self._sliced(super().values(indices, fetched), indices)
+        if not self.is_stored:  # Its transform has run for another column, on these very rows.
+            return self._sliced(super().values(indices, fetched), indices)
+        rows, places = np.unique(self.row_map[indices], return_inverse=True)
+        whole = self.column.values(rows, fetched)
+        return self._sliced([whole[place] for place in places.tolist()], indices)
 
     def cells(self, indices: Int64s, name: str, rows: Int64s, fetched: Fetched) -> Cells | list[Any]:
         whole, starts = super().cells(indices, name, rows, fetched), self.starts[indices]
@@ -182,8 +230,15 @@ class Windows(Reordered):
         return None if lengths is None else np.minimum(lengths - self.starts, self.width)
 
 
+def is_buffers(column: Column) -> bool:
+    """Whether its rows are plain numbers, or lists of them, that `cells` finds in buffers."""
+    return is_buffers(column.column) if isinstance(column, Reordered) else isinstance(column, BufferColumn)
+
+
 def ragged_column(ragged: Ragged) -> Column:
-    return BufferColumn([(ragged.values, ragged.offsets)])
+    column = BufferColumn([(ragged.values, ragged.offsets)])
+    column.origin = ragged_column, (ragged,)  # It knows which file it was made over.
+    return column
 
 
 def numbers_column(values: list[Any], name: str) -> Column | None:

@@ -49,6 +49,8 @@ def lengths_of(data: object, column: Measure = "input_ids") -> Array:
     if isinstance(data, Mapping):
         names = [] if callable(column) else names_in(column)
         data = Table({name: data[name] for name in names} if names and all(name in data for name in names) else data)
+    elif hasattr(data, "__arrow_c_stream__") and not hasattr(data, "__len__"):
+        data = Table(data)
     return sizes_in(source_of(data), column)
 
 

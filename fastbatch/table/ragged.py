@@ -1,6 +1,5 @@
 """Rows of differing length over flat buffers."""
 
-import mmap
 import operator
 from collections.abc import Iterator
 from typing import Any, SupportsIndex
@@ -10,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from fastbatch._core.arguments import Array
 from fastbatch._core.buffers import as_array, check_offsets, is_supported
+from fastbatch.table.reopening import by_path, reduced
 
 
 class Ragged:
@@ -20,7 +20,7 @@ class Ragged:
     """
 
     def __init__(self, values: ArrayLike, offsets: ArrayLike) -> None:
-        self.values, self.offsets = as_array(values), as_array(offsets)
+        self.values, self.offsets = _flat("values", values), _flat("offsets", offsets)
         if isinstance(values, list) and not values:
             self.values = self.values.astype(np.int64)
         if self.values.ndim != 1 or not is_supported(self.values.dtype):
@@ -33,6 +33,7 @@ class Ragged:
         if self.offsets.dtype not in (np.int32, np.int64):
             self.offsets = self.offsets.astype(np.int64)
         check_offsets(self.offsets, len(self.values), "Ragged")
+        self._pickled = by_path(self.values), by_path(self.offsets)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -44,11 +45,19 @@ class Ragged:
     def __iter__(self) -> Iterator[Array]:
         return (self[row] for row in range(len(self)))
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return Ragged, (by_path(self.values), by_path(self.offsets))
+    def __reduce__(self) -> Any:
+        return reduced(Ragged, self._pickled)
 
     def __repr__(self) -> str:
         return f"Ragged({len(self):,} rows of {self.values.dtype})"
+
+
+def _flat(name: str, given: ArrayLike) -> Array:
+    if isinstance(given, (list, tuple)) and any(hasattr(own, "__len__") for own in given):
+        raise ValueError(
+            f"Ragged: {name} must be a flat array of numbers. For lists of rows, use Table({{'input_ids': rows}})."
+        )
+    return as_array(given)
 
 
 def row_number(index: SupportsIndex, rows: int) -> int:
@@ -58,24 +67,3 @@ def row_number(index: SupportsIndex, rows: int) -> int:
     if not -rows <= operator.index(index) < rows:
         raise IndexError(f"row {index} is out of range: there are {rows:,} rows.")
     return operator.index(index) % rows
-
-
-class _MappedAgain:
-    def __init__(self, *arguments: object) -> None:
-        self._arguments = arguments
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return np.memmap, self._arguments
-
-
-def by_path(array: Any) -> Any:
-    """What to pickle for an array: numpy itself would copy all of a mapped file into each worker."""
-    root = array
-    while isinstance(getattr(root, "base", None), np.ndarray):
-        root = root.base
-    if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and root.filename):
-        return array
-    if root.mode == "c" or not array.flags.c_contiguous or not array.size:
-        return array
-    offset = root.offset + array.ctypes.data - root.ctypes.data
-    return _MappedAgain(root.filename, array.dtype, "r", offset, array.shape)

@@ -61,8 +61,12 @@ def row_length(row: Row, name: str, number: int) -> float:
     value = row[name] if isinstance(row, Mapping) else row
     if value is None:
         raise ValueError(f"column {name!r}, row {number} is null. Fill or filter such rows.")
+    if has_items(value) and has_choices(name) and len(value) and is_sequence(value[0]):
+        if not all(map(is_sequence, value)):
+            raise ValueError(f"column {name!r}, row {number} has both lists and numbers. Nest every row equally deep.")
+        return max(map(len, value))
     if has_items(value):
-        return max(map(len, value)) if has_choices(name) and len(value) and is_sequence(value[0]) else len(value)
+        return len(value)
     plain = value.item() if getattr(value, "ndim", None) == 0 else value
     if has_choices(name) or type(plain) is bool or not isinstance(plain, (str, int, float)):
         raise NoLengths(

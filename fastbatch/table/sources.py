@@ -29,7 +29,8 @@ def source_of(data: Any) -> RowSource:
     if arrow.is_dataset(data) and not arrow.has_transform(data):
         return ColumnSource(arrow.DatasetColumns(data), len(data))
     if not hasattr(data, "__len__"):
-        raise TypeError(f"{type(data).__name__} has no len(), so its rows cannot be measured. Use BatchStream.")
+        remedy = "Pass Table(data)" if hasattr(data, "__arrow_c_stream__") else "Use BatchStream"
+        raise TypeError(f"{type(data).__name__} has no len(), so its rows cannot be measured. {remedy}.")
     if hasattr(data, "iloc"):
         raise TypeError("pandas objects are indexed by label, not by row. Pass dict(frame), or a list.")
     return IndexedSource(data)

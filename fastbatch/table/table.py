@@ -1,5 +1,6 @@
 """Named columns that collators read without making Python objects."""
 
+from abc import ABC
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
@@ -27,9 +28,20 @@ from fastbatch.table.ragged import Ragged, row_number
 from fastbatch.table.row_source import Row
 from fastbatch.table.sources import ColumnSource, Rows, register
 
+_COMPARED_ROWS = 32
+
+
+class ArrowProducer(ABC):  # noqa: B024
+    """A data frame of Polars or pandas. What may be read only once must be made a `Table` first."""
+
+    @classmethod
+    def __subclasshook__(cls, kind: type) -> bool:
+        has_all = all(hasattr(kind, name) for name in ("columns", "__len__", "__arrow_c_stream__"))
+        return has_all and not issubclass(kind, pa.Table) and not hasattr(kind, "__getitems__")
+
 
 class Table:
-    """A map-style dataset over a `datasets.Dataset`, a `pyarrow.Table`, a dict of columns or a list of row dicts.
+    """A map-style dataset over a `datasets.Dataset`, an Arrow table or data frame, a dict of columns or row dicts.
 
     Arrow and numpy buffers are shared, not copied. `a | b` joins the columns of two tables.
 
@@ -95,6 +107,7 @@ class Table:
         Columns that are as long as `column` in every row are cut alike. The others repeat.
         """
         max_length = whole_number("max_length", max_length)
+        _refuse_random_rows(self._column(column), column)
         lengths = self._column(column).lengths(column)
         if lengths is None:
             lengths = _first_axes(self._column(column))
@@ -119,6 +132,20 @@ class Table:
 
 register(Table, lambda table: table._source)
 register(pa.Table, lambda table: Table(table)._source)
+register(ArrowProducer, lambda producer: Table(producer)._source)
+
+
+def _refuse_random_rows(column: Column, name: str) -> None:
+    """A row's pieces are read at different times, and would be cut from different rows."""
+    if column.is_stored:
+        return
+    rows = np.arange(0, len(column), len(column) // _COMPARED_ROWS + 1, dtype=np.int64)
+    for row, *both in zip(rows, column.values(rows, {}), column.values(rows, {}), strict=True):
+        if is_sequence(both[0]) and not np.array_equal(*both):
+            raise ValueError(
+                f"column {name!r}, row {row} differs each time that it is read, so its pieces would not fit together. "
+                "Split before the random transform, or save the table and split what you load."
+            )
 
 
 def _first_axes(column: Column, expected: Int64s | None = None) -> Int64s | None:
@@ -138,6 +165,10 @@ def columns_in(data: object) -> dict[str, Column]:
         return data._columns
     if arrow.is_dataset(data):
         return dict(arrow.DatasetColumns(data))
+    if hasattr(data, "iloc") and hasattr(data, "columns"):
+        data = pa.Table.from_pandas(data, preserve_index=False)
+    elif hasattr(data, "__arrow_c_stream__") and not isinstance(data, (pa.Table, pa.RecordBatch)):
+        data = pa.table(data)
     if isinstance(data, (pa.Table, pa.RecordBatch)):
         if len(set(data.column_names)) < data.num_columns:
             raise ValueError(f"Two columns share a name, among {data.column_names}. Rename one.")
@@ -146,7 +177,7 @@ def columns_in(data: object) -> dict[str, Column]:
         data = transposed(data, range(len(data)))
     if not isinstance(data, Mapping):
         raise TypeError(
-            "Table takes a datasets.Dataset, a pyarrow.Table, a dict of columns or a list of row dicts, "
+            "Table takes a datasets.Dataset, any Arrow table, a dict of columns or a list of row dicts, "
             f"not {type(data).__name__}."
         )
     return {name: _as_column(values, name) for name, values in data.items()}
@@ -159,6 +190,8 @@ def _as_column(values: Any, name: str) -> Column:
         return ragged_column(values)
     if isinstance(values, (pa.Array, pa.ChunkedArray)):
         return arrow.arrow_column(values)
+    if hasattr(values, "__arrow_c_stream__") and not hasattr(values, "iloc"):
+        return arrow.arrow_column(pa.chunked_array(values))
     if arrow.is_dataset(values):
         raise ValueError(f"{name!r} is a dataset, not a column. Choose one split, as in Table(data[{name!r}]).")
     if not has_items(values):

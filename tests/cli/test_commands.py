@@ -169,3 +169,10 @@ def test_the_report_counts_every_part(tmp_path):
     assert fb.report(sizes[:, 0] / 4, 8).to_dict()["lengths"]["max"] == sizes[:, 0].max() / 4
     report.plot(tmp_path / "parts.png")
     assert (tmp_path / "parts.png").stat().st_size
+
+
+@pytest.mark.parametrize("damage", [(b"(3,)", b"((3,"), (b"'<i8'", b"(1,2)"), (b"{", b"\x00")])
+def test_a_damaged_array_header_names_its_file(tmp_path, report, damage):
+    np.save(path := tmp_path / "a.npy", [2, 9, 4])
+    path.write_bytes(path.read_bytes().replace(*damage))
+    assert "a.npy" in report(path)

@@ -1,5 +1,6 @@
 import json
 import pickle
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from planners import BatchPlanner, PackPlanner, ShapePlanner, padded_tokens
 from references import quick
 
 import fastbatch as fb
+from fastbatch._core.parts import Widths
 from fastbatch.planning.planner import UnevenRanks
 
 KINDS = {
@@ -262,3 +264,17 @@ def test_report_figures():
     assert (figures["rows"], figures["tokens"], figures["cut_rows"], figures["cut_tokens"]) == (4, 24, 1, 20)
     fixed, uniform = figures["strategies"]["fixed"], figures["strategies"]["uniform"]
     assert (fixed["tokens"], fixed["padding"], uniform["tokens"], uniform["against_fixed"]) == (40, 0.4, 24, 0.6)
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs POSIX timers")
+def test_a_signal_stops_the_cutting_of_steps_before_their_end():
+    rows, step = 1 << 21, 1 << 12
+    widths, indices = Widths(np.random.default_rng(0).integers(1, 999, rows, np.int32)), np.arange(rows)
+    pieces, before = np.full(rows // step, 8), signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.01)
+            widths.split_steps(indices, np.arange(0, rows + 1, step), pieces, pieces, 0, 16, 32)
+    finally:
+        signal.signal(signal.SIGVTALRM, before)
+    assert np.array_equal(indices[-step:], np.arange(rows - step, rows))
