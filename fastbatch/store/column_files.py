@@ -1,17 +1,21 @@
 """One column in one Arrow IPC file."""
 
+import errno
 import os
 import re
 import uuid
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from tqdm.auto import tqdm
 
-from fastbatch.store.encoding import Form, Piece, decode, encode, portion
-from fastbatch.table.columns import Column
+from fastbatch._core.telling import warn
+from fastbatch.store.encoding import Form, Piece, decode, encode, formatted, portion
+from fastbatch.table.columns import Column, Fetched
 
 Pieces = Callable[[], Iterator[Piece]]
 FILE_NAME = re.compile(r"[0-9a-f]{32}\.arrow")
@@ -23,16 +27,21 @@ _SAMPLE_BYTES = 1 << 20
 _BATCH_BYTES = 1 << 25
 
 
-def pieces_of(column: Column, name: str) -> Pieces:
-    def pieces() -> Iterator[Piece]:
-        start, rows = 0, 64
-        while start < len(column):
-            end = min(start + rows, len(column))
-            piece = encode(portion(column, np.arange(start, end, dtype=np.int64)), name, start)
-            yield piece
-            start, rows = end, max(min(rows * 8, rows * _BATCH_BYTES // (4 * piece.array.nbytes + 1)), 1)
-
-    return pieces
+def pieces_of(columns: dict[str, Column]) -> Iterator[dict[str, Piece]]:
+    """Consecutive rows of these columns, which are read together."""
+    start, rows, size = 0, 64, max(map(len, columns.values()))
+    with tqdm(total=size, desc=f"Saving {', '.join(columns)[:40]}", unit=" rows", delay=1, leave=False) as progress:
+        while start < size:
+            indices = np.arange(start, min(start + rows, size), dtype=np.int64)
+            fetched: Fetched = {}
+            pieces = {
+                name: formatted(column, indices) or encode(portion(column, indices, fetched), name, start)
+                for name, column in columns.items()
+            }
+            yield pieces
+            progress.update(len(indices))
+            held = sum(piece.array.nbytes for piece in pieces.values())
+            start, rows = start + len(indices), max(min(rows * 8, rows * _BATCH_BYTES // (4 * held + 1)), 1)
 
 
 class _Widen(Exception):
@@ -50,7 +59,36 @@ def write_column(folder: Path, name: str, pieces: Pieces, compression: str | Non
         except _Widen as wider:  # A later row needs a wider type than the first ones: start again with that.
             form = wider.form
     entry = {"name": name, "file": path.name, "bytes": path.stat().st_size, "compression": compression_used}
-    return entry | {"kind": form.kind} | ({} if form.kind == "plain" else {"dtype": form.dtype, "rank": form.rank})
+    entry |= {"kind": form.kind, "crc32": _checksum(path)}
+    return entry | ({} if form.kind == "plain" else {"dtype": form.dtype, "rank": form.rank})
+
+
+def _checksum(path: Path) -> int:
+    found = 0
+    with open(path, "rb") as file:
+        while block := file.read(_SAMPLE_BYTES):
+            found = zlib.crc32(block, found)
+    return found
+
+
+def verify_column(folder: Path, entry: dict[str, Any]) -> None:
+    name, path = entry["name"], folder / entry["file"]
+    if "crc32" not in entry:
+        warn(f"column {name!r} in {folder} has no checksum, and is not verified. Save the table in another folder.")
+    elif _checksum(path) != entry["crc32"]:
+        raise ValueError(
+            f"The file of column {name!r}, {path}, is damaged: its checksum has changed since it was written. "
+            "Restore the folder, or delete it and make the table again."
+        )
+
+
+def sync(descriptor: int) -> None:
+    """Some network and container file systems cannot, and say so."""
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES, errno.EPERM):
+            raise
 
 
 def _record_batches(pieces: Iterator[Piece], form: Form | None, name: str) -> Iterator[Piece]:
@@ -85,7 +123,7 @@ def _write(path: Path, name: str, batches: Iterator[Piece], compression: str | N
                 writer.write_batch(pa.record_batch([piece.array], schema=schema))
                 piece = next(batches, None)
         file.flush()
-        os.fsync(file.fileno())
+        sync(file.fileno())
     return form, compression
 
 

@@ -12,7 +12,6 @@ from fastbatch._core.cells import Cells, Chunks
 from fastbatch._core.lists import rank_of, read_integers, read_sequences
 from fastbatch.table import arrow
 from fastbatch.table.columns import (
-    BufferColumn,
     Column,
     Fetched,
     ObjectColumn,
@@ -20,6 +19,7 @@ from fastbatch.table.columns import (
     Windows,
     compact,
     has_choices,
+    is_buffers,
 )
 
 # Arrow has no bfloat16 and packs bools into bits, so these are stored as their bytes.
@@ -72,21 +72,35 @@ def _from_cells(cells: Cells, flat: Array) -> pa.Array:
     return pa.array(flat) if cells.scalar else _lists(flat, cells.lengths())
 
 
-def portion(column: Column, indices: Int64s) -> Any:
-    """Those rows in the cheapest form that keeps their type: an Arrow array, an array or tensor, or a list."""
-    if isinstance(column, BufferColumn) or (isinstance(column, Windows) and isinstance(column.column, BufferColumn)):
+def portion(column: Column, indices: Int64s, fetched: Fetched | None = None) -> Any:
+    """Those rows in the cheapest form that keeps their type. `encode` takes it."""
+    if is_buffers(column):
         cells = column.cells(indices, "", indices, {})
         assert isinstance(cells, Cells)
         return _from_cells(cells, cells.flat(cells.dtype))
-    if type(column) is Reordered:
-        return portion(column.column, column.row_map[indices])
-    if isinstance(column, arrow.ArrowColumn):
+    if isinstance(column, Reordered) and not isinstance(column, Windows):
+        return portion(column.column, column.row_map[indices], fetched)
+    if isinstance(column, arrow.ArrowColumn) and not isinstance(column.array.type, pa.FixedShapeTensorType):
         if len(indices) and (np.diff(indices) == 1).all():
             return column.array.slice(indices[0], len(indices)).combine_chunks()
         return pa.array(column.values(indices, {}), column.array.type)
     if isinstance(column, ObjectColumn) and hasattr(column.items, "ndim"):
         return column.items[indices]
-    return column.values(indices, {})
+    return column.values(indices, {} if fetched is None else fetched)
+
+
+def formatted(column: Column, indices: Int64s) -> Piece | None:
+    """Lists of numbers as the dataset's format gives them, without making each row's array. None for others."""
+    if not isinstance(column, arrow.DatasetColumn) or column.stored is None:
+        return None
+    if not is_buffers(column.stored) or not len(indices):
+        return None
+    cells, (first,) = column.stored.cells(indices, "", indices, {}), column.values(indices[:1], {})
+    if not isinstance(cells, Cells) or not _is_array(first) or as_array(first).ndim != (not cells.scalar):
+        return None
+    flat = cells.flat(cells.dtype).astype(as_array(first).dtype)
+    shapes = np.zeros((len(indices), 0)) if cells.scalar else cells.lengths()[:, None]
+    return _arrays(flat, shapes, is_tensor(first))
 
 
 def encode(values: Any, name: str, first_row: int) -> Piece:

@@ -8,6 +8,7 @@ import inspect
 import json
 import os
 import random
+import re
 import site
 import sys
 import sysconfig
@@ -125,11 +126,31 @@ def _package_version(name: str) -> str:
         return ""
 
 
+@functools.cache
+def _installed_in(folder: str) -> frozenset[str]:
+    """The packages that pip put there. A project's own .egg-info, or an editable install, lists none."""
+    records = (own.read_text("RECORD") or "" for own in importlib.metadata.distributions(path=[folder]))
+    return frozenset(re.split("[/.,]", line)[0] for record in records for line in record.splitlines())
+
+
+def _is_installed(path: str, module_name: str) -> bool:
+    """Also in a folder that a .pth file or PYTHONPATH names."""
+    folders = (os.path.abspath(own) for own in sys.path if isinstance(own, str))
+    top = module_name.partition(".")[0]
+    return path.startswith(_INSTALLED) or any(
+        path.startswith(os.path.join(folder, top)) and top in _installed_in(folder) for folder in folders
+    )
+
+
 def _installed_version(module_name: str | None) -> str | None:
     """None for the user's own code."""
     module = sys.modules.get(module_name or "")
     path = getattr(module, "__file__", None)
-    if module is None or module_name in ("__main__", "__mp_main__") or (path and not path.startswith(_INSTALLED)):
+    if (
+        module is None
+        or module_name in ("__main__", "__mp_main__")
+        or (path and not _is_installed(path, module.__name__))
+    ):
         return None
     if not path and module.__name__.partition(".")[0] not in sys.stdlib_module_names and hasattr(module, "__path__"):
         return None

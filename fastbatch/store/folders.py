@@ -4,16 +4,32 @@ import glob
 import json
 import os
 import shutil
+import tempfile
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from filelock import FileLock, Timeout
+from tqdm.auto import tqdm
 
 from fastbatch._core.arguments import one_of
-from fastbatch.store.column_files import FILE_NAME, entry_in, open_column, pieces_of, write_column
+from fastbatch.store.column_files import (
+    FILE_NAME,
+    Pieces,
+    entry_in,
+    open_column,
+    pieces_of,
+    sync,
+    verify_column,
+    write_column,
+)
+from fastbatch.store.encoding import Piece
+from fastbatch.store.journal import Journal
+from fastbatch.table.arrow import may_be_transformed
+from fastbatch.table.columns import Column
 from fastbatch.table.table import Table, columns_in
 
 FORMAT, FORMAT_VERSION = "fastbatch-table", 1
@@ -32,28 +48,51 @@ def save(table: Any, path: str | os.PathLike[str], *, compression: Literal["zstd
     their files. Compressed columns are read into memory by `load`, not mapped.
     """
     one_of("compression", compression, None, "zstd", "lz4")
-    table = Table(table)
+    table, home = Table(table), Path(path).resolve()
+    columns = columns_in(table)
 
     def write_columns(folder: Path) -> list[dict[str, Any]]:
         entries = []
-        for name, column in columns_in(table).items():
-            entry = entry_in(folder, column)
-            if entry and compression in (None, entry.get("compression")):
-                entries.append(entry | {"name": name})
-            else:
-                entries.append(write_column(folder, name, pieces_of(column, name), compression))
+        with tempfile.TemporaryDirectory(dir=folder.parent) if len(read_whole) > 1 else nullcontext() as spool:
+            spooled = _spooled(read_whole, Path(spool)) if spool else {}
+            for name, column in columns.items():
+                entry = entry_in(folder, column)
+                if entry and compression in (None, entry.get("compression")):
+                    entries.append(entry | {"name": name})
+                else:
+                    pieces = spooled.get(name) or partial(_pieces_alone, name, column)
+                    entries.append(write_column(folder, name, pieces, compression))
         return entries
 
-    publish(Path(path).resolve(), len(table), write_columns)
+    read_whole = {name: column for name, column in columns.items() if may_be_transformed(column)}
+    publish(home, len(table), write_columns)
 
 
-def load(path: str | os.PathLike[str]) -> Table:
-    """Opens a saved table by mapping its files, so that workers and ranks share its pages."""
+def _pieces_alone(name: str, column: Column) -> Iterator[Piece]:
+    return (pieces[name] for pieces in pieces_of({name: column}))
+
+
+def _spooled(columns: dict[str, Column], folder: Path) -> dict[str, Pieces]:
+    """A transform runs once for all its columns, which then wait on the disk to be written one by one."""
+    journal = Journal(folder / "rows.journal")
+    for pieces in pieces_of(columns):
+        journal.append(pieces)
+    return {name: partial(journal.pieces, name) for name in columns}
+
+
+def load(path: str | os.PathLike[str], *, verify: bool = False) -> Table:
+    """Opens a saved table by mapping its files, so that workers and ranks share its pages.
+
+    With `verify`, it reads every file, and raises if one has changed since it was written.
+    """
     folder = Path(path).resolve()
     while True:
         manifest = _read_manifest(folder)
         try:
-            return Table({entry["name"]: open_column(folder, entry, manifest["rows"]) for entry in manifest["columns"]})
+            columns = {entry["name"]: open_column(folder, entry, manifest["rows"]) for entry in manifest["columns"]}
+            for entry in tqdm(manifest["columns"], "Verifying", delay=1, leave=False) if verify else ():
+                verify_column(folder, entry)
+            return Table(columns)
         except (FileNotFoundError, ValueError):
             if _read_manifest(folder) == manifest:  # Otherwise a save has just replaced those files.
                 raise
@@ -111,7 +150,7 @@ def _replace_contents(folder: Path, rows: int, write_columns: WriteColumns) -> N
             with open(folder / _NEW_MANIFEST, "w", encoding="utf-8", errors="backslashreplace") as file:
                 json.dump(manifest, file, ensure_ascii=False, indent=1)
                 file.flush()
-                os.fsync(file.fileno())
+                sync(file.fileno())
             _sync_folder(folder)
             os.replace(folder / _NEW_MANIFEST, folder / MANIFEST)
             _sync_folder(folder)
@@ -131,7 +170,7 @@ def _sync_folder(folder: Path) -> None:
     if os.name == "posix":
         descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            sync(descriptor)
         finally:
             os.close(descriptor)
 

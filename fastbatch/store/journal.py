@@ -1,4 +1,4 @@
-"""The finished chunks of a `precompute` that is under way.
+"""The finished chunks of a `precompute`, or of a `save` through a transform, that is under way.
 
 Each record is a length, a CRC-32 and an Arrow IPC stream. A record that a crash cut short fails its
 check and is dropped, so appending needs no wait for the disk.
@@ -62,9 +62,9 @@ class Journal:
         self._records.append((start + _HEADER.size, length))
 
     def write_columns(self, folder: Path) -> list[dict[str, Any]]:
-        return [write_column(folder, name, partial(self._pieces_of, name), None) for name in self.forms]
+        return [write_column(folder, name, partial(self.pieces, name), None) for name in self.forms]
 
-    def _pieces_of(self, name: str) -> Iterator[Piece]:
+    def pieces(self, name: str) -> Iterator[Piece]:
         with open(self.path, "rb") as file:
             for start, length in self._records:
                 file.seek(start)
