@@ -31,6 +31,11 @@ class SharedEpoch:
     def set(self, epoch: int) -> None:
         self._word.fill_(whole_number("epoch", epoch, 0, 2**_EPOCH_BITS - 2))
 
+    def coming(self) -> tuple[int, bool]:
+        """The next pass's epoch, and whether workers made the one before."""
+        token, epoch = divmod(int(self._word), 1 << _EPOCH_BITS)
+        return epoch, bool(token)
+
     def begin_pass(self) -> int:
         """This pass's epoch. Inside another stream it is that one's, on which all its readers agree."""
         if outer := OUTER_PASS.get():

@@ -1,6 +1,7 @@
 """Packs: rows that share a line of fixed capacity."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -134,3 +135,17 @@ def pack(lengths: ArrayLike, capacity: int, *, seed: int = 0) -> Plan:
     2
     """
     return PackSpec(capacity, seed=seed).planner(lengths).plan(0)
+
+
+def quick_packs(sizes: Array, capacity: int, key: int) -> list[list[int]]:
+    """By best fit alone, in random order: a stream packs every few hundred rows, and keeps its poorest packs back."""
+    lengths, capacity = _whole_lengths(across(sizes), capacity)
+    order, runs, _ = sorted_within(lengths, lengths, capacity)
+    kinds, counts = lengths[order[runs[:-1]]], np.diff(runs)
+    order, filled = shuffle_segments(order, runs, key, quick=True), int(counts[kinds > 0].sum())
+    packing = Packing(kinds[kinds > 0], counts[kinds > 0], capacity).best_fit()
+    packing = packing.refilled(key ^ 1) if filled >= _FEW_MATES * len(packing) else packing
+    indices, offsets = (own.tolist() for own in packing.deal(order[:filled], key))
+    packs = [indices[start:end] for start, end in pairwise(offsets)] or [[]]
+    packs[-1] += order[filled:].tolist()
+    return packs

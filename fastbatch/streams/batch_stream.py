@@ -1,85 +1,45 @@
-"""Length grouping for datasets that can only be iterated."""
+"""Batches and packs from datasets that can only be iterated."""
 
 import copy
-from collections import deque
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import asdict, replace
 from functools import partial
-from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
-import numpy as np
-from torch.utils.data import IterableDataset
-
-from fastbatch._core.arguments import Array, rank_among, whole_number
-from fastbatch._core.passes import SharedEpoch
+from fastbatch._core.arguments import one_of, rank_among, token_limit, whole_number
+from fastbatch._core.packs import MAX_CAPACITY
 from fastbatch._core.plans import stream_key
 from fastbatch.planning.batches import BatchSpec
 from fastbatch.planning.cost import padding_of
-from fastbatch.planning.cursor import Cursor, State
-from fastbatch.planning.sizes import as_sizes
-from fastbatch.streams.mixture_stream import MixtureStream, share_of, sources_of
-from fastbatch.streams.share import BLOCK_ROWS, Share, at_epoch, check_first_use, worker_turn
-from fastbatch.streams.upstream import is_streaming_dataset, split_of
-from fastbatch.table.lengths import Measure, Unseen, sizes_of_rows
-from fastbatch.table.row_source import Collate, Row, row_length
+from fastbatch.planning.cursor import State
+from fastbatch.streams import upstream
+from fastbatch.streams.batching import Batching
+from fastbatch.streams.groups import Groups
+from fastbatch.streams.mixture_stream import MixtureStream, mixing, sources_of
+from fastbatch.streams.one_order import first_rows, require_one_order, require_seeds
+from fastbatch.streams.reading import Pass, Reading, Replayed, at_epoch, check_first_use
+from fastbatch.streams.resumable import Resumable
+from fastbatch.streams.share import BLOCK_ROWS, Share
+from fastbatch.table.lengths import Measure, Unseen
+from fastbatch.table.row_source import Collate, Row
+
+# With this many shards a reader, one shard more or less does not matter.
+_MANY_SHARDS = 4
 
 
-class Groups(Cursor[list[Row]]):
-    """Its state names the buffered rows by their numbers, and does not hold them."""
+class BatchStream(Resumable):
+    """Finished batches from an iterable of rows, for `DataLoader(batch_size=None)`.
 
-    def __init__(self, share: Share, spec: BatchSpec, buffer_size: int, column: Measure | Unseen) -> None:
-        self._share, self._spec, self._buffer_size, self._column = share, spec, buffer_size, column
-        self._held: dict[int, Row] = {}
-        self._batches: deque[list[int]] = deque()
-        self._turn, self._more = 0, True
-
-    def state_dict(self) -> State:
-        held = {"held": [*self._held], "batches": [*self._batches], "turn": self._turn, "more": self._more}
-        return self._share.state_dict() | held
-
-    def load_state_dict(self, state: State) -> None:
-        self._share.load_state_dict({"taken": 0})
-        wanted = set(state["held"])
-        self._held = {number: row for number, row in islice(self._share, state["taken"]) if number in wanted}
-        self._batches, self._turn, self._more = deque(state["batches"]), state["turn"], state["more"]
-
-    def __next__(self) -> list[Row]:
-        if not self._batches and self._more:
-            self._held.update(islice(self._share, self._buffer_size - len(self._held)))
-            numbers, self._more = [*self._held], len(self._held) == self._buffer_size
-            # While more rows come, a random remainder waits for them instead of making a short batch.
-            spec, sizes = self._measured()
-            plan = replace(spec, drop_last=self._more).planner(sizes).plan(self._turn)
-            self._batches.extend([numbers[i] for i in batch.tolist()] for batch in plan)
-            self._turn += 1
-        if not self._batches:
-            raise StopIteration
-        return [self._held.pop(number) for number in self._batches.popleft()]
-
-    def _measured(self) -> tuple[BatchSpec, Array]:
-        spec, rows = self._spec, self._held.items()
-        if spec.version == 1 and isinstance(self._column, str):  # It did not count a row's choices.
-            given = np.array([row_length(row, self._column, number) for number, row in rows])
-        elif (given := sizes_of_rows(rows, self._column)).dtype.kind == "f":  # The collator does not round seconds.
-            spec = replace(spec, pad_to_multiple_of=None)
-        sizes, limit = as_sizes(given), spec.max_tokens
-        if limit is not None and len(too_long := np.flatnonzero(spec.cost.of_rows(sizes) > limit)):
-            number, length = [*self._held][too_long[0]], sizes[too_long[0]].sum()
-            column = "" if callable(self._column) else f"column {self._column!r}, "
-            raise ValueError(
-                f"{column}row {number} of the stream has {length:,} tokens, which do not fit "
-                f"max_tokens={limit:,}. Raise max_tokens, or cut or filter such rows."
-            )
-        return spec, sizes
-
-
-class BatchStream(IterableDataset[Any]):
-    """Finished batches of like length from an iterable of rows, for `DataLoader(batch_size=None)`.
-
-    Each worker on each rank takes its own share of the rows, and groups `buffer_size` of them at a time.
-    On a finite stream, ranks may get different numbers of batches.
+    It groups `buffer_size` rows at a time by length, or with a `capacity` into packs, of which a batch has
+    `batch_size`. "random" and "unpadded" keep the rows' order instead. A row that does not fit is an "error", or is
+    dropped ("drop") or cut into pieces ("split"). Workers and ranks together get each row once, and ranks get equally
+    many batches.
     """
+
+    _capacity: int | None = None
+    _too_long = "error"
+    # Whether each rank makes its own batches, of its own rows. It may then have fewer than the others.
+    _ends_alone = False
 
     def __init__(
         self,
@@ -93,49 +53,98 @@ class BatchStream(IterableDataset[Any]):
         seed: int = 0,
         rank: int = 0,
         world_size: int = 1,
+        capacity: int | None = None,
+        too_long: Literal["error", "drop", "split"] = "error",
+        strategy: Literal["uniform", "random", "unpadded"] = "uniform",
     ) -> None:
         if not callable(collator):
             raise TypeError(
                 f"collator must be callable, such as fb.Collator(tokenizer), not {type(collator).__name__}."
             )
         self._rank, self._world_size = rank_among(rank, world_size)
-        self._source = iterable if self._world_size == 1 else _split_by_rank(iterable, self._rank, self._world_size)
-        self._spec = BatchSpec(batch_size, max_tokens, pad_to_multiple_of=padding_of(collator).multiple, seed=seed)
+        self._source, self._too_long = iterable, one_of("too_long", too_long, "error", "drop", "split")
+        _check_ranks(iterable, self._rank, self._world_size)
+        one_of("strategy", strategy, "uniform", "random", "unpadded")
+        if capacity is not None:
+            self._capacity, batch_size = token_limit("capacity", capacity, MAX_CAPACITY), batch_size or 1
+            if max_tokens is not None or strategy != "uniform":
+                raise ValueError("A stream with a capacity packs its rows, and takes no max_tokens and no strategy.")
+            if (own := getattr(collator, "capacity", None)) not in (None, capacity):
+                raise ValueError(f"The stream has capacity={capacity:,} and its collator {own:,}. Give both the same.")
+        self._spec = BatchSpec(
+            batch_size, max_tokens, strategy, pad_to_multiple_of=padding_of(collator).multiple, seed=seed
+        )
         self._buffer_size = whole_number("buffer_size, which must hold a batch,", buffer_size, batch_size or 1)
-        self._collator, self._column, self._epoch, self._used = collator, column, SharedEpoch(), False
+        self._collator, self._column, self._used = collator, column, False
+        super().__init__()
 
     def __setstate__(self, state: State) -> None:
         if "_options" in state:  # Pickled by the first release.
             state["_spec"] = BatchSpec(**state.pop("_options"), seed=state.pop("_seed"), version=1)
         vars(self).update(state)
 
-    def set_epoch(self, epoch: int) -> None:
-        """Chooses the next pass's epoch, also in workers. Without it, each pass moves on by one."""
-        self._epoch.set(epoch)
+    def identity(self) -> State:
+        own = {"capacity": self._capacity, "too_long": self._too_long, "buffer_size": self._buffer_size}
+        ranks = {"rank": self._rank, "world_size": self._world_size, "ends_alone": self._ends_alone}
+        chosen = asdict(self._spec)
+        return own | ranks | {name: chosen[name] for name in _CHOSEN}
 
-    def __iter__(self) -> Iterator[Any]:
-        return (self._collator(rows) for rows in self._groups(self._epoch.begin_pass()))
+    def finished(self, rows: list[Row]) -> Any:
+        return self._collator(rows)
 
-    def _groups(self, epoch: int) -> Groups:
-        (worker, workers), source, seed = worker_turn(), self._source, self._spec.seed
+    def cursor(self, epoch: int, turn: tuple[int, int]) -> Groups:
+        source, (worker, workers), spec = self._source, turn, self._spec
+        split = upstream.split_of(source)
+        rank, ranks = split or (self._rank, self._world_size)
+        together = 1 if self._ends_alone or split or spec.version == 1 else ranks
         # Ranks take turns first, so that their shares differ by one row at most.
-        turn = worker * self._world_size + self._rank, workers * self._world_size
-        rows, block = partial(self._rows, epoch), min(BLOCK_ROWS, self._buffer_size)
-        if isinstance(source, MixtureStream):
-            share = share_of(source, epoch, turn)
-        elif not is_streaming_dataset(source):
-            share = Share(rows, turn, seed, epoch, block)
-        elif source.num_shards > 1:  # It gives each worker its own shards.
-            share = Share(rows, (0, 1), None, epoch, block)
-        else:  # It is split by rank already.
-            share = Share(rows, (worker, workers), seed, epoch, block)
-        spec = replace(self._spec, seed=stream_key(seed, epoch, turn[0]))
-        return Groups(share, spec, self._buffer_size, self._column)
+        reader = turn if together > 1 else (worker * ranks + rank, workers * ranks)
+        if spec.version == 1:
+            share, reader = self._first_share(epoch, turn), (worker * self._world_size + self._rank, 0)
+        else:
+            share = self._share(upstream.later_by(source, 0, whole=True) if split else source, epoch, reader, together)
+        batching = Batching(replace(spec, seed=stream_key(spec.seed, epoch, reader[0])), self._capacity, together)
+        size = max(self._buffer_size, 2 * together * (spec.batch_size or 1)) if together > 1 else self._buffer_size
+        return Groups(share, batching, size, self._column, self._too_long, rank % together)
 
-    def _rows(self, epoch: int) -> Iterable[Row]:
-        check_first_use(self._source, "The source", self._used)
+    def _share(self, source: Any, epoch: int, turn: tuple[int, int], together: int) -> Share:
+        (reader, readers), seed = turn, self._spec.seed
+        if upstream.is_streaming_dataset(source) and (groups := _groups_of_shards(source, readers)) > 1:
+            own = source.shard(groups, (reader + epoch) % groups, contiguous=False)
+            source, seed = upstream.later_by(own, source.epoch), stream_key(seed, reader % groups)
+            reader, readers = reader // groups, readers // groups
+        if readers * together > 1 and not self._used:
+            for what, part in _parts_of(source).items():
+                require_one_order(part, what)
+        begin = partial(self._begin_reading, source, epoch)
+        return Share(begin, (reader, readers), seed, epoch, min(BLOCK_ROWS, self._buffer_size))
+
+    def _begin_reading(self, source: Iterable[Row], epoch: int, place: State | None) -> Pass:
+        check_first_use(source, "The source", self._used)
         self._used = True
-        return at_epoch(self._source, epoch)
+        return (
+            mixing(source, epoch, place)
+            if isinstance(source, MixtureStream)
+            else Reading(at_epoch(source, epoch), place)
+        )
+
+    def _first_share(self, epoch: int, turn: tuple[int, int]) -> Share:
+        """As plans of version 1 shared rows: `datasets` did it for its own."""
+        source, (worker, workers), ranks = self._source, turn, self._world_size
+        seed: int | None = self._spec.seed
+        block, turn = min(BLOCK_ROWS, self._buffer_size), (worker * ranks + self._rank, workers * ranks)
+        if isinstance(source, MixtureStream):
+            seed, block = source.identity()["seed"], BLOCK_ROWS
+        elif upstream.is_streaming_dataset(source):
+            if ranks > 1 and not upstream.split_of(source):
+                from datasets.distributed import split_dataset_by_node
+
+                source = split_dataset_by_node(source, self._rank, ranks)
+            turn, seed = ((0, 1), None) if source.num_shards > 1 else ((worker, workers), seed)
+        return Share(lambda _: Replayed(self._begin_reading(source, epoch, None)), turn, seed, epoch, block)
+
+
+_CHOSEN = "batch_size", "max_tokens", "strategy", "pad_to_multiple_of", "seed", "version"
 
 
 def layout_of(stream: BatchStream) -> tuple[int, int, int]:
@@ -143,27 +152,41 @@ def layout_of(stream: BatchStream) -> tuple[int, int, int]:
     return stream._rank, stream._world_size, stream._buffer_size
 
 
-def at_version(stream: BatchStream, version: int) -> BatchStream:
-    """The stream with the batches of that version of plans."""
+def first_rows_of(stream: BatchStream) -> tuple[int | None, ...]:
+    """A digest that is equal on all ranks, if they have the same source."""
+    source: Any = stream._source
+    whole = upstream.later_by(source, 0, whole=True) if upstream.split_of(source) else source
+    return tuple(map(first_rows, _parts_of(whole).values()))
+
+
+def at_version(stream: BatchStream, version: int, ends_alone: bool = False) -> BatchStream:
+    """The stream with the batches of that version of plans. `ends_alone` is for a loop that lets ranks end apart."""
     twin = copy.copy(stream)
-    twin._spec = replace(stream._spec, version=version)
-    return stream if version == stream._spec.version else twin
+    twin._spec, twin._ends_alone = replace(stream._spec, version=version), ends_alone
+    return twin
 
 
-def _split_by_rank(source: Iterable[Row], rank: int, world_size: int) -> Iterable[Row]:
-    parts = sources_of(source) if isinstance(source, MixtureStream) else {}
-    for name, part in parts.items():
-        if split_of(part):
-            raise ValueError(
-                f"source {name!r} is already split by node, and a second split would lose rows. Remove that."
-            )
-    if (done := split_of(source)) and done != (rank, world_size):
+def _parts_of(source: Iterable[Row]) -> dict[str, Iterable[Row]]:
+    if not isinstance(source, MixtureStream):
+        return {"The source": source}
+    return {f"source {name!r}": part for name, part in sources_of(source).items()}
+
+
+def _groups_of_shards(dataset: Any, readers: int) -> int:
+    """Into how many equal parts the shards go. The readers of a part all read it, and take its rows in turn."""
+    shards = dataset.num_shards if upstream.can_be_read_by_shard(dataset) else 1
+    fitting = (n for n in range(1, readers + 1) if not readers % n and (not shards % n or shards >= _MANY_SHARDS * n))
+    return max(fitting) if shards else 1
+
+
+def _check_ranks(source: Iterable[Row], rank: int, world_size: int) -> None:
+    done = upstream.split_of(source)
+    if done and world_size > 1 and done != (rank, world_size):
         raise ValueError(
             f"The dataset is already split for rank {done[0]} of {done[1]}, and this is rank "
             f"{rank} of {world_size}. Remove split_dataset_by_node: a second split would lose rows."
         )
-    if is_streaming_dataset(source) and not done:
-        from datasets.distributed import split_dataset_by_node
-
-        source = split_dataset_by_node(source, rank, world_size)
-    return source
+    for what, part in _parts_of(source).items() if world_size > 1 or (done and done[1] > 1) else ():
+        require_seeds(part, what)
+        if part is not source and upstream.split_of(part):
+            raise ValueError(f"{what} is already split by node, and a second split would lose rows. Remove that.")

@@ -1,23 +1,27 @@
 """Several streams as one, in chosen proportions."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from fractions import Fraction
+from functools import partial
 from itertools import count
 from typing import Literal
 
 import numpy as np
-from torch.utils.data import IterableDataset
 
 from fastbatch._core.arguments import one_of, seed_number
-from fastbatch._core.passes import SharedEpoch
 from fastbatch._core.plans import MAX_MIXTURE, mix, stream_key
 from fastbatch.mixing import shares
-from fastbatch.streams.share import BLOCK_ROWS, Share, at_epoch, check_first_use, is_single_use, worker_turn
+from fastbatch.planning.cursor import State
+from fastbatch.streams.one_order import require_one_order
+from fastbatch.streams.reading import Pass, Reading, at_epoch, check_first_use, is_single_use
+from fastbatch.streams.resumable import Resumable
+from fastbatch.streams.share import BLOCK_ROWS, Share
 from fastbatch.table.row_source import Row
 
 _END = object()
 
 
-class MixtureStream(IterableDataset[Row]):
+class MixtureStream(Resumable):
     """Rows of named iterables, untouched, evenly interleaved in proportion to `weights`.
 
     With `stop="first"` it ends when a source is asked for a row that it does not have, so no row repeats.
@@ -46,70 +50,102 @@ class MixtureStream(IterableDataset[Row]):
                 raise ValueError(f"source {name!r} must be an iterable of rows, not {type(source).__name__}.")
             if is_single_use(source) and stop != "first":
                 raise ValueError(f'source {name!r} can be read only once. Pass a list or dataset, or stop="first".')
-        self._epoch, self._used = SharedEpoch(), False
+        super().__init__()
+        self._used = False
 
-    def set_epoch(self, epoch: int) -> None:
-        """Chooses the next pass's epoch, also in workers. Without it, each pass moves on by one."""
-        self._epoch.set(epoch)
+    def identity(self) -> State:
+        weights = [[str(name), float(weight)] for name, weight in self._weights.items()]
+        return {"weights": weights, "stop": self._stop, "seed": self._seed}
 
-    def __iter__(self) -> Iterator[Row]:
-        return (row for _, row in share_of(self, self._epoch.begin_pass(), worker_turn()))
-
-    def _mixed(self, epoch: int) -> Iterator[Row]:
-        for name, rows in self._sources.items():
-            check_first_use(rows, f"source {name!r}", self._used)
-        self._used = True
-        every = {name: _Passes(source, epoch) for name, source in self._sources.items()}
-        names = [name for name, source in every.items() if source.coming is not _END]
-        if not names:
-            return
-        sources = [every[name] for name in names]
-        unfinished = set(range(len(names)))
-        for turn in self._turns(names, epoch):
-            source = sources[turn]
-            if source.coming is _END and (self._stop == "first" or not source.restart()):
-                if self._stop == "first":
-                    return
-                raise ValueError(f"source {names[turn]!r} gave no rows on its second pass. It must be repeatable.")
-            yield source.take()
-            if source.coming is _END:
-                unfinished.discard(turn)
-                if self._stop == "all" and not unfinished:
-                    return
-
-    def _turns(self, names: list[str], epoch: int) -> Iterator[int]:
-        """Whose turn it is, from a seeded place in the interleaving of an endless mixture."""
-        period = MAX_MIXTURE - len(names)
-        draws = np.cumsum([0, *(max(n, 1) for n in shares.apportion([self._weights[name] for name in names], period))])
-        key = stream_key(self._seed, epoch, "turns")
-        for start in count(key % period, BLOCK_ROWS):
-            positions = np.arange(start, start + BLOCK_ROWS, dtype=np.int64) % draws[-1]
-            yield from mix(draws, np.ones(len(names), np.int64), key, positions)[0].tolist()
-
-
-def share_of(stream: MixtureStream, epoch: int, turn: tuple[int, int]) -> Share:
-    return Share(lambda: stream._mixed(epoch), turn, stream._seed, epoch)
+    def cursor(self, epoch: int, turn: tuple[int, int]) -> Share:
+        for name, source in self._sources.items() if turn[1] > 1 else ():
+            require_one_order(source, f"source {name!r}")
+        return Share(partial(mixing, self, epoch), turn, self._seed, epoch)
 
 
 def sources_of(stream: MixtureStream) -> Mapping[str, Iterable[Row]]:
     return stream._sources
 
 
+def mixing(stream: MixtureStream, epoch: int, place: State | None) -> Pass:
+    """All its rows."""
+    for name, rows in stream._sources.items():
+        check_first_use(rows, f"source {name!r}", stream._used)
+    stream._used = True
+    return _Mixing(
+        stream._sources, stream._weights, stream._stop, stream_key(stream._seed, epoch, "turns"), epoch, place
+    )
+
+
+class _Mixing(Pass):
+    def __init__(
+        self,
+        sources: Mapping[str, Iterable[Row]],
+        weights: Mapping[str, Fraction],
+        stop: str,
+        key: int,
+        epoch: int,
+        place: State | None,
+    ) -> None:
+        places = place["sources"] if place else [None] * len(sources)
+        self._every = [_Passes(source, epoch, own) for source, own in zip(sources.values(), places, strict=True)]
+        named = [(name, own) for name, own in zip(sources, self._every, strict=True) if not own.is_empty]
+        self._named, self._stop, self._given = named, stop, place["given"] if place else 0
+        self._unfinished = sum(not own.has_served_all for _, own in named)
+        self._turns = _turns([weights[name] for name, _ in named], key, self._given)
+
+    def __next__(self) -> Row:
+        if not self._named or (self._stop == "all" and not self._unfinished):
+            raise StopIteration
+        name, source = self._named[next(self._turns)]
+        if source.coming is _END:
+            if self._stop == "first":
+                self._named = []
+                raise StopIteration
+            if not source.restart():
+                raise ValueError(f"source {name!r} gave no rows on its second pass. It must be repeatable.")
+        had_served_all, row = source.has_served_all, source.take()
+        self._unfinished -= source.has_served_all and not had_served_all
+        self._given += 1
+        return row
+
+    def place(self) -> State | None:
+        places = [own.place() for own in self._every]
+        return None if None in places else {"given": self._given, "sources": places}
+
+
+def _turns(weights: list[Fraction], key: int, given: int) -> Iterator[int]:
+    """Whose turn it is, from a seeded place in the interleaving of an endless mixture."""
+    period = MAX_MIXTURE - len(weights)
+    draws = np.cumsum([0, *(max(n, 1) for n in shares.apportion(weights, period))])
+    for start in count(key % period + given, BLOCK_ROWS):
+        positions = np.arange(start, start + BLOCK_ROWS, dtype=np.int64) % draws[-1]
+        yield from mix(draws, np.ones(len(weights), np.int64), key, positions)[0].tolist()
+
+
 class _Passes:
     """Reads a source one row ahead, to know when it has served its last."""
 
-    def __init__(self, source: Iterable[Row], epoch: int) -> None:
-        self._source, self._epoch, self._passes = source, epoch, 0
-        self.restart()
+    def __init__(self, source: Iterable[Row], epoch: int, place: State | None) -> None:
+        self._source, self._epoch, self._passes = source, epoch, place["passes"] - 1 if place else 0
+        self.is_empty = not self.restart(place and place["place"]) and not (place and place["place"]["read"])
 
-    def restart(self) -> bool:
+    @property
+    def has_served_all(self) -> bool:
+        return self.coming is _END or self._passes > 1
+
+    def restart(self, place: State | None = None) -> bool:
         # A source that shuffles by epoch gets another for each pass.
         epoch = stream_key(self._epoch, self._passes) % 2**30 if self._passes else self._epoch
         self._passes += 1
-        self._rows = iter(at_epoch(self._source, epoch))
+        self._rows = Reading(at_epoch(self._source, epoch), place)
         self.coming = next(self._rows, _END)
         return self.coming is not _END
 
     def take(self) -> Row:
         row, self.coming = self.coming, next(self._rows, _END)
         return row
+
+    def place(self) -> State | None:
+        place = self._rows.place(back=self.coming is not _END)
+        return place and {"passes": self._passes, "place": place}

@@ -1,112 +1,127 @@
 """Reading a stream so that every worker and rank sees the same rows in the same order, and takes its own."""
 
-import io
 import random
+import re
+import threading
+import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset, get_worker_info
 
 from fastbatch._core.passes import OUTER_PASS
 from fastbatch._core.plans import stream_key
+from fastbatch._core.telling import tell
 from fastbatch.planning.cursor import Cursor, State
 from fastbatch.streams import upstream
+from fastbatch.streams.reading import Pass, workers_in_all
 from fastbatch.table.row_source import Row
 
 BLOCK_ROWS = 256
 
 
-class Share(Cursor[tuple[int, Row]]):
-    """For `turn` = (reader, readers): every `readers`-th row with its number. It resumes by reading the source again.
+class Share(Cursor[Row]):
+    """For `turn` = (reader, readers): every `readers`-th row of the pass that `begin` starts at a place.
 
-    With a `seed`, the source sees no worker, and runs under global random generators seeded by that and `epoch`. So
-    one that shuffles without a seed has one order for all readers. They are swapped in for a block at a time.
+    With a `seed`, the source sees no worker, and draws on global generators that are seeded by that and `epoch`. So one
+    that shuffles without a seed has one order for all readers. The program's own are put back after each block.
     """
 
     def __init__(
         self,
-        rows: Callable[[], Iterable[Row]],
+        begin: Callable[[State | None], Pass],
         turn: tuple[int, int],
         seed: int | None,
         epoch: int,
         block: int = BLOCK_ROWS,
     ) -> None:
-        self._open, self._turn, self._seed, self._epoch, self._block_rows = rows, turn, seed, epoch, block
-        self.load_state_dict({"taken": 0})
+        self._begin, self._turn, self._seed, self._epoch, self._block_rows = begin, turn, seed, epoch, block
+        self.load_state_dict({"taken": 0, "source": None})
+
+    def number_of(self, taken: int) -> int:
+        """In the source, of the row that comes after that many of ours."""
+        return self._turn[0] + taken * self._turn[1]
 
     def state_dict(self) -> State:
-        return {"taken": self._taken}
+        """`source` is its place at the start of the block that the next row is in."""
+        is_between_blocks = self._pass is not None and not self.taken % self._block_rows
+        return {"taken": self.taken, "source": self._pass.place() if is_between_blocks and self._pass else self._place}
 
     def load_state_dict(self, state: State) -> None:
-        self._taken, seed = state["taken"], stream_key(self._seed or 0, self._epoch, "source") % 2**32
-        self._rows: Iterator[tuple[int, Row]] | None = None
-        self._block: deque[tuple[int, Row]] = deque()
-        for_torch = torch.Generator().manual_seed(seed).get_state()
-        self._random = random.Random(seed).getstate(), np.random.RandomState(seed).get_state(), for_torch
+        self.taken, self._place = state["taken"], state["source"]
+        # The number of our next row that the source has yet to give.
+        self._fetched = self.taken - self.taken % self._block_rows if self._place else 0
+        self._pass: Pass | None = None
+        self._block: deque[Row] = deque()
+        self._random: tuple[Any, ...] | None = None
+        self._has_ended = False
+        if self.taken - self._fetched > self._block_rows:
+            tell(
+                f"fastbatch: the source has no exact state, so its first {self.number_of(self.taken):,} rows are read "
+                "again. To avoid that, give it state_dict and load_state_dict; in datasets, shuffle with "
+                "buffer_size=1 and map without the Arrow format."
+            )
 
-    def __next__(self) -> tuple[int, Row]:
-        if not self._block:
-            first, readers = self._turn[0] + self._taken * self._turn[1], self._turn[1]
+    def __next__(self) -> Row:
+        while not self._block:
+            if self._has_ended:
+                raise StopIteration
             with nullcontext() if self._seed is None else self._as_only_reader():
-                self._rows = self._rows or islice(enumerate(self._open()), first, None, readers)
-                self._block.extend(islice(self._rows, self._block_rows))
-        if not self._block:
-            raise StopIteration
-        self._taken += 1
+                self._fetch()
+        self.taken += 1
         return self._block.popleft()
+
+    def _fetch(self) -> None:
+        if self._pass is None:
+            self._pass = self._begin(self._place)
+        self._place, (reader, readers) = self._pass.place(), self._turn
+        rows = [*islice(islice(self._pass, self._block_rows * readers), reader, None, readers)]
+        self._block.extend(rows[max(self.taken - self._fetched, 0) :])
+        self._fetched, self._has_ended = self._fetched + self._block_rows, len(rows) < self._block_rows
 
     @contextmanager
     def _as_only_reader(self) -> Iterator[None]:
-        outer, token = _swap_random_state(self._random), OUTER_PASS.set((self._epoch, _workers()))
+        token = OUTER_PASS.set((self._epoch, workers_in_all()))
         try:
-            with upstream.worker_hidden():
+            # Beside a thread that trains, the global generators are that thread's.
+            is_alone = threading.current_thread() is threading.main_thread()
+            with upstream.worker_hidden(), self._own_generators() if is_alone else nullcontext():
                 yield
         finally:
             OUTER_PASS.reset(token)
-            self._random = _swap_random_state(outer)
+
+    @contextmanager
+    def _own_generators(self) -> Iterator[None]:
+        """A pass that can start at any block has a seed for each."""
+        outer = _random_state()
+        if self._random is None or self._place is not None:
+            seed = stream_key(self._seed or 0, self._epoch, "source", *[self._fetched] * bool(self._fetched)) % 2**32
+            random.seed(seed)
+            np.random.seed(seed)
+            torch.default_generator.manual_seed(seed)
+        else:
+            _set_random_state(self._random)
+        try:
+            yield
+        finally:
+            self._random = _random_state() if self._place is None else None
+            _set_random_state(outer)
 
 
-def _swap_random_state(state: tuple[Any, ...]) -> tuple[Any, ...]:
-    before = random.getstate(), np.random.get_state(), torch.get_rng_state()
+def _random_state() -> tuple[Any, ...]:
+    return random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+
+def _set_random_state(state: tuple[Any, ...]) -> None:
     random.setstate(state[0])
     np.random.set_state(state[1])
     torch.set_rng_state(state[2])
-    return before
 
 
-def worker_turn() -> tuple[int, int]:
-    """This worker's number and the number of workers; (0, 1) outside a worker."""
-    info = get_worker_info()
-    return (0, 1) if info is None else (info.id, info.num_workers)
-
-
-def _workers() -> int:
-    outer, info = OUTER_PASS.get(), get_worker_info()
-    return outer[1] if outer else 0 if info is None else info.num_workers
-
-
-def at_epoch(source: Iterable[Row], epoch: int) -> Iterable[Row]:
-    """The source, told the epoch if it wants to know."""
-    if upstream.is_streaming_dataset(source):
-        source = upstream.later_by(source, epoch)
-    elif hasattr(source, "set_epoch"):
-        source.set_epoch(epoch)
-    return source
-
-
-def is_single_use(source: object) -> bool:
-    return isinstance(source, Iterator) and not isinstance(source, IterableDataset)
-
-
-def check_first_use(source: object, what: str, used: bool) -> None:
-    # A forked worker would also move an open file on, unknown to its parent.
-    if is_single_use(source) and (used or _workers() > (0 if isinstance(source, io.IOBase) else 1)):
-        raise ValueError(
-            f"{what} is a generator, iterator or open file, and can be read only once, by one process. "
-            "For several epochs or workers, pass an object whose __iter__ starts the rows anew."
-        )
+def digest_of(rows: list[Row]) -> int:
+    """Equal in every process, and enough to tell rows apart."""
+    return zlib.crc32(re.sub("0x[0-9a-f]+", "", ascii(rows)).encode())

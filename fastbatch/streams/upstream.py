@@ -1,8 +1,10 @@
 """The private names of torch and `datasets` that streams lean on. `tests/streams/test_upstream.py` pins each."""
 
+import copy
 import sys
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from torch.utils.data._utils import worker
 
@@ -10,6 +12,10 @@ from fastbatch._core.overriding import overridden
 
 if TYPE_CHECKING:
     from datasets import IterableDataset
+
+# The steps of a pipeline, without the end of their names, that give the same rows shard by shard as on the whole.
+_BY_SHARD = {"", "Arrow", "RebatchedArrow", "SelectColumnsIterable", "Formatted", "Mapped", "Filtered"}
+_BY_SHARD |= {"BufferShuffled", "InterleavedShards", "VerticallyConcatenatedMultiSources"}
 
 
 def is_streaming_dataset(source: object) -> "TypeGuard[IterableDataset]":
@@ -22,11 +28,53 @@ def split_of(source: object) -> tuple[int, int] | None:
     return split and (split.rank, split.world_size)
 
 
-def later_by(dataset: "IterableDataset", epochs: int) -> "IterableDataset":
-    """A copy. Its own counter is shared by the workers, which would each add to it, and copy.copy would share it."""
+def later_by(dataset: "IterableDataset", epochs: int, whole: bool = False) -> "IterableDataset":
+    """A copy, with its own epoch and its own place in each step. With `whole`, it is no longer split by node."""
     own = object.__new__(type(dataset))
-    vars(own).update(vars(dataset), _epoch=epochs + dataset.epoch)
+    vars(own).update(vars(dataset), _epoch=epochs + dataset.epoch, _ex_iterable=_copied(dataset._ex_iterable))
+    vars(own).update({"_distributed": None} if whole else {})
     return own
+
+
+def _copied(step: Any) -> object:
+    twin = copy.copy(step)
+    if hasattr(step, "ex_iterable"):
+        twin.ex_iterable = _copied(step.ex_iterable)
+    if hasattr(step, "ex_iterables"):
+        twin.ex_iterables = [*map(_copied, step.ex_iterables)]
+    return twin
+
+
+def _steps(last: Any) -> Iterator[tuple[str, Any]]:
+    yield type(last).__name__.removesuffix("ExamplesIterable"), last
+    for earlier in getattr(last, "ex_iterables", [last.ex_iterable] if hasattr(last, "ex_iterable") else []):
+        yield from _steps(earlier)
+
+
+def can_be_read_by_shard(dataset: "IterableDataset") -> bool:
+    return all(
+        name in _BY_SHARD and not any(getattr(step, own, False) for own in ("with_indices", "drop_last_batch"))
+        for name, step in _steps(dataset._ex_iterable)
+    )
+
+
+def has_exact_state(dataset: "IterableDataset") -> bool:
+    """It has not saved the rows that wait in a shuffle buffer, or in the result of a batched map over Arrow tables."""
+    return not any(
+        getattr(step, "buffer_size", 1) > 1
+        or (getattr(step, "batched", False) and getattr(getattr(step, "formatting", None), "is_table", False))
+        for _, step in _steps(dataset._ex_iterable)
+    )
+
+
+def is_a_slice_of_a_shuffle(dataset: "IterableDataset") -> bool:
+    """Another epoch would shuffle anew before `skip` or `take`, and so bring in rows that were held out."""
+    slices = (step for name, step in _steps(dataset._ex_iterable) if name in ("Skip", "Take"))
+    return any(hasattr(earlier, "generator") for step in slices for _, earlier in _steps(step))
+
+
+def generators_in(dataset: "IterableDataset") -> list[object]:
+    return [step.generator for _, step in _steps(dataset._ex_iterable) if hasattr(step, "generator")]
 
 
 def worker_hidden() -> AbstractContextManager[None]:

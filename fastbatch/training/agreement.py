@@ -35,7 +35,7 @@ def refuse_fixed_widths(collator: object, max_tokens: int | None) -> None:
     if capacity := capacity_of(collator):
         raise ValueError(
             f"The collator pads lines to capacity={capacity:,}, which only PackingSampler fills. For a "
-            "stream, a strategy or max_tokens, leave capacity out: each batch is then one line without padding."
+            "strategy or max_tokens, leave capacity out: each batch is then one line without padding."
         )
     if max_tokens and padding_of(collator).fixed:
         raise ValueError('The collator has padding="max_length", so batches would exceed max_tokens. Remove that.')

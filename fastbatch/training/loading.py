@@ -22,7 +22,8 @@ from fastbatch.samplers.base import PlannedSampler
 from fastbatch.table.media import MEDIA
 from fastbatch.table.ragged import row_number
 from fastbatch.table.row_source import Collate, Row, RowSource
-from fastbatch.table.sources import pruned, rows_at, source_of
+from fastbatch.table.sources import ReadRows, pruned, rows_at, source_of
+from fastbatch.training.agreement import capacity_of
 from fastbatch.training.placing import placed
 from fastbatch.training.steps import MicroBatches
 
@@ -129,9 +130,13 @@ class Collating:
 
     def __post_init__(self) -> None:
         self.pad_to_multiple_of = padding_of(self.collate).multiple
+        self.capacity = capacity_of(self.collate)
 
     def __call__(self, rows: list[Row]) -> Any:
-        return self._collated(pruned(rows, self.wanted))
+        kept = pruned(rows, self.wanted)
+        if isinstance(rows, ReadRows):  # A stream's, which know their place.
+            rows[:] = kept
+        return self._collated(rows if isinstance(rows, ReadRows) else kept)
 
     def _collated(self, rows: Any) -> object:
         batch = self.collate(rows)

@@ -57,15 +57,15 @@ class StepWeights:
 
     def __init__(self, gather: Gather | None = None) -> None:
         self._gather = gather
-        self._last_batch: object = None
+        self.last_batch: object = None
 
     def weigh(self, draws: Iterable[object], items: LossItems, device: torch.device) -> list[list[Share]]:
         """The shares of each of one step's draws. All ranks call this together, and get equally many draws."""
         batches = (draw if isinstance(draw, MicroBatches) else MicroBatches([draw]) for draw in draws)
         step = [[Share(batch, items.count(batch)) for batch in draw] for draw in batches]
         shares = [share for draw in step for share in draw]
-        self._last_batch = shares[-1].batch if shares else self._last_batch
-        figures = [[sum(share.items for share in shares), len(step), self._last_batch is None]]
+        self.last_batch = shares[-1].batch if shares else self.last_batch
+        figures = [[sum(share.items for share in shares), len(step), self.last_batch is None]]
         if self._gather is not None:
             figures = self._gather(torch.tensor(figures, device=device)).tolist()
         totals, lengths, starved = zip(*figures, strict=True)
@@ -75,7 +75,7 @@ class StepWeights:
             # Ranks' gradients are averaged, which their number undoes.
             share.weight = 1.0 if items.sums else share.items * len(totals) / max(sum(totals), 1)
         # A rank whose stream has ended keeps the others company at no weight, or they would wait for ever.
-        return step + [[Share(self._last_batch, 0)] for _ in range(max(lengths) - len(step))]
+        return step + [[Share(self.last_batch, 0)] for _ in range(max(lengths) - len(step))]
 
 
 @contextmanager

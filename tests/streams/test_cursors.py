@@ -8,24 +8,23 @@ from toys import Stream, named_rows
 
 import fastbatch as fb
 from fastbatch.planning.batches import BatchSpec
-from fastbatch.streams.batch_stream import Groups
-from fastbatch.streams.mixture_stream import share_of
+from fastbatch.streams.batching import Batching
+from fastbatch.streams.groups import Groups
+from fastbatch.streams.reading import Reading
 from fastbatch.streams.share import Share
 
 ROWS = named_rows(41)
 
 
 def share():
-    return Share(lambda: Stream(ROWS, "shuffles"), (1, 2), seed=3, epoch=1, block=4)
+    return Share(lambda place: Reading(Stream(ROWS, "shuffles"), place), (1, 2), seed=3, epoch=1, block=4)
 
 
 CURSORS = {
     "a plan": lambda: iter(fb.BatchSampler(fb.lengths_of(ROWS), 4, rank=1, world_size=2)),
     "a share": share,
-    "a mixture": lambda: share_of(
-        fb.MixtureStream({"a": ROWS, "b": ROWS[:3]}, {"a": 3, "b": 1}, stop="all"), 0, (0, 3)
-    ),
-    "groups": lambda: Groups(share(), BatchSpec(3), 7, "input_ids"),
+    "a mixture": lambda: fb.MixtureStream({"a": ROWS, "b": ROWS[:3]}, {"a": 3, "b": 1}, stop="all").cursor(0, (0, 3)),
+    "groups": lambda: Groups(share(), Batching(BatchSpec(3)), 7, "input_ids", "error"),
 }
 
 

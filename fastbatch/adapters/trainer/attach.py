@@ -1,10 +1,10 @@
 """Putting stand-ins for some of its methods on a trainer, and taking them off again."""
 
-from collections.abc import Callable
 from functools import partial
 
 from fastbatch.adapters.trainer import upstream
 from fastbatch.adapters.trainer.checks import Checks
+from fastbatch.adapters.trainer.columns import for_stock_loaders
 from fastbatch.adapters.trainer.engines import refuse_wrong_set_ups
 from fastbatch.adapters.trainer.epochs import EpochKeeper, run_at_saved_version
 from fastbatch.adapters.trainer.evaluation import Evaluation
@@ -14,11 +14,11 @@ from fastbatch.adapters.trainer.steps import WeightedSteps
 from fastbatch.adapters.trainer.unpadding import Unpadding
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.samplers.base import PlannedSampler, planner_of
+from fastbatch.streams.batch_stream import BatchStream
 from fastbatch.table.lengths import Measure
 from fastbatch.table.row_source import NoLengths
 from fastbatch.training.loading import is_stream
 from fastbatch.training.measuring import USUAL_COLUMN
-from fastbatch.training.steps import LossItems
 
 
 def attach(
@@ -41,7 +41,8 @@ def attach(
             'Use strategy="unpadded" with no other option, or "uniform" without max_tokens.'
         )
     unpadding = Unpadding(habits, training) if training.strategy == "unpadded" else None
-    plans = not only_unpads or (habits.may_plan_unpadded() and (dataset is None or not is_stream(dataset)))
+    keeps_its_stream = dataset is not None and is_stream(dataset) and not isinstance(dataset, BatchStream)
+    plans = not only_unpads or (habits.may_plan_unpadded() and not keeps_its_stream)
     if plans and dataset is not None:
         try:
             training.prepare()  # Bad options fail here, before the trainer has been changed.
@@ -52,12 +53,15 @@ def attach(
 
     _detach(trainer)
     checks = unpadding or Checks(habits, training)
-    methods = _stand_ins(habits, training, checks.loss_items) if plans else {}
+    methods = for_stock_loaders(habits)
     if plans:
+        steps = WeightedSteps(trainer, checks.loss_items)
+        keeper = EpochKeeper(trainer, training, steps.weights)
+        methods |= _stand_ins(habits, keeper, steps)
         evaluation = Evaluation(habits, partial(measurer, habits, column, False), checks)
         evaluating = evaluation.get_eval_dataloader, evaluation.get_test_dataloader, evaluation.evaluation_loop
         methods |= {method.__name__: method for method in evaluating}
-        trainer.callback_handler.callbacks.insert(0, EpochKeeper(trainer, training))
+        trainer.callback_handler.callbacks.insert(0, keeper)
     if unpadding is not None:
         methods["compute_loss"] = unpadding.start()
     trainer.add_callback(checks)
@@ -70,13 +74,13 @@ def _needs_weights(trainer: Trainer, training: TrainingLoader) -> bool:
     return training.cuts_unevenly or (streams and trainer.args.world_size > 1)
 
 
-def _stand_ins(habits: Habits, training: TrainingLoader, items: Callable[[], LossItems]) -> dict[str, object]:
-    trainer = habits.trainer
-    steps = WeightedSteps(trainer, items)
+def _stand_ins(habits: Habits, keeper: EpochKeeper, steps: WeightedSteps) -> dict[str, object]:
+    trainer, training = habits.trainer, keeper.training
     weighing = () if habits.own_steps() else (steps.get_batch_samples, steps.training_step)
     stand_ins = training.get_train_dataloader, *weighing
     methods: dict[str, object] = {method.__name__: method for method in stand_ins}
-    methods[upstream.RUNS_TRAINING] = partial(run_at_saved_version, training, getattr(trainer, upstream.RUNS_TRAINING))
+    methods[upstream.RUNS_TRAINING] = partial(run_at_saved_version, keeper, getattr(trainer, upstream.RUNS_TRAINING))
+    methods[upstream.SAVES_CHECKPOINT] = partial(keeper.save, getattr(trainer, upstream.SAVES_CHECKPOINT))
     if (count := getattr(trainer, "num_tokens", None)) is not None:  # transformers 4 reads a whole pass for this.
         methods["num_tokens"] = lambda _, *more: count(training.get_train_dataloader(), *more)
     return methods

@@ -2,15 +2,17 @@
 
 import json
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from accelerate.utils import gather_object
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 
 from fastbatch._core.arguments import one_of
+from fastbatch._core.overriding import overridden
 from fastbatch._core.plans import stream_key
 from fastbatch.adapters.trainer.loaders import TrainingLoader, data_seed
 from fastbatch.adapters.trainer.upstream import Trainer
@@ -18,16 +20,19 @@ from fastbatch.planning.batches import BatchSpec
 from fastbatch.planning.cursor import State
 from fastbatch.planning.spec import PLAN_VERSIONS
 from fastbatch.samplers.state import check_identity, identity_of
+from fastbatch.training.steps import StepWeights
+from fastbatch.training.tracking import TrackingLoader
 
 # Kept among the callbacks' states in trainer_state.json.
-_STATE_NAME = "fastbatch"
+_STATE_NAME, _STREAMS = "fastbatch", "streams"
 _START_ANEW = "or pass ignore_data_skip=True to start the epoch anew"
 
 
 def run_at_saved_version(
-    training: TrainingLoader, run: Callable[..., object], *arguments: object, **options: Any
+    keeper: "EpochKeeper", run: Callable[..., object], *arguments: object, **options: Any
 ) -> object:
     """Stands in for Trainer's loop, which counts an epoch's steps before any callback sees the checkpoint."""
+    trainer, training, keeper.saved_streams = keeper.trainer, keeper.training, None
     training.version = PLAN_VERSIONS[-1]
     if (checkpoint := options.get("resume_from_checkpoint")) and (
         path := Path(checkpoint, TRAINER_STATE_NAME)
@@ -36,9 +41,15 @@ def run_at_saved_version(
         # The first release saved nothing of a stream.
         version = saved.get("plan_version") if saved else 1 if training.draws is None else training.version
         training.version = one_of("The checkpoint is from a later fastbatch. Its plan_version", version, *PLAN_VERSIONS)
+        if saved and _STREAMS in saved and not trainer.args.ignore_data_skip:
+            training.forget()
+            # The stream goes to its place by itself. The first callback ends this.
+            keeper.skipping_nothing.enter_context(overridden(trainer.args, ignore_data_skip=True))
+            keeper.saved_streams = saved[_STREAMS]
     training.loop_asks_next = True
     try:
-        return run(*arguments, **options)
+        with keeper.skipping_nothing:
+            return run(*arguments, **options)
     finally:
         training.loop_asks_next = False
 
@@ -46,15 +57,49 @@ def run_at_saved_version(
 class EpochKeeper(TrainerCallback):
     """Trainer's own ways of passing the epoch on do not reach a batch sampler after a resume, or on several ranks."""
 
-    def __init__(self, trainer: Trainer, training: TrainingLoader) -> None:
-        self._trainer, self._training, self._epoch = trainer, training, 0
+    def __init__(self, trainer: Trainer, training: TrainingLoader, weights: StepWeights) -> None:
+        self.trainer, self.training, self._weights, self._epoch = trainer, training, weights, 0
+        self.skipping_nothing = ExitStack()
+        # Each rank's place, until the first pass has taken it.
+        self.saved_streams: list[State] | None = None
+
+    def save(self, stock: Callable[..., object], *arguments: object, **options: object) -> object:
+        """Stands in for the saving of a checkpoint."""
+        loader, state = getattr(self.training, "loader", None), self.trainer.state
+        if isinstance(loader, TrackingLoader) and _STATE_NAME in (saved := cast(State, state.stateful_callbacks)):
+            saved[_STATE_NAME][_STREAMS] = gather_object([loader.state_dict()])
+        return stock(*arguments, **options)
+
+    def _resume_stream(self, loader: TrackingLoader, saved: list[State], args: TrainingArguments) -> None:
+        if (len(saved), len(saved[0]["workers"])) != (args.world_size, max(args.dataloader_num_workers, 1)):
+            raise ValueError(
+                f"The checkpoint's stream was read by {len(saved)} ranks with {len(saved[0]['workers'])} workers each, "
+                f"and others would get other rows. Resume with the same, {_START_ANEW}."
+            )
+        self._weights.last_batch, has_more = loader.resume(saved[args.process_index])
+        # Trainer would take an empty pass for the end of training.
+        self._epoch = saved[0]["epoch"] + 1
+        if not any(gather_object([has_more])):
+            loader.start(self._epoch)
+            self._epoch += 1
 
     def on_train_begin(self, args: TrainingArguments, state: Any, control: object, **_: object) -> None:
         """It is the first callback, so that no other is given the loop's own loader."""
-        draws, self._epoch, handler = self._training.draws, 0, vars(self._trainer.callback_handler)
-        handler["train_dataloader"] = self._training.for_others
+        draws, self._epoch, handler = self.training.draws, 0, vars(self.trainer.callback_handler)
+        handler["train_dataloader"] = self.training.for_others
+        self.skipping_nothing.close()
         if draws is None:
-            state.stateful_callbacks[_STATE_NAME] = {"plan_version": self._training.version}
+            loader = self.training.loader
+            if (
+                isinstance(loader, TrackingLoader)
+                and args.world_size > 1
+                and len({*gather_object([loader.first_rows()])}) > 1
+            ):
+                raise ValueError(
+                    "The ranks' streams begin with different rows, so rows would be lost and repeated. Give every rank "
+                    "the whole stream, with the same seed for any shuffling."
+                )
+            state.stateful_callbacks[_STATE_NAME] = {"plan_version": self.training.version}
             return
         identity = identity_of(draws.planner)
         if args.world_size > 1 and any(other != identity for other in gather_object([identity])):
@@ -82,9 +127,16 @@ class EpochKeeper(TrainerCallback):
         state.stateful_callbacks[_STATE_NAME] = identity | layout
 
     def on_epoch_begin(self, args: TrainingArguments, state: TrainerState, control: object, **_: object) -> None:
-        draws, loader = self._training.draws, self._training.loader
-        source: Any = loader.dataset if draws is None else draws.sampler
-        source.set_epoch(self._epoch)
+        draws, loader = self.training.draws, self.training.loader
+        if isinstance(loader, TrackingLoader):
+            if saved := self.saved_streams:
+                self.saved_streams = None
+                self._resume_stream(loader, saved, args)
+                return
+            loader.start(self._epoch)
+        else:
+            source: Any = loader.dataset if draws is None else draws.sampler
+            source.set_epoch(self._epoch)
         assert loader.generator is not None
         loader.generator.manual_seed(stream_key(data_seed(args), self._epoch, args.process_index))
         self._epoch += 1

@@ -12,12 +12,13 @@ from torch.utils.data import ConcatDataset
 from transformers import TrainingArguments
 from transformers.trainer_utils import seed_worker
 
-from fastbatch._core.telling import tell
+from fastbatch._core.telling import tell, warn
 from fastbatch.adapters.trainer import upstream
+from fastbatch.adapters.trainer.columns import wanted_and_removed
 from fastbatch.adapters.trainer.habits import Habits
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.collators.kinds import parts_of
-from fastbatch.models.kinds import is_seq2seq, with_head
+from fastbatch.models.kinds import is_seq2seq
 from fastbatch.models.packing import PackingCollator, fit
 from fastbatch.models.pass_cost import pass_cost
 from fastbatch.planning.interleaved import InterleavedPlanner
@@ -34,8 +35,9 @@ from fastbatch.training.describing import describe
 from fastbatch.training.loading import Collating, Loader, PlacingLoader, TrainingDraws, is_stream
 from fastbatch.training.measuring import Measurer, Sizes
 from fastbatch.training.planning import OPTIONS, Loop
+from fastbatch.training.tracking import TrackingLoader
 
-_STREAM_OPTIONS = ["batch_size", "max_tokens", "buffer_size", "seed"]
+_STREAM_OPTIONS = ["batch_size", "max_tokens", "buffer_size", "seed", "capacity", "too_long", "strategy"]
 
 
 def data_seed(args: TrainingArguments) -> int:
@@ -45,16 +47,8 @@ def data_seed(args: TrainingArguments) -> int:
 def collating(habits: Habits, collate: Collate | None = None) -> Collating:
     """The trainer's collator, or this one, after the removal of unused columns."""
     trainer = habits.trainer
-    parts, wanted, removed = parts_of(trainer.data_collator), None, frozenset[str]()
-    if parts.padder is not None:
-        parts.padder.meet(with_head(trainer.model))
-    if trainer.args.remove_unused_columns and habits.removes_columns:
-        taken = upstream.model_columns(trainer)
-        wanted = parts.columns_read.union(taken)
-        # A packer makes bounds of the same names, which the model takes without naming them.
-        made = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx", "position_ids") if parts.packer else ()
-        removed = parts.columns_read.union(["pixel_mask"]).difference(taken, made)
-    return Collating(collate or trainer.data_collator, wanted, parts.masker, is_seq2seq(trainer.model), removed=removed)
+    (wanted, removed), masker = wanted_and_removed(habits), parts_of(trainer.data_collator).masker
+    return Collating(collate or trainer.data_collator, wanted, masker, is_seq2seq(trainer.model), removed=removed)
 
 
 def measurer(habits: Habits, column: Measure, collates: bool) -> Measurer:
@@ -111,6 +105,10 @@ class TrainingLoader:
         is_for_loop, self.loop_asks_next = self.loop_asks_next, False
         return self.loader if is_for_loop else self.for_others
 
+    def forget(self) -> None:
+        """The next run gets new loaders, and so new workers."""
+        self._made_for = ()
+
     def prepare(self) -> None:
         trainer, args, dataset = self._trainer, self._trainer.args, self._trainer.train_dataset
         if dataset is None:
@@ -148,21 +146,27 @@ class TrainingLoader:
         if self._planner is not None or args.max_steps <= 0:
             raise ValueError("An iterable dataset takes no sampler, and needs max_steps in the training arguments.")
         if not isinstance(stream, BatchStream):
-            refuse_fixed_widths(trainer.data_collator, self._options.get("max_tokens"))
+            if self._options.get("max_tokens") is not None or self.strategy not in (None, "uniform"):
+                refuse_fixed_widths(trainer.data_collator, self._options.get("max_tokens"))
             options = self._with_defaults() | {"rank": args.process_index, "world_size": args.world_size}
             found = self._measurer()
             column = found.column if self.version == 1 else found.stream_column()
             checked = replace(found.collating, budget=options.get("max_tokens"))
+            if options.get("max_tokens") is None and self.version > 1:
+                options = {"capacity": checked.capacity} | options
             stream = BatchStream(stream, checked, column=column, **options)
-        stream = at_version(stream, self.version)
+        stream = at_version(stream, self.version, ends_alone=True)
         *ranks, buffer_size = layout_of(stream)
         if ranks != [args.process_index, args.world_size]:
             raise ValueError("The BatchStream is not for this trainer's ranks. Pass its rows as train_dataset instead.")
         if args.process_index == 0:
-            tell(f"fastbatch: grouping the stream by length, {buffer_size:,} rows at a time")
+            tell(f"fastbatch: making batches of the stream, {buffer_size:,} rows at a time")
         self.draws = None
         make = partial(PlacingLoader, stream, batch_size=None, collate_fn=_as_it_is)
-        return make(**loader_options(args, training=True)), make(**loader_options(args, training=True))
+        for_loop = make if self.version == 1 else partial(TrackingLoader, stream)
+        if self.version > 1 and not getattr(args, "dataloader_in_order", True):
+            warn("with dataloader_in_order=False, a resumed stream has the same rows, but not in the same order.")
+        return for_loop(**loader_options(args, training=True)), make(**loader_options(args, training=True))
 
     def _planned(self, dataset: Any) -> tuple[PlacingLoader, PlacingLoader]:
         trainer, args, several = self._trainer, self._trainer.args, self._habits.sources()

@@ -65,7 +65,7 @@ class WeightedSteps:
 
     def __init__(self, trainer: Trainer, items: Callable[[], LossItems]) -> None:
         self._trainer, self._items, self._stock_step = trainer, items, trainer.training_step
-        self._weights = StepWeights(trainer.accelerator.gather if trainer.args.world_size > 1 else None)
+        self.weights = StepWeights(trainer.accelerator.gather if trainer.args.world_size > 1 else None)
         self._waiting: deque[list[Share]] = deque()
         # The losses of this step's earlier draws.
         self._reported: list[torch.Tensor] = []
@@ -73,7 +73,7 @@ class WeightedSteps:
     def get_batch_samples(
         self, epoch_iterator: Iterator[object], num_batches: int, device: torch.device
     ) -> tuple[list[object], None]:
-        self._waiting = deque(self._weights.weigh(islice(epoch_iterator, num_batches), self._items(), device))
+        self._waiting = deque(self.weights.weigh(islice(epoch_iterator, num_batches), self._items(), device))
         self._reported.clear()
         return [self._counted(draw) for draw in self._waiting], None
 

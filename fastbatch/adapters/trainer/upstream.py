@@ -1,10 +1,14 @@
 """The private names of Trainer and accelerate that we lean on. `tests/adapters/test_upstream.py` pins each."""
 
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
 from transformers.trainer_utils import EvalLoopOutput
+
+from fastbatch._core.overriding import overridden
 
 if TYPE_CHECKING:
 
@@ -17,6 +21,9 @@ MAKES_SAMPLER, COUNTS_ITEMS = "_get_train_sampler", "_get_num_items_in_batch"
 MAKES_EVALUATION_SAMPLER = "_get_eval_sampler"
 # `train` calls this with the checkpoint's path, before anything asks for the loader.
 RUNS_TRAINING = "_inner_training_loop"
+# Every rank calls this, before `trainer.state` is written.
+SAVES_CHECKPOINT = "_save_checkpoint"
+REMOVE_COLUMNS, PREPARES_INPUTS = ("_remove_unused_columns", "_get_collator_with_removed_columns"), "_prepare_inputs"
 # accelerate leaves this on a model whose `forward` it has put under autocast.
 AUTOCAST_MARK = "_original_forward"
 
@@ -29,6 +36,10 @@ def batch_size(trainer: Trainer) -> int:
 def model_columns(trainer: Trainer) -> list[str]:
     trainer._set_signature_columns_if_needed()
     return list(trainer._signature_columns or ())
+
+
+def taking_columns(trainer: Trainer, names: Iterable[str]) -> AbstractContextManager[None]:
+    return overridden(trainer, _signature_columns=sorted(names))
 
 
 def as_inputs(trainer: Trainer, batch: Any) -> dict[str, Any]:

@@ -1,0 +1,169 @@
+"""A share's rows in batches, a buffer at a time."""
+
+import zlib
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+
+from fastbatch._core.arguments import Array
+from fastbatch._core.telling import logger, warn
+from fastbatch.planning.cost import across
+from fastbatch.planning.cursor import Cursor, State
+from fastbatch.planning.sizes import as_sizes
+from fastbatch.streams.batching import Batching
+from fastbatch.streams.share import Share, digest_of
+from fastbatch.table.columns import is_sequence
+from fastbatch.table.lengths import Measure, Unseen, sizes_of_rows
+from fastbatch.table.row_source import Row, row_length
+from fastbatch.table.sources import IndexedSource, ReadRows
+
+# A row's number in the share, and that of a piece of it.
+Name = tuple[int, int]
+
+
+class Groups(Cursor[list[Row]]):
+    """Its state is that before the buffer was last filled, and the batches since. It names rows, and holds none."""
+
+    def __init__(
+        self, share: Share, batching: Batching, buffer_size: int, column: Measure | Unseen, too_long: str, rank: int = 0
+    ) -> None:
+        self._share, self._batching, self._buffer_size = share, batching, buffer_size
+        self._column, self._too_long, self._rank = column, too_long, rank
+        self._held: dict[Name, Row] = {}
+        # Where the share stood before each filling that still has rows here.
+        self._marks: list[State] = []
+        self._batches: list[list[Row]] = []
+        self._counts: Counter[str] = Counter()
+        self._turn, self._done, self._more, self._has_reported = 0, 0, True, False
+        self._before: State = {}
+        self._buffer: list[Row] = []
+
+    def state_dict(self) -> State:
+        counts = {name: self._counts[name] for name in ("dropped", "cut")}
+        return {"before": self._before, "done": self._done, **counts}
+
+    def load_state_dict(self, state: State) -> None:
+        if not (before := state["before"]):
+            return
+        if not self._fills_as(before, before["marks"]):
+            from_start = [mark | {"source": None} for mark in before["marks"]]
+            if from_start == before["marks"] or not self._fills_as(before, from_start):
+                warn(
+                    "the source does not give the rows that it gave before the state was saved, so some may be lost or "
+                    "repeated. Keep its files as they were, and seed all that is random in it."
+                )
+        self._done = state["done"]
+
+    def _fills_as(self, before: State, marks: list[State]) -> bool:
+        self._share.load_state_dict(marks[0])
+        names, first = {(row, piece) for row, piece in before["held"]}, marks[0]["taken"]
+        waiting = {row for row, _ in names}
+        read = enumerate(islice(self._share, marks[-1]["taken"] - first), first)
+        held = self._fitted({(number, 0): row for number, row in read if number in waiting})
+        self._held, self._marks = {name: row for name, row in held.items() if name in names}, marks[:-1]
+        self._turn, self._counts = before["turn"], Counter(before["counts"])
+        self._fill()
+        return bool(self._before["digest"] == before["digest"])
+
+    def __next__(self) -> list[Row]:
+        while self._done >= len(self._batches):
+            if not self._more:
+                self._report()
+                raise StopIteration
+            self._fill()
+        self._done += 1
+        if self._batching.spec.version == 1:
+            return self._batches[self._done - 1]
+        rows = ReadRows(self._batches[self._done - 1])
+        rows.source = IndexedSource(self._buffer)
+        rows.place = self._batching.spec.seed, self._rank, self._turn, self._done
+        return rows
+
+    def _fill(self) -> None:
+        share, held = self._share, self._held
+        oldest, self._marks = min(held, default=(share.taken,))[0], [*self._marks, share.state_dict()]
+        while len(self._marks) > 1 and self._marks[1]["taken"] <= oldest:
+            self._marks = self._marks[1:]
+        before = {"marks": self._marks, "held": [*map(list, held)], "turn": self._turn, "counts": dict(self._counts)}
+        wanted, first, waited = max(self._buffer_size - len(held), 0), share.taken, len(held)
+        new = {(number, 0): row for number, row in enumerate(islice(share, wanted), first)}
+        self._more, ends = len(new) == wanted, [*new.values()][:: max(len(new) - 1, 1)]
+        held |= new
+        batching, sizes = self._measured(held)
+        if self._over(batching, sizes).any():
+            held = self._held = self._fitted(held)
+            batching, sizes = self._measured(held)
+        names, self._buffer = [*held], [*held.values()]
+        batches = batching.batches(sizes, waited, self._turn, self._more) if len(sizes) else []
+        every = [[held.pop(names[i]) for i in batch] for batch in batches]
+        if len(every) % batching.ranks:
+            warn(
+                "the ranks get unequally many batches, as too few rows are left to share out. In a plain DDP loop, "
+                "use model.join(), or a batch size above 1 and a larger buffer_size."
+            )
+        self._batches, self._done, self._turn = every[self._rank :: batching.ranks], 0, self._turn + 1
+        self._before = before | {"digest": zlib.crc32(sizes.tobytes(), digest_of(ends))}
+
+    def _measured(self, held: dict[Name, Row]) -> tuple[Batching, Array]:
+        batching, column = self._batching, self._column
+        if batching.keeps_order or not held:
+            return batching, np.zeros(len(held), np.int32)
+        rows = [(self._share.number_of(number), row) for (number, _), row in held.items()]
+        if batching.spec.version == 1 and isinstance(column, str):  # It did not count a row's choices.
+            given = np.array([row_length(row, column, number) for number, row in rows])
+        elif (given := sizes_of_rows(rows, column)).dtype.kind == "f":  # The collator does not round seconds.
+            batching = replace(batching, spec=replace(batching.spec, pad_to_multiple_of=None))
+        return batching, as_sizes(given)
+
+    @staticmethod
+    def _over(batching: Batching, sizes: Array) -> Array:
+        if batching.capacity is not None:
+            return across(sizes) > batching.capacity
+        return batching.spec.cost.of_rows(sizes) > (batching.spec.max_tokens or np.inf)
+
+    def _fitted(self, held: dict[Name, Row]) -> dict[Name, Row]:
+        """With the rows that are too long refused, dropped or cut."""
+        batching, sizes = self._measured(held)
+        limit, fitted = batching.capacity or batching.spec.max_tokens or 0, {}
+        for (name, row), size, is_over in zip(held.items(), sizes.tolist(), self._over(batching, sizes), strict=True):
+            if not is_over:
+                fitted[name] = row
+                continue
+            width = limit if batching.capacity else limit - limit % (batching.spec.pad_to_multiple_of or 1)
+            pieces = _pieces(row, size, width) if self._too_long == "split" and type(size) is int and width else []
+            if not pieces and self._too_long != "drop":
+                raise self._refusal(name[0], np.sum(size), "capacity" if batching.capacity else "max_tokens", limit)
+            fitted |= {(name[0], piece): own for piece, own in enumerate(pieces)}
+            if not self._counts:
+                logger.warning("fastbatch: a row of the stream is too long, and is %s.", "cut" if pieces else "dropped")
+            self._counts["cut" if pieces else "dropped"] += 1
+        return fitted
+
+    def _refusal(self, number: int, length: float, option: str, limit: int) -> ValueError:
+        column = "" if callable(self._column) else f"column {self._column!r}, "
+        remedy = 'pass too_long="drop" or "split"'
+        if self._too_long == "split":
+            remedy = 'pass too_long="drop": only a row of one sequence of tokens can be cut'
+        return ValueError(
+            f"{column}row {self._share.number_of(number)} of the stream has {length:,} tokens, which do not fit "
+            f"{option}={limit:,}. Raise {option}, or {remedy}."
+        )
+
+    def _report(self) -> None:
+        for what, count in self._counts.items() if not self._has_reported else ():
+            logger.warning(
+                "fastbatch: %s of this reader's %s rows were too long, and were %s.", count, self._share.taken, what
+            )
+        self._has_reported = True
+
+
+def _pieces(row: Row, length: int, width: int) -> list[Row]:
+    """All that is as long as the row is cut alike, and the rest repeats. None if nothing is."""
+    starts = range(0, length, width)
+    if not isinstance(row, Mapping):
+        return [row[start : start + width] for start in starts] if is_sequence(row) and len(row) == length else []
+    along = [name for name, value in row.items() if is_sequence(value) and len(value) == length]
+    return [{**row, **{name: row[name][start : start + width] for name in along}} for start in starts if along]

@@ -1,0 +1,108 @@
+"""One pass over all rows of a source, which can say where it stands if the source can."""
+
+import io
+import json
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from fastbatch._core.passes import OUTER_PASS
+from fastbatch.planning.cursor import State
+from fastbatch.streams import upstream
+from fastbatch.table.row_source import Row
+
+# A source is asked for its state this often, since that takes as long as reading a row.
+_ROWS_A_MARK = 64
+
+
+class Pass(Iterator[Row]):
+    @abstractmethod
+    def place(self) -> State | None:
+        """What another pass can start from. None if the source has no exact state."""
+
+
+class Reading(Pass):
+    """It starts at `place`, or else at the first row."""
+
+    def __init__(self, source: Any, place: State | None = None) -> None:
+        self._source, self._is_listed = source, isinstance(source, (list, tuple))
+        self._is_exact = has_exact_state(source)
+        self._read, self._marked, self._mark = (place[name] if place else none for name, none in _START.items())
+        self._has_begun = False
+        if self._mark is not None:
+            source.load_state_dict(json.loads(self._mark))
+        self._rows: Iterator[Row] = islice(source, self._read - self._marked, None)
+
+    def __next__(self) -> Row:
+        if self._read - self._marked >= _ROWS_A_MARK and self._is_exact and not self._is_listed and self._has_begun:
+            try:
+                self._mark, self._marked = json.dumps(self._source.state_dict()), self._read
+            except (TypeError, ValueError):
+                self._is_exact = False
+        row, self._has_begun = next(self._rows), True
+        self._read += 1
+        return row
+
+    def place(self, back: int = 0) -> State | None:
+        """With `back=1`, before the row that it gave last."""
+        return {"read": self._read - back, "marked": self._marked, "mark": self._mark} if self._is_exact else None
+
+
+_START: State = {"read": 0, "marked": 0, "mark": None}
+
+
+class Replayed(Pass):
+    """A pass that never uses its source's state."""
+
+    def __init__(self, rows: Iterable[Row]) -> None:
+        self._rows = iter(rows)
+
+    def __next__(self) -> Row:
+        return next(self._rows)
+
+    def place(self) -> None:
+        return None
+
+
+def has_exact_state(source: object) -> bool:
+    if upstream.is_streaming_dataset(source):
+        return upstream.has_exact_state(source)
+    has_state = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
+    return isinstance(source, (list, tuple)) or (has_state and getattr(source, "is_exact_as_a_source", True))
+
+
+def at_epoch(source: Iterable[Row], epoch: int) -> Iterable[Row]:
+    """The source, told the epoch if it wants to know."""
+    if upstream.is_streaming_dataset(source):
+        source = upstream.later_by(source, 0 if upstream.is_a_slice_of_a_shuffle(source) else epoch)
+    elif hasattr(source, "set_epoch"):
+        source.set_epoch(epoch)
+    return source
+
+
+def worker_turn() -> tuple[int, int]:
+    """This worker's number and the number of workers; (0, 1) outside a worker."""
+    info = get_worker_info()
+    return (0, 1) if info is None else (info.id, info.num_workers)
+
+
+def workers_in_all() -> int:
+    """Also those that an outer stream hides."""
+    outer, info = OUTER_PASS.get(), get_worker_info()
+    return outer[1] if outer else 0 if info is None else info.num_workers
+
+
+def is_single_use(source: object) -> bool:
+    return isinstance(source, Iterator) and not isinstance(source, IterableDataset)
+
+
+def check_first_use(source: object, what: str, used: bool) -> None:
+    # A forked worker would also move an open file on, unknown to its parent.
+    if is_single_use(source) and (used or workers_in_all() > (0 if isinstance(source, io.IOBase) else 1)):
+        raise ValueError(
+            f"{what} is a generator, iterator or open file, and can be read only once, by one process. "
+            "For several epochs or workers, pass an object whose __iter__ starts the rows anew."
+        )

@@ -1,0 +1,150 @@
+import json
+import logging
+import random
+from itertools import islice
+
+import datasets
+import pytest
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
+from toys import Stream, named_rows
+
+import fastbatch as fb
+
+ROWS = [{"input_ids": row["input_ids"]} for row in named_rows(300)]
+pytestmark = [pytest.mark.filterwarnings("error:fastbatch"), pytest.mark.filterwarnings("ignore:.*set_vital")]
+
+
+def streaming(rows=ROWS):
+    return datasets.Dataset.from_list(rows).to_iterable_dataset(num_shards=4)
+
+
+def cropped(row):
+    return {"input_ids": row["input_ids"][: random.randint(1, 30)]}
+
+
+# name: (the source, whether it has an exact state)
+SOURCES = {
+    "list": (lambda: ROWS, True),
+    "plain": (lambda: Stream(ROWS, "shuffles"), False),
+    "datasets": (streaming, True),
+    "sliced and mapped": (lambda: streaming().skip(9).map(cropped).map(dict, batched=True, batch_size=1), True),
+    "shards shuffled": (lambda: streaming().shuffle(seed=0, buffer_size=1), True),
+    "shuffled": (lambda: streaming().shuffle(seed=0, buffer_size=50), False),
+    "Arrow map": (lambda: streaming().with_format("arrow").map(lambda t: t, batched=True).with_format(None), False),
+    "mixture": (lambda: fb.MixtureStream({"a": streaming(), "b": ROWS[:7]}, {"a": 9, "b": 1}, stop="all"), True),
+}
+
+
+def packed(source, **options):
+    masking = fb.MaskedLMCollator(pad_token_id=0, mask_token_id=1, vocab_size=400)
+    collator = fb.PackingCollator(capacity=20, masking=masking)
+    return fb.BatchStream(source, collator, 8, capacity=20, buffer_size=32, too_long="split", **options)
+
+
+def epochs_of(loader, count):
+    """Each batch, with the state after it."""
+    return [(b["input_ids"].tolist(), loader.state_dict()) for _ in range(count) for b in loader]
+
+
+def batches_in(run):
+    return [batch for batch, _ in run]
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_a_state_gives_the_rest_and_a_replay_is_told(name, caplog):
+    make, is_exact = SOURCES[name]
+    unbroken = epochs_of(packed(make(), rank=1, world_size=2), 2)
+    for stop, (_, state) in list(enumerate(unbroken, 1))[::3]:
+        resumed = packed(make(), rank=1, world_size=2)
+        resumed.load_state_dict(json.loads(json.dumps(state)))
+        with caplog.at_level(logging.INFO):
+            rest = epochs_of(resumed, 2 - state["epoch"])
+        assert batches_in(rest) == batches_in(unbroken[stop:])
+        if len(rest) > 5:  # And once more, from a state of the resumed run.
+            resumed.load_state_dict(rest[4][1])
+            assert batches_in(epochs_of(resumed, 2 - rest[4][1]["epoch"])) == batches_in(rest[5:])
+        assert len(json.dumps(state)) < 20_000
+    assert ("no exact state" in caplog.text) != is_exact
+
+
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (3, True)])
+@pytest.mark.parametrize("mixed", [False, True])
+def test_inside_a_stateful_dataloader(workers, persistent, mixed):
+    def loader():
+        stream = SOURCES["mixture"][0]() if mixed else packed(streaming(ROWS[:90]))
+        return StatefulDataLoader(
+            stream,
+            40 if mixed else None,
+            num_workers=workers,
+            persistent_workers=persistent,
+            collate_fn=str if mixed else None,
+        )
+
+    def batches(own, count):
+        return [(epoch, str(b), own.state_dict()) for epoch in range(count) for b in own]
+
+    unbroken = batches(loader(), 2)
+    for stop, (epoch, _, state) in list(enumerate(unbroken, 1))[::2]:
+        (resumed := loader()).load_state_dict(state)
+        assert [batch for _, batch, _ in batches(resumed, 2 - epoch)] == [batch for _, batch, _ in unbroken[stop:]]
+
+
+def test_a_state_after_a_pass_begins_the_next():
+    unbroken, resumed = packed(ROWS), packed(ROWS)
+    list(unbroken)
+    resumed.load_state_dict(unbroken.state_dict())
+    assert epochs_of(resumed, 1) == epochs_of(unbroken, 1)
+
+
+def test_resuming_reads_no_more_than_a_shard_and_the_buffers_around_its_place():
+    def rows(shards):
+        for row in range(1000 * len(shards)):
+            read.append(row)
+            yield {"input_ids": [5] * (row % 9 + 1)}
+
+    def stream():
+        source = datasets.IterableDataset.from_generator(rows, gen_kwargs={"shards": [*range(30)]})
+        return fb.BatchStream(source, list, 10, buffer_size=200)
+
+    read, stopped, resumed = [], stream(), stream()
+    list(islice(stopped, 2050))
+    resumed.load_state_dict(stopped.state_dict())
+    read.clear()
+    next(iter(resumed))
+    assert len(read) <= 1000 + 200
+
+
+def test_a_source_whose_state_is_wrong_is_replayed_and_one_that_has_changed_is_warned_of():
+    class Forgetful(Stream):
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    unbroken = epochs_of(packed(Forgetful(ROWS)), 1)
+    (resumed := packed(Forgetful(ROWS))).load_state_dict(unbroken[-5][1])
+    assert batches_in(epochs_of(resumed, 1)) == batches_in(unbroken[-4:])
+    (resumed := packed(Forgetful(ROWS[1:]))).load_state_dict(unbroken[-5][1])
+    with pytest.warns(UserWarning, match="does not give the rows"):
+        list(resumed)
+
+
+def test_states_that_would_give_other_rows_are_refused():
+    state = epochs_of(packed(ROWS), 1)[3][1]
+    for other, message in (
+        (packed(ROWS, seed=1), "seed=0, not 1"),
+        (packed(ROWS, world_size=2), "world_size=1, not 2"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            other.load_state_dict(state)
+    for damaged, message in (({}, "not a fastbatch stream's"), (state | {"version": 9}, "Upgrade")):
+        with pytest.raises(ValueError, match=message):
+            packed(ROWS).load_state_dict(damaged)
+    (stream := packed(ROWS)).load_state_dict(state)
+    with pytest.raises(ValueError, match="as many workers"):
+        list(DataLoader(stream, batch_size=None, num_workers=2))
+    next(iter(DataLoader(stream := packed(ROWS), batch_size=None, num_workers=1)))
+    with pytest.raises(ValueError, match="StatefulDataLoader"):
+        stream.state_dict()
