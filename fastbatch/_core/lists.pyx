@@ -285,6 +285,22 @@ cdef Borrowed small_integers(values):
     return out
 
 
+def flat_lengths(list rows, name):
+    """The column's length in each row, or None unless all are dicts with a list of ints or a vector there."""
+    cdef Py_ssize_t i, count = len(rows)
+    cdef Borrowed out = output(count, INT64)
+    for i in range(count):
+        row = rows[i]
+        value = (<dict>row).get(name) if type(row) is dict else None
+        if type(value) is list:
+            if len(<list>value) and type((<list>value)[0]) is not int:
+                return None
+        elif type(value) is not ndarray or value.ndim != 1 or value.dtype.hasobject:
+            return None
+        int64s(out)[i] = len(value)
+    return out.array
+
+
 def read_integers(values):
     """A list's ints as an array, or None if it holds anything but ints of up to 30 bits."""
     cdef Borrowed held = small_integers(values)

@@ -122,11 +122,12 @@ class BatchStream(Resumable):
     def _begin_reading(self, source: Iterable[Row], epoch: int, place: State | None) -> Pass:
         check_first_use(source, "The source", self._used)
         self._used = True
-        return (
-            mixing(source, epoch, place)
-            if isinstance(source, MixtureStream)
-            else Reading(at_epoch(source, epoch), place)
-        )
+        if isinstance(source, MixtureStream):
+            return mixing(source, epoch, place)
+        # The user's own code gets the lists that the source gives.
+        collators = self._collator, getattr(self._collator, "collate", self._collator)
+        is_ours = all(type(own).__module__.startswith("fastbatch.") for own in collators)
+        return Reading(at_epoch(source, epoch), place, is_ours and not callable(self._column))
 
     def _first_share(self, epoch: int, turn: tuple[int, int]) -> Share:
         """As plans of version 1 shared rows: `datasets` did it for its own."""

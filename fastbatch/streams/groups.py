@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import islice
+from operator import itemgetter
 
 import numpy as np
 
@@ -111,7 +112,8 @@ class Groups(Cursor[list[Row]]):
         batching, column = self._batching, self._column
         if batching.keeps_order or not held:
             return batching, np.zeros(len(held), np.int32)
-        rows = [(self._share.number_of(number), row) for (number, _), row in held.items()]
+        numbers = self._share.number_of(np.fromiter(map(itemgetter(0), held), np.int64, len(held)))
+        rows = [*zip(numbers.tolist(), held.values(), strict=True)]
         if batching.spec.version == 1 and isinstance(column, str):  # It did not count a row's choices.
             given = np.array([row_length(row, column, number) for number, row in rows])
         elif (given := sizes_of_rows(rows, column)).dtype.kind == "f":  # The collator does not round seconds.

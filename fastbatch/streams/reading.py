@@ -3,6 +3,7 @@
 import io
 import json
 from abc import abstractmethod
+from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
@@ -12,6 +13,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from fastbatch._core.passes import OUTER_PASS
 from fastbatch.planning.cursor import State
 from fastbatch.streams import upstream
+from fastbatch.streams.arrow_rows import can_read_tables, in_arrow_format, rows_by_tables
 from fastbatch.table.row_source import Row
 
 # A source is asked for its state this often, since that takes as long as reading a row.
@@ -25,19 +27,22 @@ class Pass(Iterator[Row]):
 
 
 class Reading(Pass):
-    """It starts at `place`, or else at the first row."""
+    """It starts at `place`, or else at the first row. With `takes_arrays`, tokens may be arrays instead of lists."""
 
-    def __init__(self, source: Any, place: State | None = None) -> None:
+    def __init__(self, source: Any, place: State | None = None, takes_arrays: bool = False) -> None:
+        by_tables = takes_arrays and can_read_tables(source)
+        source = in_arrow_format(source) if by_tables else source
         self._source, self._is_listed = source, isinstance(source, (list, tuple))
         self._is_exact = has_exact_state(source)
         self._read, self._marked, self._mark = (place[name] if place else none for name, none in _START.items())
         self._has_begun = False
         if self._mark is not None:
             source.load_state_dict(json.loads(self._mark))
-        self._rows: Iterator[Row] = islice(source, self._read - self._marked, None)
+        self._rows: Iterator[Row] = rows_by_tables(source, _ROWS_A_MARK) if by_tables else iter(source)
+        deque(islice(self._rows, self._read - self._marked), 0)
 
     def __next__(self) -> Row:
-        if self._read - self._marked >= _ROWS_A_MARK and self._is_exact and not self._is_listed and self._has_begun:
+        if not self._read % _ROWS_A_MARK and self._is_exact and not self._is_listed and self._has_begun:
             try:
                 self._mark, self._marked = json.dumps(self._source.state_dict()), self._read
             except (TypeError, ValueError):

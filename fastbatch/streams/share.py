@@ -8,11 +8,12 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
+from fastbatch._core.arguments import Int64s
 from fastbatch._core.passes import OUTER_PASS
 from fastbatch._core.plans import stream_key
 from fastbatch._core.telling import tell
@@ -22,6 +23,7 @@ from fastbatch.streams.reading import Pass, workers_in_all
 from fastbatch.table.row_source import Row
 
 BLOCK_ROWS = 256
+Taken = TypeVar("Taken", int, Int64s)
 
 
 class Share(Cursor[Row]):
@@ -42,7 +44,7 @@ class Share(Cursor[Row]):
         self._begin, self._turn, self._seed, self._epoch, self._block_rows = begin, turn, seed, epoch, block
         self.load_state_dict({"taken": 0, "source": None})
 
-    def number_of(self, taken: int) -> int:
+    def number_of(self, taken: Taken) -> Taken:
         """In the source, of the row that comes after that many of ours."""
         return self._turn[0] + taken * self._turn[1]
 
@@ -61,9 +63,9 @@ class Share(Cursor[Row]):
         self._has_ended = False
         if self.taken - self._fetched > self._block_rows:
             tell(
-                f"fastbatch: the source has no exact state, so its first {self.number_of(self.taken):,} rows are read "
-                "again. To avoid that, give it state_dict and load_state_dict; in datasets, shuffle with "
-                "buffer_size=1 and map without the Arrow format."
+                f"fastbatch: the source has no exact state, or its state gave other rows, so its first "
+                f"{self.number_of(self.taken):,} rows are read again. To avoid that, give it state_dict and "
+                "load_state_dict; in datasets, shuffle with buffer_size=1 and map without the Arrow format."
             )
 
     def __next__(self) -> Row:
@@ -71,15 +73,17 @@ class Share(Cursor[Row]):
             if self._has_ended:
                 raise StopIteration
             with nullcontext() if self._seed is None else self._as_only_reader():
-                self._fetch()
+                # Apart from a block, since going to a place may draw random numbers that an unbroken pass would not.
+                if self._pass is None:
+                    self._pass = self._begin(self._place)
+                else:
+                    self._fetch(self._pass)
         self.taken += 1
         return self._block.popleft()
 
-    def _fetch(self) -> None:
-        if self._pass is None:
-            self._pass = self._begin(self._place)
-        self._place, (reader, readers) = self._pass.place(), self._turn
-        rows = [*islice(islice(self._pass, self._block_rows * readers), reader, None, readers)]
+    def _fetch(self, every: Pass) -> None:
+        self._place, (reader, readers) = every.place(), self._turn
+        rows = [*islice(islice(every, self._block_rows * readers), reader, None, readers)]
         self._block.extend(rows[max(self.taken - self._fetched, 0) :])
         self._fetched, self._has_ended = self._fetched + self._block_rows, len(rows) < self._block_rows
 
@@ -124,4 +128,10 @@ def _set_random_state(state: tuple[Any, ...]) -> None:
 
 def digest_of(rows: list[Row]) -> int:
     """Equal in every process, and enough to tell rows apart."""
-    return zlib.crc32(re.sub("0x[0-9a-f]+", "", ascii(rows)).encode())
+    listed = [{name: _listed(own) for name, own in row.items()} if type(row) is dict else row for row in rows]
+    return zlib.crc32(re.sub("0x[0-9a-f]+", "", ascii(listed)).encode())
+
+
+def _listed(value: object) -> object:
+    is_tokens = isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "iu"
+    return np.asarray(value).tolist() if is_tokens else value

@@ -67,6 +67,12 @@ def has_exact_state(dataset: "IterableDataset") -> bool:
     )
 
 
+def has_stored_tables(dataset: "IterableDataset") -> bool:
+    """Whether it makes its rows, unformatted, of Arrow tables that no function of the user's has changed."""
+    is_stored = not any(name in ("Mapped", "Filtered") for name, _ in _steps(dataset._ex_iterable))
+    return is_stored and dataset._formatting is None and dataset._ex_iterable.iter_arrow is not None
+
+
 def is_a_slice_of_a_shuffle(dataset: "IterableDataset") -> bool:
     """Another epoch would shuffle anew before `skip` or `take`, and so bring in rows that were held out."""
     slices = (step for name, step in _steps(dataset._ex_iterable) if name in ("Skip", "Take"))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fastbatch._core.arguments import Array
+from fastbatch._core.lists import flat_lengths
 from fastbatch.table.columns import has_items
 from fastbatch.table.parts import lines_in, padded_sizes, parts_in, sampled_rows
 from fastbatch.table.row_source import Row, RowSource, row_length
@@ -93,6 +94,9 @@ def sizes_of_rows(rows: Collection[tuple[int, Row]], column: Measure | Unseen) -
             return sizes
         names += [name for name in column.also if has_items(first.get(name))]
     for name in names:
+        if (flat := flat_lengths([row for _, row in rows], name)) is not None:
+            parts.append(flat)
+            continue
         lengths = numbers_of([row_length(row, name, number) for number, row in rows])
         parts += [lengths] * max((lines_in(row, name) for _, row in rows), default=1)
     return parts[0] if len(parts) == 1 else np.column_stack(parts)

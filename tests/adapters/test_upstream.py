@@ -32,6 +32,9 @@ def test_trainer_keeps_its_batch_size_and_columns_and_moves_batches(trainer):
 def test_trainer_calls_the_methods_that_we_look_at_or_replace():
     assert upstream.MAKES_SAMPLER in inspect.getsource(transformers.Trainer.get_train_dataloader)
     assert upstream.MAKES_EVALUATION_SAMPLER in inspect.getsource(transformers.Trainer.get_eval_dataloader)
+    for name in upstream.REMOVE_COLUMNS:
+        assert f"self.{name}(" in inspect.getsource(transformers.Trainer._get_dataloader)
+    assert f"self.{upstream.PREPARES_INPUTS}(" in inspect.getsource(transformers.Trainer.training_step)
     assert "save_to_json" in inspect.getsource(getattr(transformers.Trainer, upstream.SAVES_CHECKPOINT))
     assert f"self.{upstream.RUNS_TRAINING}" in inspect.getsource(transformers.Trainer.train)
     assert "resume_from_checkpoint=resume_from_checkpoint" in inspect.getsource(transformers.Trainer.train)

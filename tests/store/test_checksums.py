@@ -62,3 +62,9 @@ fb.precompute({{"x": [1]}}, lambda _: print("ran") or {{"y": [moody.one()]}}, in
 """
     paths = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")]).strip(os.pathsep)
     assert [run_python("-c", script, env={"PYTHONPATH": paths}).strip() for _ in range(2)] == ["ran", ""]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_stored_table_with_checksums_passes_them():
+    table = fb.load(Path(__file__).parents[1] / "golden" / "store-v1-checksums", verify=True)
+    assert list(table) == [{"input_ids": [5, 6], "text": "one"}, {"input_ids": [7], "text": "två"}]

@@ -5,6 +5,7 @@ from itertools import islice
 
 import datasets
 import pytest
+from released import GOLDEN
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 from toys import Stream, named_rows
@@ -28,7 +29,9 @@ SOURCES = {
     "list": (lambda: ROWS, True),
     "plain": (lambda: Stream(ROWS, "shuffles"), False),
     "datasets": (streaming, True),
-    "sliced and mapped": (lambda: streaming().skip(9).map(cropped).map(dict, batched=True, batch_size=1), True),
+    "sliced": (lambda: streaming().skip(9), True),
+    "mapped at random": (lambda: streaming().map(cropped), True),
+    "mapped in batches": (lambda: streaming().map(dict, batched=True, batch_size=7), True),
     "shards shuffled": (lambda: streaming().shuffle(seed=0, buffer_size=1), True),
     "shuffled": (lambda: streaming().shuffle(seed=0, buffer_size=50), False),
     "Arrow map": (lambda: streaming().with_format("arrow").map(lambda t: t, batched=True).with_format(None), False),
@@ -148,3 +151,27 @@ def test_states_that_would_give_other_rows_are_refused():
     next(iter(DataLoader(stream := packed(ROWS), batch_size=None, num_workers=1)))
     with pytest.raises(ValueError, match="StatefulDataLoader"):
         stream.state_dict()
+
+
+def test_tables_give_the_batches_that_rows_do_and_only_our_collators_get_arrays(tmp_path):
+    rows = [row | {"labels": row["input_ids"][:2], "weight": 0.5, "note": None} for row in ROWS]
+    datasets.Dataset.from_list(rows).to_parquet(tmp_path / "a.parquet", batch_size=50)
+    source, collator = datasets.load_dataset(str(tmp_path), split="train", streaming=True), fb.Collator(pad_token_id=0)
+    seen = set()
+
+    def wrapped(given):
+        seen.update(type(row["input_ids"]) for row in given)
+        return collator(given)
+
+    for own in (source, source.shuffle(seed=0, buffer_size=20), source.skip(70).take(99)):
+        ours, theirs = (fb.BatchStream(own, collate, 8, buffer_size=40) for collate in (collator, wrapped))
+        for batch, expected in zip([*ours, *ours], [*theirs, *theirs], strict=True):
+            assert batch.pop("note") == expected.pop("note")
+            assert all(batch[name].equal(expected[name]) for name in expected)
+    assert seen == {list}
+
+
+def test_a_stored_state_of_version_1_gives_the_rest():
+    state = json.loads((GOLDEN / "stream-state-1.json").read_text())
+    (resumed := packed(ROWS)).load_state_dict(state["state"])
+    assert batches_in(epochs_of(resumed, 1))[:2] == state["next"]

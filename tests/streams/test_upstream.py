@@ -30,3 +30,17 @@ def seen_with_and_without_hiding(_):
 
 def test_torch_keeps_the_worker_in_worker_info():
     assert list(DataLoader([0], num_workers=1, collate_fn=seen_with_and_without_hiding)) == [(0, None)]
+
+
+def test_datasets_names_its_steps_and_keeps_their_buffers_and_generators():
+    plain = datasets.Dataset.from_dict({"n": range(40)}).to_iterable_dataset(num_shards=4)
+    for own in (plain, streaming(), plain.map(dict), plain.filter(bool), plain.select_columns("n")):
+        assert upstream.can_be_read_by_shard(own)
+    for own in (plain.skip(1), plain.take(9), plain.map(lambda row, _: row, with_indices=True)):
+        assert not upstream.can_be_read_by_shard(own)
+    assert upstream.has_exact_state(plain) and not upstream.has_exact_state(streaming())
+    assert all(map(upstream.is_a_slice_of_a_shuffle, (streaming().skip(1), streaming().take(9))))
+    assert not upstream.is_a_slice_of_a_shuffle(plain.take(9))
+    assert upstream.generators_in(streaming()) and not upstream.generators_in(plain)
+    assert upstream.has_stored_tables(plain)
+    assert not any(map(upstream.has_stored_tables, (plain.map(dict), plain.filter(bool), plain.with_format("torch"))))
