@@ -1,4 +1,5 @@
 from fastbatch.adapters.attach import attach as attach
+from fastbatch.cli.comparison import compare as compare
 from fastbatch.cli.savings import report as report
 from fastbatch.collators.kinds import CausalLMCollator as CausalLMCollator
 from fastbatch.collators.kinds import Collator as Collator

@@ -4,18 +4,31 @@ import inspect
 import logging
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 logger = logging.getLogger("fastbatch")
 
 
 def tell(line: str) -> None:
     """Logs at INFO, and is still seen by a user who has not set up logging."""
+    if logger.disabled:
+        return
     if not logger.hasHandlers():
         print(line, file=sys.stderr)
         return
     if logger.level == logging.NOTSET:
         logger.setLevel(logging.INFO)
     logger.info(line)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    before, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = before
 
 
 def warn(message: str) -> None:

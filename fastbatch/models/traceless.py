@@ -62,6 +62,19 @@ def memory_preserved(model: nn.Module) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def gradients_preserved(model: nn.Module) -> Iterator[None]:
+    """A loss that caches embeddings makes backward passes of its own."""
+    gradients = [(weight, weight.grad) for weight in model.parameters()]
+    for weight, _ in gradients:
+        weight.grad = None
+    try:
+        yield
+    finally:
+        for weight, gradient in gradients:
+            weight.grad = gradient
+
+
 def _may_be_the_users(module: nn.Module) -> bool:
     """FSDP's wrappers and quantized layers set themselves up in their first pass, which must not be half undone."""
     sources = {kind.__module__.partition(".")[0] for kind in type(module).__mro__}
@@ -73,7 +86,7 @@ def preserved(owner: object, left_alone: Container[str] = ()) -> Iterator[None]:
     """Puts an object's attributes back afterwards, with what its lists, dicts and tensors held."""
     attributes = getattr(owner, "__dict__", {})
     before = dict(attributes)
-    attributes.update({name: _own_copy(value) for name, value in before.items() if name not in left_alone})
+    attributes.update({name: own_copy(value) for name, value in before.items() if name not in left_alone})
     try:
         yield
     finally:
@@ -82,7 +95,7 @@ def preserved(owner: object, left_alone: Container[str] = ()) -> Iterator[None]:
         attributes.update(before)
 
 
-def _own_copy(value: object) -> object:
+def own_copy(value: object) -> object:
     if isinstance(value, torch.Generator):
         return value.clone_state()
     if isinstance(value, torch.Tensor):
@@ -90,7 +103,7 @@ def _own_copy(value: object) -> object:
     if isinstance(value, dict):
         copied = copy.copy(value)
         for key, item in value.items():
-            copied[key] = _own_copy(item)
+            copied[key] = own_copy(item)
         return copied
     return copy.copy(value) if isinstance(value, (list, set, deque)) or type(value) is np.ndarray else value
 

@@ -1,6 +1,7 @@
 """Putting stand-ins for some of its methods on a trainer, and taking them off again."""
 
 from functools import partial
+from typing import NamedTuple
 
 from fastbatch.adapters.trainer import upstream
 from fastbatch.adapters.trainer.checks import Checks
@@ -51,7 +52,7 @@ def attach(
                 raise
             plans = False
 
-    _detach(trainer)
+    detach(trainer)
     checks = unpadding or Checks(habits, training)
     methods = for_stock_loaders(habits)
     if plans:
@@ -86,7 +87,20 @@ def _stand_ins(habits: Habits, keeper: EpochKeeper, steps: WeightedSteps) -> dic
     return methods
 
 
-def _detach(trainer: Trainer) -> None:
+class Attachment(NamedTuple):
+    """What `attach` has put on a trainer. There is no `training` where the trainer keeps its own loader."""
+
+    training: TrainingLoader | None
+    checks: Checks | Unpadding | None
+
+
+def attachment_of(trainer: Trainer) -> Attachment:
+    callbacks = trainer.callback_handler.callbacks
+    training = next((own.training for own in callbacks if isinstance(own, EpochKeeper)), None)
+    return Attachment(training, next((own for own in callbacks if isinstance(own, (Checks, Unpadding))), None))
+
+
+def detach(trainer: Trainer) -> None:
     for name, method in vars(trainer).pop(REPLACED, {}).items():
         del vars(trainer)[name]
         if method is not None:

@@ -58,6 +58,10 @@ class Checks(TrainerCallback):
                 'random ones do. strategy="unpadded" keeps the gradient, whatever the loss.'
             )
 
+    def keeps_gradient(self) -> bool:
+        """Whether a random step that is cut unevenly has the gradient that the stock trainer would have."""
+        return self._habits.own_batches() is None and self._doubt() is None
+
     def _is_stock_loss(self) -> bool:
         model = unwrapped(self._trainer.model)
         return is_stock_head(model) and not own_code(self._trainer, self._trainer.compute_loss)

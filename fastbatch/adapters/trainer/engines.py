@@ -34,13 +34,20 @@ def refuse_wrong_set_ups(trainer: Trainer, splits: bool) -> None:
             f"nn.DataParallel would cut the one flat line's bounds among {args.n_gpu} GPUs, and rows would leak. "
             "Launch with torchrun, set CUDA_VISIBLE_DEVICES to one GPU, or give the collator a capacity."
         )
-    optimizer = str(getattr(args.optim, "value", args.optim))
-    if splits and (optimizer.endswith("layerwise") or "lomo" in optimizer):
+    if splits and updates_in_backward(trainer):
         raise ValueError(
-            f'optim="{optimizer}" updates weights in each backward pass, so no step can be split. {_INSTEAD}'
+            f'optim="{_optimizer(trainer)}" updates weights in each backward pass, so no step can be split. {_INSTEAD}'
         )
     if splits and _offload_loses_passes(trainer):
         raise ValueError(f"DeepSpeed before 0.19 gets a split step wrong when it offloads the optimizer. {_INSTEAD}")
+
+
+def updates_in_backward(trainer: Trainer) -> bool:
+    return _optimizer(trainer).endswith("layerwise") or "lomo" in _optimizer(trainer)
+
+
+def _optimizer(trainer: Trainer) -> str:
+    return str(getattr(trainer.args.optim, "value", trainer.args.optim))
 
 
 def _offload_loses_passes(trainer: Trainer) -> bool:

@@ -3,8 +3,8 @@
 import copy
 import inspect
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial, reduce
 from operator import and_
@@ -24,7 +24,7 @@ from fastbatch.models import upstream
 from fastbatch.models.gains import Gains
 from fastbatch.models.kinds import backbones_of, is_sharded, rounding_of, takes_any_backward_for_a_step
 from fastbatch.models.outputs import agree
-from fastbatch.models.traceless import memory_preserved, preserved, traceless
+from fastbatch.models.traceless import gradients_preserved, memory_preserved, preserved, traceless
 from fastbatch.models.unpad import language_heads, without_logits
 from fastbatch.table.row_source import Row
 from fastbatch.training.calls import Calls
@@ -90,7 +90,7 @@ def _try_loss(habits: Habits, compute_loss: Loss, dataset: object) -> Findings:
     with (
         traceless(model, trainer.args.device),
         memory_preserved(model),
-        _gradients_preserved(model),
+        gradients_preserved(model),
         preserved(getattr(trainer, "loss", None)),
         preserved(trainer, [name for name in vars(trainer) if "dataset" in name]),
         preserved(trainer.data_collator),
@@ -123,19 +123,6 @@ def _try_loss(habits: Habits, compute_loss: Loss, dataset: object) -> Findings:
 def _repeated(trainer: Trainer, mine: torch.Tensor) -> torch.Tensor:
     """What a gather gives, since all ranks try the same rows."""
     return torch.cat([torch.atleast_1d(mine)] * trainer.args.world_size)
-
-
-@contextmanager
-def _gradients_preserved(model: torch.nn.Module) -> Iterator[None]:
-    """A loss that caches embeddings makes backward passes of its own."""
-    gradients = [(weight, weight.grad) for weight in model.parameters()]
-    for weight, _ in gradients:
-        weight.grad = None
-    try:
-        yield
-    finally:
-        for weight, gradient in gradients:
-            weight.grad = gradient
 
 
 def own_code(trainer: Trainer, compute_loss: Loss) -> list[Callable[..., object]]:

@@ -1,0 +1,67 @@
+"""Which strategy is fastest on a user's own model, data and device."""
+
+import textwrap
+from dataclasses import asdict
+from typing import Any
+
+from fastbatch._core.arguments import whole_number
+
+_MOST_STEPS = 1000
+
+
+class Comparison:
+    """It prints as a table. `to_dict` has the same figures."""
+
+    def __init__(self, strategies: dict[str, dict[str, Any]], heading: str) -> None:
+        self._strategies, self._heading = strategies, heading
+
+    def to_dict(self) -> dict[str, Any]:
+        speeds = {name: of["tokens_per_second"] for name, of in self._strategies.items() if of["tokens_per_second"]}
+        ranked = sorted(speeds, key=speeds.__getitem__, reverse=True)
+        keeping = (name for name in ranked if self._strategies[name]["stock_gradient"])
+        named = {"fastest": next(iter(ranked), None), "fastest_with_stock_gradient": next(keeping, None)}
+        return {**named, "strategies": self._strategies}
+
+    def __repr__(self) -> str:
+        stock = self._strategies["stock"]["tokens_per_second"]
+        header = f"{'strategy':<13}{'tokens/s':>10}{'speed':>8}{'padding':>9}{'peak memory':>13}  gradient  code"
+        lines, notes = [self._heading, "", header], []
+        for name, of in self._strategies.items():
+            outcome, _, reason = of["note"].partition(": ")
+            if (speed := of["tokens_per_second"]) is None:
+                lines.append(f"{name:<13}  {outcome}")
+            else:
+                ratio = f"{speed / stock:.2f}x" if stock else ""
+                memory = "" if of["peak_bytes"] is None else f"{of['peak_bytes'] / 1e6:,.0f} MB"
+                gradient, reason = "stock" if of["stock_gradient"] else "other", of["note"]
+                figures = f"{speed:>10,.0f}{ratio:>8}{of['padding']:>9.1%}{memory:>13}"
+                lines.append(f"{name:<13}{figures}  {gradient:<8}  {of['code']}".rstrip())
+            notes += [textwrap.fill(f"{name}: {reason}", 100, subsequent_indent="  ")] if reason else []
+        return "\n".join([*lines, "", *notes, *self._advice()])
+
+    def _advice(self) -> list[str]:
+        fastest, keeping = (self.to_dict()[name] for name in ("fastest", "fastest_with_stock_gradient"))
+        if fastest is None:
+            return ["No strategy ran. Lower the batch size, and compare again."]
+        lines = [f"Fastest with the stock gradient: {self._line(keeping)}"] if keeping else []
+        return lines if fastest == keeping else [*lines, f"Fastest, with another gradient: {self._line(fastest)}"]
+
+    def _line(self, name: str) -> str:
+        return str(self._strategies[name]["code"] or "the stock trainer, without fb.attach")
+
+
+def compare(trainer: Any, steps: int = 10) -> Comparison:
+    """Times `steps` training steps of the stock trainer and of each strategy that applies, in turns, after a warm-up.
+
+    The trainer, its model and the random state are afterwards as they were. It runs in one process.
+    """
+    steps = whole_number("steps", steps, most=_MOST_STEPS)
+    if not hasattr(trainer, "get_train_dataloader"):
+        raise TypeError(f"compare takes a transformers.Trainer, not {type(trainer).__name__}.")
+    from fastbatch.adapters.trainer.racing import race
+
+    strategies, args = {name: asdict(entry) for name, entry in race(trainer, steps).items()}, trainer.args
+    heading = (
+        f"Real input tokens a second on {args.device}, at batch size {args.train_batch_size:,}, without torch.compile"
+    )
+    return Comparison(strategies, heading)

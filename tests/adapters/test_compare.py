@@ -1,0 +1,200 @@
+import copy
+import random
+
+import datasets
+import numpy as np
+import pytest
+import torch
+import transformers
+from toys import Stream
+from trainer_runs import VERSION_5, task_rows, tiny, trainer_of, weights_of
+
+import fastbatch as fb
+from fastbatch.models.unpad import method_of
+
+ROWS = task_rows("classification", 48)
+IDS = [{"input_ids": row["input_ids"]} for row in ROWS]
+DROPOUT = {"hidden_dropout_prob": 0.3, "attention_probs_dropout_prob": 0.3}
+
+
+class Events(transformers.TrainerCallback):
+    def __init__(self):
+        self.seen = []
+
+    def on_log(self, args, state, control, logs=None, **_):
+        self.seen.append(logs.get("loss"))
+
+    def on_step_end(self, *_, **__):
+        self.seen.append("step")
+
+
+def classifier(folder, rows=ROWS, **arguments):
+    model = tiny("ForSequenceClassification", num_labels=3, **DROPOUT)
+    return trainer_of(folder, model, rows, **{"optim": "adamw_torch", "learning_rate": 0.01} | arguments)
+
+
+def with_own_optimizer(folder):
+    trainer = classifier(folder)
+    trainer.optimizer = torch.optim.Adam(trainer.model.parameters(), 0.01)
+    return trainer
+
+
+def masked(folder, **arguments):
+    collator = fb.MaskedLMCollator(pad_token_id=0, mask_token_id=1, vocab_size=60, mlm_probability=0.5)
+    return trainer_of(folder, tiny("ForMaskedLM", **DROPOUT), IDS, collator, **arguments)
+
+
+def causal(folder, **arguments):
+    model = tiny("ForCausalLM", "llama", attention_dropout=0.3)
+    return trainer_of(folder, model, IDS, fb.CausalLMCollator(pad_token_id=0), learning_rate=0.1, **arguments)
+
+
+def attached(folder):
+    fb.attach(trainer := classifier(folder), strategy="unpadded")
+    return trainer
+
+
+def streamed(folder):
+    return classifier(folder, datasets.Dataset.from_list(ROWS).to_iterable_dataset().shuffle(0), max_steps=6)
+
+
+TRAINERS = {
+    "classifier": classifier,
+    "own optimizer": with_own_optimizer,
+    "masks": masked,
+    "masks in a worker": lambda folder: masked(folder, dataloader_num_workers=1),
+    "causal": lambda folder: causal(folder, gradient_checkpointing=True, gradient_accumulation_steps=2),
+    "seq2seq": lambda folder: trainer_of(folder, tiny("ForSeq2SeqLM", "t5", dropout_rate=0.3), task_rows("seq2seq")),
+    "attached": attached,
+    "stream": streamed,
+}
+
+
+def random_state():
+    return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+
+
+@pytest.mark.parametrize("name", TRAINERS)
+def test_training_after_it_ends_at_the_same_weights(tmp_path, name, capsys):
+    ends = []
+    for compares in (False, True):
+        trainer, events = TRAINERS[name](tmp_path), Events()
+        trainer.args.logging_steps, trainer.args.num_train_epochs = 1, 1
+        trainer.add_callback(events)
+        if compares:
+            before = random_state(), method_of(trainer.model), set(vars(trainer)), trainer.model.training
+            capsys.readouterr()
+            found = fb.compare(trainer, steps=2).to_dict()
+            assert before == (random_state(), method_of(trainer.model), set(vars(trainer)), trainer.model.training)
+            assert "fastbatch:" not in capsys.readouterr().err
+            assert all(own["tokens_per_second"] > 0 < own["peak_bytes"] for own in found["strategies"].values())
+        trainer.train()
+        ends.append((weights_of(trainer.model).tolist(), events.seen))
+    assert ends[0] == ends[1]
+
+
+def test_its_table_has_each_strategy_whose_line_runs(tmp_path):
+    comparison = fb.compare(causal(tmp_path), steps=2)
+    found = comparison.to_dict()
+    strategies = found["strategies"]
+    gradients = {"stock": True, "unpadded": True, "split": True, "uniform": False, "token budget": False}
+    assert {name: own["stock_gradient"] for name, own in strategies.items()} == gradients | {"packing": False}
+    assert found["fastest"] == max(strategies, key=lambda name: strategies[name]["tokens_per_second"])
+    assert strategies[found["fastest_with_stock_gradient"]]["stock_gradient"]
+    assert strategies["stock"]["padding"] > 2 * strategies["uniform"]["padding"] > strategies["unpadded"]["padding"]
+    for name, own in strategies.items():
+        assert name in repr(comparison) and own["code"] in repr(comparison)
+        exec(own["code"], {"fb": fb, "trainer": (trainer := causal(tmp_path, max_steps=1))})
+        assert trainer.train().global_step == 1
+    lengths, plan = fb.lengths_of(IDS), fb.BatchSampler(fb.lengths_of(IDS), 4, seed=42)
+    padded = sum(len(rows) * lengths[rows].max() for rows in plan)
+    assert strategies["uniform"]["padding"] == pytest.approx(1 - lengths.sum() / padded)
+
+
+def test_running_out_of_memory_is_a_row(tmp_path):
+    def allocate(module, inputs):
+        if inputs[0].numel() > most:
+            torch.empty(1 << 60, dtype=torch.uint8)
+
+    # Only the padded batch is too large.
+    most, trainer = 16 * 48 * 23, classifier(tmp_path, per_device_train_batch_size=48)
+    trainer.model.bert.encoder.layer[0].intermediate.register_forward_pre_hook(allocate)
+    before, comparison = weights_of(trainer.model), fb.compare(trainer, steps=1)
+    strategies = comparison.to_dict()["strategies"]
+    assert (strategies["stock"]["note"], strategies["stock"]["tokens_per_second"]) == ("out of memory", None)
+    assert strategies["unpadded"]["tokens_per_second"] and "out of memory" in repr(comparison)
+    assert weights_of(trainer.model).equal(before)
+    most = 0
+    assert "No strategy ran" in repr(fb.compare(trainer, steps=1))
+
+
+def test_a_loss_that_is_no_mean_loses_its_gradient_when_split(tmp_path):
+    class Contrastive(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            logits = model(**inputs).logits
+            return (logits @ logits.T).logsumexp(-1).mean()
+
+    trainer = trainer_of(tmp_path, tiny("ForSequenceClassification", num_labels=3), ROWS, kind=Contrastive)
+    strategies = fb.compare(trainer, steps=1).to_dict()["strategies"]
+    assert strategies["unpadded"]["stock_gradient"] and not strategies["split"]["stock_gradient"]
+    assert "the loss is not a mean" in strategies["split"]["note"]
+
+
+def test_an_error_leaves_no_trace_either(tmp_path):
+    trainer = classifier(tmp_path, [*ROWS, {"input_ids": [5] * 500, "labels": 0}])
+    before = weights_of(trainer.model), random_state()
+    with pytest.raises((RuntimeError, IndexError)):
+        fb.compare(trainer, steps=1)
+    assert weights_of(trainer.model).equal(before[0]) and random_state() == before[1]
+    assert all(weight.grad is None for weight in trainer.model.parameters())
+
+
+def test_what_it_cannot_serve_is_refused(tmp_path):
+    with pytest.raises(TypeError, match="not Linear"):
+        fb.compare(torch.nn.Linear(1, 1))
+    sharded = classifier(tmp_path)
+    sharded.is_fsdp_enabled = True
+    for trainer, steps, message in (
+        (classifier(tmp_path), 0, "steps"),
+        (classifier(tmp_path, None), 1, "train_dataset"),
+        (classifier(tmp_path, Stream(ROWS), max_steps=1), 1, "a list of"),
+        (sharded, 1, "one process"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            fb.compare(trainer, steps)
+
+
+@pytest.mark.skipif(not VERSION_5, reason="TRL and sentence-transformers are tested on transformers 5")
+@pytest.mark.parametrize("kind", ["SFT with LoRA", "DPO", "embeddings"])
+def test_other_trainers_train_as_if_it_had_not_run(tmp_path, kind, tokenizer_of):
+    import peft
+    import sentence_transformers as st
+    import trl
+
+    texts = [" ".join(["word", "other"][i % 2 :] * (i % 7 + 1)) for i in range(16)]
+    quiet = {"output_dir": tmp_path, "report_to": [], "save_strategy": "no", "max_steps": 2, "bf16": False}
+    quiet |= {"per_device_train_batch_size": 4, "use_cpu": True, "logging_steps": 1, "disable_tqdm": True}
+
+    def make():
+        model, tokenizer = tiny("ForCausalLM", "llama", vocab_size=50_257, attention_dropout=0.3), tokenizer_of("gpt2")
+        if kind == "SFT with LoRA":
+            data, lora = datasets.Dataset.from_dict({"text": texts}), peft.LoraConfig(lora_dropout=0.3)
+            return trl.SFTTrainer(model, trl.SFTConfig(**quiet), None, data, None, tokenizer, peft_config=lora)
+        if kind == "DPO":
+            data = datasets.Dataset.from_dict({"prompt": ["Say\n"] * 16, "chosen": texts, "rejected": texts[::-1]})
+            options = {"train_dataset": data, "processing_class": tokenizer}
+            return trl.DPOTrainer(model, copy.deepcopy(model), trl.DPOConfig(**quiet), **options)
+        model = st.SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", config_kwargs={"num_hidden_layers": 1})
+        data = datasets.Dataset.from_dict({"anchor": texts, "positive": texts[::-1]})
+        loss = st.sentence_transformer.losses.MultipleNegativesRankingLoss(model)
+        return st.SentenceTransformerTrainer(model, st.SentenceTransformerTrainingArguments(**quiet), data, loss=loss)
+
+    ends = []
+    for compares in (False, True):
+        trainer = make()
+        if compares:
+            strategies = fb.compare(trainer, steps=1).to_dict()["strategies"]
+            assert strategies["unpadded"]["padding"] < strategies["stock"]["padding"]
+        trainer.train()
+        ends.append((weights_of(trainer.model), trainer.state.log_history[:2]))
+    assert ends[0][0].equal(ends[1][0]) and ends[0][1] == ends[1][1]
