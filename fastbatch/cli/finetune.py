@@ -10,7 +10,8 @@ import torch
 import transformers
 
 from fastbatch.adapters.attach import attach
-from fastbatch.cli.tokenizing import named_tokenizer, untruncated_lengths, word_tokenizer
+from fastbatch.cli.counting import token_counts
+from fastbatch.cli.tokenizing import named_tokenizer, word_tokenizer
 from fastbatch.collators.kinds import Collator
 from fastbatch.models.backbone import BackbonePatch
 from fastbatch.models.patch import patches_in
@@ -33,7 +34,7 @@ class _Progress(transformers.ProgressCallback):
         return
 
 
-class Comparison:
+class FineTuning:
     def __init__(
         self, texts: list[list[str]], labels: list[str], name: str | None, max_length: int, batch_size: int, epochs: int
     ) -> None:
@@ -51,7 +52,7 @@ class Comparison:
         schedule = {"num_train_epochs": epochs, "learning_rate": 5e-5 if name else 1e-3}
         self._arguments: dict[str, Any] = {**_QUIET, **sizes, **schedule}
 
-        self.cut_rows = sum(length > max_length for length in untruncated_lengths(tokenizer, texts))
+        self.cut_rows = sum(length > max_length for length in token_counts(tokenizer, texts))
         columns = {**tokenizer(*texts, truncation=True, max_length=max_length), "labels": numbers.tolist()}
         order = np.random.default_rng(0).permutation(len(labels)).tolist()
         self.held_out_rows = len(labels) // 10

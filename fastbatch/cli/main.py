@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from fastbatch.cli import demo, report
 
-_HF_PACKAGES = ("transformers", "tokenizers", "accelerate")
+_HF_PACKAGES = ("transformers", "tokenizers", "accelerate", "datasets")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

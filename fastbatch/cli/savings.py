@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from fastbatch._core.arguments import Array, optional_number, whole_number
 from fastbatch._core.buffers import MAX_LENGTH, MAX_ROWS
 from fastbatch._core.packs import MAX_CAPACITY
+from fastbatch.cli.tally import Tally
 from fastbatch.planning.batches import USUAL_PIECES, BatchSpec
 from fastbatch.planning.cost import Padded, across
 from fastbatch.planning.packs import PackSpec
@@ -25,51 +26,56 @@ from fastbatch.table.table import Table
 class Report:
     """It prints as a table. `to_dict` has the same figures, and `plot` draws them."""
 
-    def __init__(self, stored: list[Part], batch_size: int, max_length: int | None, max_tokens: int | None) -> None:
-        whole = [part.trimmed for part in stored]
-        parts = [part.within(max_length) for part in whole] if max_length else whole
+    def __init__(self, tally: Tally, batch_size: int, max_tokens: int | None) -> None:
+        whole, rows, real, max_length = tally.sample(), tally.rows, tally.real, tally.max_length
+        parts = tally.cut(whole)
         self._given, self._lengths, self._batch_size = padded_sizes(whole), padded_sizes(parts), batch_size
-        widths = [max_length or max(math.ceil(part.lengths.max()), 1) for part in stored]
-        self._width = width = sum(own * part.most_lines for own, part in zip(widths, stored, strict=True))
-        rows, longest = len(self._given), across(self._lengths)
-        real, given = (sum(part.real.sum().item() for part in own) for own in (parts, whole))
+        widths = [max_length or max(math.ceil(own), 1) for own in tally.widest]
+        self._width = width = int(np.dot(widths, tally.most_lines))
         # By default a budget allows as many real tokens as the mean batch has.
         budget = max_tokens or max(width, 1 << (max(int(batch_size * real // rows), 1) - 1).bit_length())
-        if budget < longest.max():
+        if budget < tally.longest[0]:
             raise ValueError(
-                f"row {longest.argmax()} has {longest.max():,} tokens, more than max_tokens={budget:,}. "
+                f"row {tally.longest[1]} has {tally.longest[0]:,} tokens, more than max_tokens={budget:,}. "
                 "Raise that, or cut rows with max_length (--max-length)."
             )
         self._plans: dict[str, Plan] = {}
+        # What a plan's figures are multiplied by, which is 1 unless it is of a sample.
+        scale = max(real / (sum(part.real.sum().item() for part in parts) or 1), 1)
 
-        def figures(batches: int, computed: float, code: str) -> dict[str, object]:
+        def figures(batches: float, computed: float, code: str) -> dict[str, object]:
             padding, share = 1 - real / computed if computed else 0.0, computed / (rows * width)
-            return dict(batches=batches, padding=padding, tokens=round(computed), against_fixed=share, code=code)
+            return dict(batches=round(batches), padding=padding, tokens=round(computed), against_fixed=share, code=code)
 
-        one_width = len(set(widths)) == 1
+        one_width, steps = len(set(widths)) == 1, -(-rows // batch_size)
         code = f'fb.Collator(tokenizer, padding="max_length", max_length={widths[0]})' if one_width else ""
-        strategies = {"fixed": figures(-(-rows // batch_size), rows * width, code or f"parts padded to {widths}")}
+        strategies = {"fixed": figures(steps, rows * width, code or f"parts padded to {widths}")}
         for name, (spec, code) in self._specs(budget).items():
             planner = spec.planner(self._lengths)
             plan = planner.plan(0)
             padded = (part.padded(plan.indices, plan.offsets, Padded().widths) for part in parts)
-            strategies[name] = figures(len(plan), planner.computed(plan) if name == "packing" else sum(padded), code)
+            computed = planner.computed(plan) if name == "packing" else sum(padded)
+            strategies[name] = figures(
+                steps if name in ("random", "uniform") else len(plan) * scale, computed * scale, code
+            )
             if name in ("random", "split", "uniform"):
                 self._plans[name] = plan
-        lengths = across(self._given)
-        spread = lengths.min().item(), float(np.median(lengths)), float(lengths.mean()), lengths.max().item()
+        if self._lengths.dtype.kind == "i":  # Only tokens can be unpadded.
+            strategies["unpadded"] = figures(steps, real, 'fb.attach(trainer, strategy="unpadded")')
         self._figures: dict[str, Any] = {
             "rows": rows,
             "tokens": round(real),
-            "lengths": dict(zip(("min", "median", "mean", "max"), spread, strict=True)),
+            "lengths": tally.spread(),
             "batch_size": batch_size,
             "max_length": max_length,
-            "cut_rows": int(np.count_nonzero(lengths > longest)),
-            "cut_tokens": round(given - real),
+            "cut_rows": tally.cut_rows,
+            "cut_tokens": round(tally.given - real),
             "strategies": strategies,
         }
-        if any(part.has_padding for part in stored):
-            self._figures["stored_padding"] = 1 - given / sum(part.stored_places for part in stored)
+        if tally.has_padding:
+            self._figures["stored_padding"] = 1 - tally.given / tally.stored_places
+        if len(self._given) < rows:
+            self._figures["planned_rows"] = len(self._given)
 
     def _specs(self, budget: int) -> dict[str, tuple[Spec, str]]:
         size, width = self._batch_size, self._width
@@ -106,6 +112,8 @@ class Report:
                 f"{figures['stored_padding']:.1%} of what is stored is padding, and lengths are counted by the mask; "
                 'for the code below, tokenize without padding, or use strategy="unpadded"'
             )
+        if "planned_rows" in figures:
+            lines.append(f"batches and padding are estimated from a random {figures['planned_rows']:,} of the rows")
         lines += ["", f"{'strategy':<13}{'batches':>10}{'padding':>9}{'tokens computed':>17}{'of fixed':>10}  code"]
         lines += [
             f"{name:<13}{of['batches']:>10,}{of['padding']:>9.1%}{of['tokens']:>17,}"
@@ -132,13 +140,18 @@ def report(
 
     `lengths` may have the shape (rows, parts). It may also be tokenized rows, which are counted by their masks.
     """
-    batch_size, max_tokens = (
-        whole_number("batch_size", batch_size, most=MAX_ROWS),
-        optional_number("max_tokens", max_tokens),
-    )
-    if not len((parts := _parts_of(lengths))[0].lengths):
+    return report_on([_parts_of(lengths)], batch_size, max_length, max_tokens)
+
+
+def report_on(blocks: Iterable[list[Part]], batch_size: int, max_length: int | None, max_tokens: int | None) -> Report:
+    batch_size = whole_number("batch_size", batch_size, most=MAX_ROWS)
+    max_tokens = optional_number("max_tokens", max_tokens)
+    tally = Tally(optional_number("max_length", max_length, most=MAX_LENGTH))
+    for parts in blocks:
+        tally.add(parts)
+    if not tally.rows:
         raise ValueError("There are no rows to report on.")
-    return Report(parts, batch_size, optional_number("max_length", max_length, most=MAX_LENGTH), max_tokens)
+    return Report(tally, batch_size, max_tokens)
 
 
 def _parts_of(data: Any) -> list[Part]:

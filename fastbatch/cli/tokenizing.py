@@ -1,12 +1,10 @@
 """Tokenizers for the commands."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import transformers
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
-_BLOCK_ROWS = 2000
 _SPECIAL = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
 
 
@@ -32,13 +30,3 @@ def word_tokenizer(texts: list[list[str]]) -> Any:
     words.post_processor = processors.TemplateProcessing("[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", marks)
     names = ["input_ids", "token_type_ids", "attention_mask"]
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, model_input_names=names, **_SPECIAL)
-
-
-def untruncated_lengths(tokenizer: Any, texts: list[list[str]]) -> Iterator[int]:
-    for start in range(0, len(texts[0]), _BLOCK_ROWS):
-        block = (column[start : start + _BLOCK_ROWS] for column in texts)
-        yield from map(len, tokenizer(*block, verbose=False)["input_ids"])
-
-
-def token_counts(name: str, texts: list[list[str]]) -> list[int]:
-    return list(untruncated_lengths(named_tokenizer(name), texts))

@@ -1,0 +1,103 @@
+"""Columns of text or of chats, and their lengths in words or in a tokenizer's tokens."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from fastbatch.cli.blocks import Block
+
+Chat = list[dict[str, Any]]
+# CSV can only hold a chat as text.
+_WRITTEN_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_TOKENIZED_AT_ONCE = 1 << 18  # Characters. The tokenizer takes about a hundred bytes for each.
+
+
+def counted(block: Block, names: Sequence[str], tokenizer: Any) -> list[int]:
+    """The length of each row, when these columns are read as one sequence. Without a tokenizer, in words."""
+    columns = [block.filled(name, "--text") for name in names]
+    if not any(isinstance(own, list) or _is_written_chat(own) for column in columns for own in column):
+        texts = [block.texts(name) for name in names]
+        return _words(texts) if tokenizer is None else token_counts(tokenizer, texts)
+    chats: list[Chat] = [[] for _ in block.places]
+    for number, (name, column) in enumerate(zip(names, columns, strict=True)):
+        is_text = all(isinstance(own, str) and not _is_written_chat(own) for own in column)
+        for row, own in enumerate(column):
+            said = [{"role": "assistant" if number else "user", "content": own}] if is_text else own
+            chats[row] += _chat(said, block, name, row)
+    if tokenizer is None:
+        return _words([[" ".join(map(_text_of, chat)) for chat in chats]])
+    return token_counts(tokenizer, [_templated(chats, tokenizer, block, names[0])], add_special_tokens=False)
+
+
+def token_counts(tokenizer: Any, texts: list[list[str]], **options: bool) -> list[int]:
+    """Before any truncation. Two columns are pairs."""
+    rows, counts = len(texts[0]), list[int]()
+    at_once = _TOKENIZED_AT_ONCE * rows // (sum(len(text) for column in texts for text in column) + 1) + 1
+    for start in range(0, rows, at_once):
+        some = (column[start : start + at_once] for column in texts)
+        counts += map(len, tokenizer(*some, verbose=False, return_attention_mask=False, **options)["input_ids"])
+    return counts
+
+
+def _words(texts: list[list[str]]) -> list[int]:
+    return [*map(sum, zip(*([len(text.split()) for text in column] for column in texts), strict=True))]
+
+
+def _is_written_chat(value: object) -> bool:
+    return isinstance(value, str) and bool(_WRITTEN_CHAT.match(value))
+
+
+def _chat(value: Any, block: Block, name: str, row: int) -> Chat:
+    try:
+        messages = json.loads(value) if isinstance(value, str) else value
+        if not isinstance(messages, list):
+            raise TypeError
+        chat = [_message(json.loads(own) if isinstance(own, str) else own) for own in messages]
+        [*map(_text_of, chat)]
+    except (ValueError, TypeError, KeyError, AttributeError):
+        raise ValueError(
+            f"{block.place(name, row)} holds {str(value)[:40]!r}, which is no chat. Give every row plain text, "
+            'or every row a JSON list of messages, such as [{"role": "user", "content": "Hello"}].'
+        ) from None
+    return chat
+
+
+def _message(given: dict[str, Any]) -> dict[str, Any]:
+    if "role" not in given:
+        return {"role": _SHAREGPT_ROLES.get(given["from"], given["from"]), "content": given["value"]}
+    if "content" not in given and "tool_calls" not in given:
+        raise KeyError("content")
+    return {"content": "", **_without_nulls(given)}
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every message the fields that any has, and a template would take those for given."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(own) for name, own in value.items() if own is not None}
+    return [*map(_without_nulls, value)] if isinstance(value, list) else value
+
+
+def _text_of(message: dict[str, Any]) -> str:
+    content = message["content"]
+    return content if isinstance(content, str) else " ".join(part.get("text", "") for part in content)
+
+
+def _templated(chats: list[Chat], tokenizer: Any, block: Block, name: str) -> list[str]:
+    if tokenizer.chat_template is None:
+        raise ValueError(
+            f"Column {name!r} holds chats, and the tokenizer {tokenizer.name_or_path!r} has no chat template. "
+            "Give that of a chat model, or leave out --tokenizer to count words."
+        )
+    texts, tools = [], block.column("tools", "--text") if block.has("tools") else [None] * len(chats)
+    for row, (chat, own) in enumerate(zip(chats, tools, strict=True)):
+        try:
+            given = json.loads(own) if isinstance(own, str) and own else own
+            listed = _without_nulls(given) if isinstance(given, list) and given else None
+            texts.append(tokenizer.apply_chat_template(chat, tools=listed, tokenize=False))
+        except Exception as error:  # A template may raise anything.
+            raise ValueError(
+                f"{block.place(name, row)}: the chat template refuses it ({error}). Mend or remove that row."
+            ) from None
+    return texts

@@ -1,0 +1,138 @@
+"""What `fastbatch report` measures in a file's rows."""
+
+import argparse
+import re
+from collections.abc import Iterator
+from itertools import chain
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from fastbatch._core.buffers import MAX_LENGTH, MAX_ROWS
+from fastbatch._core.lists import rank_of
+from fastbatch.cli.blocks import Block, plain
+from fastbatch.cli.counting import counted
+from fastbatch.cli.files import read_blocks
+from fastbatch.table.columns import Column
+from fastbatch.table.lengths import lengths_of
+from fastbatch.table.parts import Part, mask_of, parts_in, token_columns
+from fastbatch.table.sources import source_of
+from fastbatch.table.table import Table
+
+_WHOLE_NUMBER = re.compile(r"\s*\+?(\d+)(\.0+)?\s*")
+# 1.000 is one in some countries and a thousand in others.
+_GROUPED = re.compile(r"\s*\d{1,3}\.000\s*")
+# The columns that are measured unless the user names others.
+_USUAL_STORED, _USUAL_TEXTS = (
+    ["input_ids", "length"],
+    [["text"], ["messages"], ["conversations"], ["prompt", "completion"]],
+)
+_BESIDE = "count", "labels", "tools"
+
+
+def measure(options: argparse.Namespace) -> tuple[Iterator[list[Part]], str]:
+    """The parts of each block of rows, and their unit."""
+    if options.column and (options.text or options.tokenizer):
+        raise ValueError("--column takes what is already measured, so it does not go with --text or --tokenizer.")
+    if options.text and len(options.text) > 2 and not options.apart:
+        raise ValueError(f"--text takes one or two columns, not {len(options.text)}, unless you pass --apart.")
+    given = options.column or options.text or [*_USUAL_STORED, *chain(*_USUAL_TEXTS)]
+    wanted = {*map(plain, given), *_BESIDE}
+    blocks = read_blocks(options.file, options, lambda name: name in wanted or name.endswith("attention_mask"))
+    first = next(blocks)
+    blocks = _with_progress(chain([first], blocks))
+    stored = options.column or [*filter(first.has, _USUAL_STORED)][:1]
+    if stored and not options.text and not options.tokenizer:
+        measures = [_Stored(name, chosen=bool(options.column), alone=len(stored) == 1) for name in stored]
+        return ([part for own in measures for part in own.parts(block)] for block in blocks), "tokens"
+    if not (names := options.text or next((own for own in _USUAL_TEXTS if all(map(first.has, own))), None)):
+        raise ValueError(
+            f"Say what to measure in {first.path}, with --text or --column. "
+            f"Its first row names {[name[:40] for name in first.names[:20]]}."
+        )
+    tokenizer = None
+    if options.tokenizer:
+        from fastbatch.cli.tokenizing import named_tokenizer
+
+        tokenizer = named_tokenizer(options.tokenizer)
+    groups = [[name] for name in names] if options.apart else [names]
+    parts = ([_whole(counted(block, own, tokenizer)) for own in groups] for block in blocks)
+    return parts, "words" if tokenizer is None else "tokens"
+
+
+def _with_progress(blocks: Iterator[Block]) -> Iterator[Block]:
+    with tqdm(desc="Reading", unit=" rows", unit_scale=True, delay=1, leave=False) as progress:
+        for block in blocks:
+            yield block
+            progress.update(len(block.places))
+
+
+def _whole(lengths: object) -> Part:
+    array = np.asarray(lengths, np.int64)
+    return Part(array, array)
+
+
+class _Stored:
+    """A column of token ids or of lengths. One that is measured `alone` brings a decoder's labels with it."""
+
+    def __init__(self, name: str, chosen: bool, alone: bool) -> None:
+        self._name, self._chosen, self._alone = name, chosen, alone
+        # The first block decides for all.
+        self._measured: list[str] = []
+
+    def parts(self, block: Block) -> list[Part]:
+        name, values = self._name, block.column(self._name, "--column")
+        is_lists = rank_of(values[:1]) > 0
+        if not is_lists or not (isinstance(values, Column) or mask_of(plain(name))):
+            return [_whole(self._lengths(block))]
+        try:
+            return self._of_ids(block) if mask_of(plain(name)) else [_whole(lengths_of(values, name))]
+        except ValueError as error:
+            _counts(block, name)  # It names the place in the file.
+            raise ValueError(f"{block.path}, counting from {block.unit} {block.places[0]}: {error}") from None
+
+    def _of_ids(self, block: Block) -> list[Part]:
+        """As rows, whose masks, choices and seq2seq labels then count."""
+        names = {"input_ids": self._name, "attention_mask": mask_of(plain(self._name)) or ""}
+        names |= {"labels": "labels"} if self._alone else {}
+        columns = {key: block.column(own, "--column") for key, own in names.items() if block.has(own)}
+        if not isinstance(columns["input_ids"], Column):
+            if rank_of(columns["input_ids"][:1]) == 1:
+                _counts(block, self._name)
+            columns = {
+                key: block.filled(names[key], "--column") for key, own in columns.items() if rank_of(own[:1]) > 0
+            }
+        source = source_of(Table(columns))
+        self._measured = self._measured or token_columns(source) or ["input_ids"]
+        return parts_in(source, self._measured)
+
+    def _lengths(self, block: Block) -> object:
+        lengths = _counts(block, self._name)
+        if not (block.has("count") and plain(self._name) == "length"):
+            return lengths
+        if sum(bool(own.strip()) for own in block.names) > 2:
+            if self._chosen:
+                return lengths
+            raise ValueError(
+                f"{block.path} has length, count and other columns. "
+                "Keep only those two if it is a histogram, or pass --column length if each line is one row."
+            )
+        counts = _counts(block, "count")
+        if sum(counts) > MAX_ROWS:
+            raise ValueError(f"{block.path} counts {sum(counts):,} rows; a plan holds at most {MAX_ROWS:,}.")
+        return np.repeat(lengths, counts)
+
+
+def _counts(block: Block, name: str) -> list[int]:
+    counts = []
+    for row, value in enumerate(block.filled(name, "--column")):
+        is_ids = isinstance(value, list) and plain(name) != "length" and set(map(type, value)) <= {int}
+        written = str(len(value) if is_ids else value)
+        match = _WHOLE_NUMBER.fullmatch(written)
+        if not match or _GROUPED.fullmatch(written) or int(match[1]) > MAX_LENGTH:
+            raise ValueError(
+                f"{block.place(name, row)} holds {written[:40]!r}, not a length or token ids. "
+                f"Write whole numbers from 0 to {MAX_LENGTH} without separators, or measure text with --text."
+            )
+        counts.append(int(match[1]))
+    return counts

@@ -1,0 +1,93 @@
+"""Exact totals of any number of rows, and as many of the rows as plans need."""
+
+from collections import Counter
+
+import numpy as np
+
+from fastbatch._core.arguments import Array
+from fastbatch.planning.cost import across
+from fastbatch.table.parts import Part, padded_sizes
+
+# Past this, plans are made of a sample, whose padding differs from that of all rows by a few hundredths of a point.
+MOST_PLANNED_ROWS = 1_000_000
+
+
+class Tally:
+    """Rows are cut to `max_length`, if there is one. `given` counts their tokens before that, and `real` after it."""
+
+    def __init__(self, max_length: int | None) -> None:
+        self.max_length = max_length
+        self.rows = self.cut_rows = 0
+        self.given = self.real = self.stored_places = 0.0
+        self.has_padding = False
+        # For each part, its widest row and its most choices.
+        self.widest: Array = np.zeros(1)
+        self.most_lines: Array = np.ones(1, np.int64)
+        # The length and the number of the longest row, once it is cut.
+        self.longest = 0, 0
+        self._rows_of_length: Counter[float] = Counter()
+        # Each block's kept rows, with their tickets. A row is kept if its ticket is below the share.
+        self._kept: list[tuple[list[Part], Array]] = []
+        self._share, self._kept_rows, self._tickets = 1.0, 0, np.random.default_rng(0)
+
+    def add(self, stored: list[Part]) -> None:
+        if not (rows := len(stored[0].lengths)):
+            return
+        whole = [part.trimmed for part in stored]
+        parts = self.cut(whole)
+        lengths, cut_lengths = across(padded_sizes(whole)), across(padded_sizes(parts))
+        if cut_lengths.max() > self.longest[0]:
+            self.longest = cut_lengths.max().item(), self.rows + int(cut_lengths.argmax())
+        self.cut_rows += int(np.count_nonzero(lengths > cut_lengths))
+        self.real += sum(part.real.sum().item() for part in parts)
+        self.given += sum(part.real.sum().item() for part in whole)
+        self.stored_places += sum(part.stored_places for part in stored)
+        self.has_padding |= any(part.has_padding for part in stored)
+        self.widest = np.maximum(self.widest, [part.lengths.max() for part in stored])
+        self.most_lines = np.maximum(self.most_lines, [part.most_lines for part in stored])
+        self._rows_of_length.update(
+            dict(zip(*(own.tolist() for own in np.unique(lengths, return_counts=True)), strict=True))
+        )
+        self._keep(whole, self._tickets.random(rows, np.float32))
+        self.rows += rows
+
+    def cut(self, parts: list[Part]) -> list[Part]:
+        return [part.within(self.max_length) for part in parts] if self.max_length else parts
+
+    def spread(self) -> dict[str, float]:
+        lengths, counts = map(np.array, zip(*sorted(self._rows_of_length.items()), strict=True))
+        middle = lengths[counts.cumsum().searchsorted([(self.rows - 1) // 2, self.rows // 2], side="right")]
+        mean = float((lengths * counts).sum() / self.rows)
+        return {"min": lengths[0].item(), "median": float(middle.mean()), "mean": mean, "max": lengths[-1].item()}
+
+    def sample(self) -> list[Part]:
+        """All rows if they came as one block, and else at most `MOST_PLANNED_ROWS`. They are not yet cut."""
+        return [_joined(own) for own in zip(*(parts for parts, _ in self._kept), strict=True)]
+
+    def _keep(self, parts: list[Part], tickets: Array) -> None:
+        self._kept.append(self._thinned(parts, tickets))
+        self._kept_rows += len(self._kept[-1][1])
+        while self.rows and self._kept_rows > MOST_PLANNED_ROWS:
+            self._share /= 2
+            self._kept = [self._thinned(*block) for block in self._kept]
+            self._kept_rows = sum(len(own) for _, own in self._kept)
+
+    def _thinned(self, parts: list[Part], tickets: Array) -> tuple[list[Part], Array]:
+        kept = tickets < self._share
+        return (parts, tickets) if kept.all() else ([_rows_of(part, kept) for part in parts], tickets[kept])
+
+
+def _rows_of(part: Part, kept: Array) -> Part:
+    if part.lines is None:
+        return Part(part.lengths[kept], part.real[kept])
+    return Part(part.lengths[kept], part.real[kept.repeat(part.lines)], part.lines[kept])
+
+
+def _joined(parts: tuple[Part, ...]) -> Part:
+    if len(parts) == 1:
+        return parts[0]
+    lengths, real = np.concatenate([own.lengths for own in parts]), np.concatenate([own.real for own in parts])
+    if all(own.lines is None for own in parts):
+        return Part(lengths, real)
+    lines = [np.ones(len(own.lengths), np.int64) if own.lines is None else own.lines for own in parts]
+    return Part(lengths, real, np.concatenate(lines))
