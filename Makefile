@@ -12,7 +12,7 @@ PACKAGES := 'import sysconfig; print(sysconfig.get_path("purelib"))'
 IN_PARALLEL := --numprocesses 2 --dist loadfile
 SANITIZED := $(abspath build/sanitized)
 
-.PHONY: demo test engines lint sanitize wheel wheels bench accuracy
+.PHONY: demo test engines lint sanitize wheel wheels recipes bench accuracy gpu
 
 demo: $(VENV)/.package
 	$(BIN)/fastbatch demo
@@ -52,9 +52,17 @@ wheels: $(VENV)/.tools
 	.ci/check-wheel $(BIN)/python $(PYTHONS)
 	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist/repaired dist/*.whl
 
+# Every recipe of the manual, outside the checkout, on the last commit as installed from a wheel and from a git URL.
+recipes: $(VENV)/.tools
+	.ci/check-recipes $(abspath $(BIN))/python
+
 bench: $(VENV)/.tools
 	$(PIP) lightbinpack
-	$(BIN)/pytest -q bench --benchmark-quiet
+	$(BIN)/pytest -q bench
+
+# Every CUDA check and the training races, on a machine that has a GPU.
+gpu: $(VENV)/.tools
+	$(BIN)/python bench/gpu.py
 
 accuracy: $(VENV)/.tools
 	$(BIN)/python bench/accuracy.py build/accuracy.jsonl docs/accuracy.png

@@ -1,93 +1,104 @@
-"""Time to accuracy of each way to batch. It takes about half an hour on 2 cores, and goes on where it was stopped.
+"""Time to accuracy of each way to batch, with a pretrained MiniLM. It goes on where it was stopped.
 
-Usage: python bench/accuracy.py RUNS.jsonl PLOT.png
+Usage: python bench/accuracy.py RUNS.jsonl PLOT.png. On a CPU, each core takes runs of its own, on one thread.
 """
 
 import json
+import os
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from multiprocessing import get_context
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 import transformers
 from matplotlib.figure import Figure
-from models import bert, classification_set, quiet_trainer, wait_for_device
+from models import MINILM, minilm, quiet_trainer, tokenized_set, wait_for_device
 
 import fastbatch as fb
 
-SEEDS, EPOCHS, MICRO_BATCHES = range(5), 4, 4
-METHODS = ["fixed padding", "random", "group_by_length", "batch_rebalance", "uniform", "split"]
-# name: (files, text column, label column, batch size, learning rate, model width)
-TASKS = {
-    "Banking77": (["single/banking77_train.csv"], "text", "category", 64, 1e-3, 128),
-    "IMDb": (["single/imdb_train.tsv", "single/imdb_dev.tsv"], "Text", "Sentiment", 32, 2e-3, 64),
-}
-IMDB_TRAINING_ROWS = 1707
+SEEDS, METHODS = range(3), ["stock Trainer", "group_by_length", "uniform", "unpadded"]
+BATCH_SIZE, WARM_UP, SCORINGS = 32, 0.1, 4
+
+
+class Task(NamedTuple):
+    training_rows: int
+    held_out_rows: int
+    learning_rate: float
+
+
+TASKS = {"Banking77": Task(5120, 770, 5e-4), "QNLI": Task(1280, 384, 1e-4)}
 
 
 class Scorer(transformers.TrainerCallback):
-    """Notes accuracy and training time after each epoch. Scoring is not timed."""
+    """Notes accuracy and training time after each quarter of the epoch. Scoring is not timed."""
 
-    def __init__(self, judge: transformers.Trainer, held_out: Any) -> None:
-        self.judge, self.held_out = judge, held_out
+    def __init__(self, held_out: Any, collator: fb.Collator) -> None:
+        self.held_out, self.collator = held_out, collator
         self.seconds: list[float] = []
         self.accuracy: list[float] = []
-
-    def on_epoch_begin(self, *_: Any, **__: Any) -> None:
         self.start = time.perf_counter()
 
-    def on_epoch_end(self, *_: Any, **__: Any) -> None:
+    def on_step_end(self, args: Any, state: Any, control: Any, *, model: Any, **_: Any) -> None:
+        if state.global_step % (state.max_steps // SCORINGS):
+            return
         wait_for_device()
         self.seconds.append(sum(self.seconds[-1:]) + time.perf_counter() - self.start)
-        result = self.judge.predict(self.held_out)
-        self.accuracy.append(100 * float((result.predictions.argmax(-1) == result.label_ids).mean()))
+        model.eval()
+        right = fb.apply(
+            lambda batch: model(**batch).logits.argmax(-1) == batch["labels"],
+            self.held_out,
+            self.collator,
+            device=args.device,
+        )
+        self.accuracy.append(100 * float(right.float().mean()))
+        self.start = time.perf_counter()
 
 
-def run(task: str, method: str, seed: int, loaded: tuple[Any, int, int]) -> dict[str, Any]:
-    (data, vocabulary, labels), (batch_size, rate, width) = loaded, TASKS[task][3:]
-    rows = np.arange(len(data))
-    held_out = rows >= IMDB_TRAINING_ROWS if task == "IMDb" else rows % 10 == 0
-    model = bert(vocabulary, labels, layers=1, width=width, seed=seed)
-    judge = quiet_trainer(model, None, fb.Collator(pad_token_id=0), per_device_eval_batch_size=32)
-    fb.attach(judge)
-
-    # Every method has the same collator, so that only the batches differ.
-    fixed = {"padding": "max_length", "max_length": int(fb.lengths_of(data).max())} if method == "fixed padding" else {}
-    accumulated = MICRO_BATCHES if method == "batch_rebalance" else 1
+def run(name: str, method: str, seed: int) -> dict[str, Any]:
+    torch.set_num_threads(1)
+    task, tokenizer = TASKS[name], transformers.AutoTokenizer.from_pretrained(MINILM)
+    data, is_ours = tokenized_set(name, tokenizer).shuffle(seed=0).flatten_indices(), method in ("uniform", "unpadded")
     trainer = quiet_trainer(
-        model,
-        data.select(rows[~held_out]).flatten_indices(),
-        fb.Collator(pad_token_id=0, **fixed),
-        per_device_train_batch_size=batch_size // accumulated,
-        gradient_accumulation_steps=accumulated,
-        train_sampling_strategy=method if method in ("group_by_length", "batch_rebalance") else "random",
-        num_train_epochs=EPOCHS,
-        learning_rate=rate,
+        minilm(len(data.unique("label")), seed),
+        data.select(range(task.training_rows)),
+        (fb.Collator if is_ours else transformers.DataCollatorWithPadding)(tokenizer),
+        per_device_train_batch_size=BATCH_SIZE,
+        train_sampling_strategy=method if method == "group_by_length" else "random",
+        num_train_epochs=1,
+        learning_rate=task.learning_rate,
+        warmup_steps=WARM_UP,
         seed=seed,
     )
-    if method not in ("group_by_length", "batch_rebalance"):
-        pieces = {"micro_batches": MICRO_BATCHES} if method == "split" else {}
-        fb.attach(trainer, strategy="random" if fixed else method, **pieces)
-    scorer = Scorer(judge, data.select(rows[held_out]))
+    scorer = Scorer(data.select(range(len(data) - task.held_out_rows, len(data))), fb.Collator(tokenizer))
+    if is_ours:
+        fb.attach(trainer, strategy=method)
     trainer.add_callback(scorer)
     trainer.train()
-    return {"task": task, "method": method, "seed": seed, "seconds": scorer.seconds, "accuracy": scorer.accuracy}
+    return {"task": name, "method": method, "seed": seed, "seconds": scorer.seconds, "accuracy": scorer.accuracy}
 
 
 def summarize(runs: list[dict[str, Any]], plot: Path) -> None:
     figure = Figure(figsize=(11, 4.2), layout="constrained")
     for task, axes in zip(TASKS, figure.subplots(1, len(TASKS)), strict=True):
-        print(f"\n| {task} | accuracy (%) | per seed | seconds |\n|---|--:|---|--:|")
+        found = {}
         for method in METHODS:
-            own = [r for r in runs if (r["task"], r["method"]) == (task, method)]
-            accuracy, seconds = (np.array([r[name] for r in own]) for name in ("accuracy", "seconds"))
-            mean, spread = accuracy.mean(axis=0), accuracy.std(axis=0, ddof=1)
+            own = sorted((r for r in runs if (r["task"], r["method"]) == (task, method)), key=lambda r: r["seed"])
+            found[method] = tuple(np.array([r[name] for r in own]) for name in ("accuracy", "seconds"))
+        # The best whole percentage that every run reaches.
+        goal = int(min(accuracy.max(axis=1).min() for accuracy, _ in found.values()))
+        print(f"\n| {task} | accuracy (%) | each seed | seconds | seconds to {goal}% |\n|---|--:|---|--:|--:|")
+        for method, (accuracy, seconds) in found.items():
+            reached = seconds[np.arange(len(seconds)), (accuracy >= goal).argmax(axis=1)]
             each = ", ".join(f"{value:.1f}" for value in accuracy[:, -1])
-            times = f"{seconds[:, -1].mean():.1f} ± {seconds[:, -1].std(ddof=1):.1f}"
-            print(f"| {method} | {mean[-1]:.1f} ± {spread[-1]:.1f} | {each} | {times} |")
-            axes.errorbar(seconds.mean(axis=0), mean, spread, marker="o", markersize=4, capsize=2, label=method)
-        axes.set(title=task, xlabel="training time (s); a point is an epoch", ylabel="held-out accuracy (%)", xlim=0)
+            times = (f"{np.median(own):.0f} ({own.min():.0f} to {own.max():.0f})" for own in (seconds[:, -1], reached))
+            print(f"| {method} | {accuracy[:, -1].mean():.1f} | {each} | {' | '.join(times)} |")
+            curve = np.median(seconds, axis=0), accuracy.mean(axis=0), accuracy.std(axis=0, ddof=1)
+            axes.errorbar(*curve, marker="o", markersize=4, capsize=2, label=method)
+        axes.set(title=task, xlabel="seconds of training", ylabel="held-out accuracy (%)", xlim=0)
         axes.grid(alpha=0.3)
     axes.legend(loc="lower right")
     figure.savefig(plot, dpi=90)
@@ -96,12 +107,11 @@ def summarize(runs: list[dict[str, Any]], plot: Path) -> None:
 def main(record: Path, plot: Path) -> None:
     record.parent.mkdir(parents=True, exist_ok=True)
     runs = [json.loads(line) for line in record.read_text().splitlines()] if record.exists() else []
-    for task, (paths, text, label, *_) in TASKS.items():
-        done = {(r["method"], r["seed"]) for r in runs if r["task"] == task}
-        missing = [(method, seed) for seed in SEEDS for method in METHODS if (method, seed) not in done]
-        loaded = classification_set(paths, [text], label) if missing else None
-        for method, seed in missing:
-            runs.append(run(task, method, seed, loaded))
+    done = {(r["task"], r["method"], r["seed"]) for r in runs}
+    wanted = [(task, method, seed) for task in TASKS for seed in SEEDS for method in METHODS]
+    with ProcessPoolExecutor(1 if torch.cuda.is_available() else os.cpu_count(), get_context("spawn")) as pool:
+        for finished in as_completed([pool.submit(run, *own) for own in wanted if own not in done]):
+            runs.append(finished.result())
             with record.open("a") as file:
                 print(json.dumps(runs[-1]), file=file)
     summarize(runs, plot)

@@ -1,7 +1,6 @@
-"""This process's memory, from Linux's /proc, and its tensors'."""
+"""This process's memory, from Linux's /proc."""
 
 from collections.abc import Callable
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +14,3 @@ def peak_bytes_added(work: Callable[[], Any]) -> int:
     before = status_bytes("VmRSS")
     work()
     return status_bytes("VmHWM") - before
-
-
-def peak_tensor_bytes(work: Callable[[], Any]) -> int:
-    """The most that torch's allocator holds at once, beyond what it held before."""
-    import torch
-
-    if torch.cuda.is_available():
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        work()
-        return torch.cuda.max_memory_allocated() - before
-    with torch.profiler.profile(profile_memory=True) as profile:
-        work()
-    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))

@@ -2,13 +2,14 @@
 
 import tempfile
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
 from datasets import Dataset, disable_progress_bars
-from sets import read_rows
+from sets import LABELLED_SETS, read_rows
 
 import fastbatch as fb
 
@@ -16,21 +17,35 @@ transformers.logging.set_verbosity_error()
 disable_progress_bars()
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+QUIET = {
+    "output_dir": tempfile.gettempdir(),
+    "dataloader_pin_memory": torch.cuda.is_available(),
+    "save_strategy": "no",
+    "report_to": [],
+    "disable_tqdm": True,
+}
 
 
-def renumbered(rows: list[list[int]]) -> tuple[list[list[int]], int]:
-    """Ids from 1 up, without gaps: a small model would spend its steps updating embeddings that are never used."""
-    used = np.unique(np.concatenate(rows))
-    return [(np.searchsorted(used, row) + 1).tolist() for row in rows], len(used) + 1
+def tokenized_set(name: str, tokenizer: Any) -> Dataset:
+    """All that the tokenizer gives, and a label."""
+    path, texts, label = LABELLED_SETS[name]
+    rows = read_rows(path)
+    tokenized = tokenizer(*([row[column] for row in rows] for column in texts), truncation=True)
+    return Dataset.from_dict({**tokenized, "label": np.unique([row[label] for row in rows], return_inverse=True)[1]})
 
 
-def classification_set(paths: list[str], texts: list[str], label: str) -> tuple[Dataset, int, int]:
-    """The files' rows, one file after another, with the numbers of token ids and of labels."""
-    rows = [row for path in paths for row in read_rows(path)]
-    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilbert-base-uncased")
-    ids, vocabulary = renumbered(tokenizer(*([row[name] for row in rows] for name in texts))["input_ids"])
-    classes, labels = np.unique([row[label] for row in rows], return_inverse=True)
-    return Dataset.from_dict({"input_ids": ids, "labels": labels}), vocabulary, len(classes)
+def dolly_rows(count: int | None = None) -> list[dict[str, str]]:
+    return read_rows("instruct/dolly_dev.jsonl")[:count]
+
+
+@cache
+def dolly_tokenizer() -> Any:
+    """GPT-2's kind, with 8,000 tokens: a small model would spend its steps on the others."""
+    gpt2 = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2", pad_token="<|endoftext|>")
+    return gpt2.train_new_from_iterator(
+        [row["prompt"] + row["output"] for row in dolly_rows()], 8000, show_progress=False
+    )
 
 
 def bert(vocabulary: int, labels: int, layers: int, width: int, seed: int = 0) -> Any:
@@ -42,34 +57,32 @@ def bert(vocabulary: int, labels: int, layers: int, width: int, seed: int = 0) -
         hidden_size=width,
         num_attention_heads=width // 64,
         intermediate_size=4 * width,
-        hidden_dropout_prob=0.0,
-        attention_probs_dropout_prob=0.0,
+        **NO_DROPOUT,
     )
     return transformers.BertForSequenceClassification(config)
 
 
-def minilm(labels: int = 2, **changes: Any) -> Any:
-    transformers.set_seed(0)
+def minilm(labels: int = 2, seed: int = 0, **changes: Any) -> Any:
+    transformers.set_seed(seed)
     return transformers.AutoModelForSequenceClassification.from_pretrained(MINILM, num_labels=labels, **changes)
 
 
-def small_llama(vocabulary: int = 8000) -> Any:
+def small_llama(layers: int = 4, width: int = 256) -> Any:
     transformers.set_seed(0)
-    sizes = {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 4, "num_attention_heads": 4}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=vocabulary, pad_token_id=0, **sizes))
+    sizes = {"hidden_size": width, "intermediate_size": width * 43 // 16, "num_attention_heads": width // 64}
+    config = transformers.LlamaConfig(vocab_size=8000, pad_token_id=0, num_hidden_layers=layers, **sizes)
+    return transformers.LlamaForCausalLM(config)
+
+
+def large_llama() -> Any:
+    """TinyLlama's sizes, 1.1 billion weights."""
+    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22, "num_key_value_heads": 4}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(pad_token_id=0, use_cache=False, **sizes))
 
 
 def quiet_trainer(model: Any, data: Dataset, collator: Any, **arguments: Any) -> transformers.Trainer:
     """A Trainer on CUDA where there is one, which neither prints nor saves."""
-    args = transformers.TrainingArguments(
-        tempfile.gettempdir(),
-        save_strategy="no",
-        logging_strategy="no",
-        report_to=[],
-        disable_tqdm=True,
-        dataloader_pin_memory=torch.cuda.is_available(),
-        **arguments,
-    )
+    args = transformers.TrainingArguments(logging_strategy="no", **QUIET, **arguments)
     trainer = transformers.Trainer(model, args, train_dataset=data, data_collator=collator)
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer
@@ -80,14 +93,19 @@ def wait_for_device() -> None:
         torch.cuda.synchronize()
 
 
-def training(make_trainer: Callable[[], Any], strategy: str | None, results: list[Any], _: int) -> Callable[[], None]:
-    """Makes a trainer, and returns the work of training it."""
-    trainer = make_trainer()
+def training(make_trainer: Callable[[], Any], strategy: str | None) -> Callable[[int], Callable[[], Any]]:
+    """A contender that makes a trainer before each round. Its work gives the trainer's final state."""
 
-    def work() -> None:
+    def train(trainer: Any) -> Any:
+        trainer.train()
+        wait_for_device()
+        return trainer.state
+
+    def prepare(_: int) -> Callable[[], Any]:
+        trainer = make_trainer()
+        trainer.remove_callback(transformers.PrinterCallback)
         if strategy:
             fb.attach(trainer, strategy=strategy)
-        results.append((trainer.train(), trainer.state))
-        wait_for_device()
+        return partial(train, trainer)
 
-    return work
+    return prepare

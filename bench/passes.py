@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import transformers
-from models import bert, minilm, quiet_trainer, small_llama, wait_for_device
+from models import bert, large_llama, minilm, quiet_trainer, small_llama, wait_for_device
 
 from fastbatch.models.pass_cost import pass_cost
 
@@ -27,11 +27,6 @@ def seconds_of(trainer: transformers.Trainer, rows: int, width: int) -> float:
         wait_for_device()
         times.append(time.perf_counter() - start)
     return min(times)
-
-
-def large_llama() -> Any:
-    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22, "num_key_value_heads": 4}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(use_cache=False, **sizes))
 
 
 if __name__ == "__main__":

@@ -18,6 +18,12 @@ TEXT_SETS = {
     "Dolly": ("dolly_dev.gpt2", 32),
     "GSM8K": ("gsm8k_train.gpt2", 32),
 }
+# name: (file, its text columns, its label)
+LABELLED_SETS = {
+    "QNLI": ("pairs/qnli_dev.tsv", ["question", "sentence"], "label"),
+    "Banking77": ("single/banking77_train.csv", ["text"], "category"),
+    "IMDb": ("single/imdb_train.tsv", ["Text"], "Sentiment"),
+}
 
 
 def token_lengths(name: str) -> NDArray[np.int64]:

@@ -1,136 +1,111 @@
-"""Each round collates the same random batches; times are for one batch."""
+"""Rows as users have them: from BERT's tokenizer, with masks, type ids and a label. Times are for one batch."""
 
-import datasets
+from collections import deque
+
 import numpy as np
 import pytest
 import sets
 import torch
 import transformers
+from models import tokenized_set
 from torch.utils.data import DataLoader
 
 import fastbatch as fb
 
-BATCHES = 40
-pytestmark = pytest.mark.usefixtures("in_turns")
+BATCHES, ROUNDS = 25, 11
 
 
-class Shape:
+class Batches:
     def __init__(self, name):
-        generator = np.random.default_rng(0)
-        self.name, lengths = name, sets.token_lengths(name)
-        self.rows = [{"input_ids": generator.integers(1000, 30_000, n).tolist()} for n in lengths]
-        self.dataset = datasets.Dataset.from_list(self.rows)
-        self.indices = list(fb.BatchSampler(lengths, sets.TEXT_SETS[name][1], strategy="random"))[:BATCHES]
-        self.batches = [[self.rows[i] for i in indices] for indices in self.indices]
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilbert-base-uncased")
-        self.expected = numpy_loop(self.batches[-1])
+        self.name, self.tokenizer = name, transformers.AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
+        self.dataset = tokenized_set(name, self.tokenizer)
+        self.size, rows = sets.TEXT_SETS[name][1], self.dataset.to_list()
+        self.indices = list(fb.BatchSampler(fb.lengths_of(self.dataset), self.size, strategy="random"))[:BATCHES]
+        self.lists = [[rows[i] for i in indices] for indices in self.indices]
+        self.stock = transformers.DataCollatorWithPadding(self.tokenizer)
+
+    def without(self, *names):
+        return [[{k: v for k, v in row.items() if k not in names} for row in rows] for rows in self.lists]
 
 
-@pytest.fixture(scope="module", params=["QNLI", "IMDb"])
-def shape(request):
-    return Shape(request.param)
+@pytest.fixture(scope="module", params=["QNLI", "Banking77", "IMDb"])
+def batches(request):
+    return Batches(request.param)
 
 
 def numpy_loop(rows):
-    width = max(len(row["input_ids"]) for row in rows)
-    ids, mask = np.zeros((len(rows), width), np.int64), np.zeros((len(rows), width), np.int64)
-    for i, row in enumerate(rows):
-        ids[i, : len(row["input_ids"])] = row["input_ids"]
-        mask[i, : len(row["input_ids"])] = 1
-    return {"input_ids": torch.from_numpy(ids), "attention_mask": torch.from_numpy(mask)}
+    width, batch = max(len(row["input_ids"]) for row in rows), {}
+    for name in ("input_ids", "token_type_ids", "attention_mask"):
+        batch[name] = np.zeros((len(rows), width), np.int64)
+        for i, row in enumerate(rows):
+            batch[name][i, : len(row[name])] = row[name]
+    return {name: torch.from_numpy(own) for name, own in batch.items()} | {
+        "labels": torch.tensor([row["label"] for row in rows])
+    }
 
 
-def last_of(collate, batches):
-    def work():
-        for rows in batches:
-            batch = collate(rows)
-        return batch
-
-    return work
+def last_of(collate, inputs):
+    return lambda: deque(map(collate, inputs), 1)[0]
 
 
-def rounds_for(contender):
-    return 3 if "Data" in contender else 400
+def assert_equal(outputs):
+    first, *others = outputs.values()
+    for other in others:
+        torch.testing.assert_close(dict(first), dict(other))
 
 
-@pytest.mark.parametrize("contender", ["fastbatch", "DataCollatorWithPadding", "NumPy loop"])
-def test_pad_from_lists(timed, shape, contender):
-    makers = {"fastbatch": fb.Collator, "DataCollatorWithPadding": transformers.DataCollatorWithPadding}
-    work = last_of(makers[contender](shape.tokenizer) if contender in makers else numpy_loop, shape.batches)
-    batch = timed(f"pad from lists: {shape.name}", contender, work, rounds_for(contender), BATCHES)
-    torch.testing.assert_close(dict(batch), shape.expected)
+def test_pad_from_lists(raced, batches):
+    collators = {"fastbatch": fb.Collator(batches.tokenizer), "DataCollatorWithPadding": batches.stock}
+    works = {name: last_of(own, batches.lists) for name, own in (collators | {"NumPy loop": numpy_loop}).items()}
+    assert_equal(raced(f"pad from lists: {batches.name}", works, ROUNDS, BATCHES))
 
 
-@pytest.mark.parametrize("contender", ["fastbatch", "floor"])
-def test_pad_from_a_table(timed, shape, contender):
-    table, collator = fb.Table(shape.dataset), fb.Collator(shape.tokenizer)
-    race = f"pad from a Table: {shape.name}"
-    if contender == "fastbatch":
-        batch = timed(
-            race, contender, last_of(lambda rows: collator(table.__getitems__(rows)), shape.indices), 2000, BATCHES
-        )
-        torch.testing.assert_close(dict(batch), shape.expected)
-        return
-
-    def floor(size):
-        return torch.from_numpy(np.full(size, 0, np.int64)), torch.from_numpy(np.full(size, 0, np.int64))
-
-    sizes = [tuple(collator(rows)["input_ids"].shape) for rows in shape.batches]
-    assert timed(race, contender, last_of(floor, sizes), 2000, BATCHES)[0].shape == shape.expected["input_ids"].shape
+def test_pad_from_a_table(raced, batches):
+    """The floor makes the four tensors, and writes one value all over them."""
+    table, collator = fb.Table(batches.dataset), fb.Collator(batches.tokenizer)
+    shapes = [[tuple(own.shape) for own in collator(rows).values()] for rows in batches.lists]
+    works = {
+        "fastbatch": last_of(lambda rows: collator(table.__getitems__(rows)), batches.indices),
+        "floor": last_of(lambda own: [torch.from_numpy(np.full(shape, 0, np.int64)) for shape in own], shapes),
+    }
+    ours, floor = raced(f"pad from a Table: {batches.name}", works, 501, BATCHES).values()
+    assert_equal({"ours": ours, "stock": batches.stock(batches.lists[-1])})
+    assert [own.shape for own in ours.values()] == [own.shape for own in floor]
 
 
-@pytest.mark.parametrize("contender", ["fastbatch", "Dataset + DataCollatorWithPadding"])
-def test_dataloader(timed, shape, contender):
-    ours = contender == "fastbatch"
-    collator = (fb.Collator if ours else transformers.DataCollatorWithPadding)(shape.tokenizer)
-    loader = DataLoader(
-        fb.Table(shape.dataset) if ours else shape.dataset, batch_sampler=shape.indices, collate_fn=collator
-    )
-    batch = timed(f"DataLoader: {shape.name}", contender, last_of(lambda b: b, loader), rounds_for(contender), BATCHES)
-    torch.testing.assert_close(dict(batch), shape.expected)
+def test_an_epoch_through_loader(raced, batches):
+    """At batch 64. Ours plans the epoch too."""
+    ours = fb.Loader(fb.Table(batches.dataset), fb.Collator(batches.tokenizer), 64, strategy="random")
+    stock = DataLoader(batches.dataset, batch_sampler=[own.tolist() for own in ours.plan(0)], collate_fn=batches.stock)
+
+    def epoch():
+        ours.set_epoch(0)
+        return deque(ours, 1)[0]
+
+    works = {"fastbatch": epoch, "DataLoader with DataCollatorWithPadding": lambda: deque(stock, 1)[0]}
+    assert_equal(raced(f"an epoch through Loader: {batches.name}", works, 5))
 
 
-@pytest.mark.parametrize("contender", ["fastbatch", "DataCollatorForLanguageModeling"])
-def test_mask_from_lists(timed, shape, contender):
-    collator = (fb.MaskedLMCollator if contender == "fastbatch" else transformers.DataCollatorForLanguageModeling)(
-        shape.tokenizer
-    )
-    batch = timed(
-        f"mask from lists: {shape.name}", contender, last_of(collator, shape.batches), rounds_for(contender), BATCHES
-    )
-    chosen = batch["labels"] != -100
-    assert torch.equal(torch.where(chosen, batch["labels"], batch["input_ids"]), shape.expected["input_ids"])
-    assert chosen.sum() / shape.expected["attention_mask"].sum() == pytest.approx(0.15, abs=0.03)
+@pytest.mark.parametrize("batches", ["QNLI"], indirect=True)
+def test_mask_from_lists(raced, batches):
+    kinds = {
+        "fastbatch": fb.MaskedLMCollator,
+        "DataCollatorForLanguageModeling": transformers.DataCollatorForLanguageModeling,
+    }
+    rows, expected = batches.without("label"), batches.stock(batches.lists[-1])
+    works = {name: last_of(kind(batches.tokenizer), rows) for name, kind in kinds.items()}
+    for batch in raced(f"mask from lists: {batches.name}", works, ROUNDS, BATCHES).values():
+        chosen = batch["labels"] != -100
+        assert torch.equal(torch.where(chosen, batch["labels"], batch["input_ids"]), expected["input_ids"])
+        assert chosen.sum() / expected["attention_mask"].sum() == pytest.approx(0.15, abs=0.03)
 
 
-@pytest.mark.parametrize("contender", ["fastbatch", "DataCollatorWithFlattening"])
-def test_flatten_from_lists(timed, shape, contender):
-    stock = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
-    work = last_of(fb.PackingCollator() if contender == "fastbatch" else stock, shape.batches)
-    batch = timed(f"flatten from lists: {shape.name}", contender, work, rounds_for(contender), BATCHES)
-    torch.testing.assert_close({k: v for k, v in batch.items() if k != "use_cache"}, stock(shape.batches[-1]))
-
-
-@pytest.mark.parametrize("contender", ["fastbatch", "plain copy"])
-@pytest.mark.parametrize("kind", ["COCO images", "LibriSpeech waveforms"])
-def test_pad_arrays(timed, kind, contender):
-    """The copy is of the finished batch: the padded float32 values and their int64 mask."""
-    generator = np.random.default_rng(0)
-    if kind == "COCO images":
-        name, shapes = (
-            "pixel_values",
-            [(3, int(r["height"]), int(r["width"])) for r in sets.read_rows("images/coco2014_trainvalno5k_shapes.csv")],
-        )
-    else:
-        name, shapes = (
-            "input_values",
-            [(int(r["length"]),) for r in sets.read_rows("lengths/librispeech_train-clean-100.csv")],
-        )
-    rows = [{name: generator.random(shapes[i], np.float32)} for i in generator.choice(len(shapes), 16)]
-    collator = fb.Collator()
-    finished = {key: value.numpy() for key, value in collator(rows).items()}
-    work = (lambda: collator(rows)) if contender == "fastbatch" else lambda: {k: v.copy() for k, v in finished.items()}
-    for row, padded in zip(rows, np.asarray(timed(f"pad arrays: {kind}", contender, work, 15)[name]), strict=True):
-        assert np.array_equal(
-            padded, np.pad(row[name], [(0, a - b) for a, b in zip(padded.shape, row[name].shape, strict=True)])
-        )
+@pytest.mark.parametrize("batches", ["IMDb"], indirect=True)
+def test_flatten_from_lists(raced, batches):
+    """With ids and masks, as a decoder's tokenizer gives them."""
+    rows, stock = batches.without("label", "token_type_ids"), transformers.DataCollatorWithFlattening
+    collators = {"fastbatch": fb.PackingCollator(), stock.__name__: stock(return_flash_attn_kwargs=True)}
+    works = {name: last_of(own, rows) for name, own in collators.items()}
+    outputs = raced(f"flatten from lists: {batches.name}", works, ROUNDS, BATCHES)
+    del outputs["fastbatch"]["use_cache"]
+    assert_equal(outputs)

@@ -4,22 +4,21 @@ import pickle
 import signal
 import time
 from itertools import islice
+from statistics import median
 
 import datasets
 import numpy as np
 import pyarrow as pa
 import pytest
 import sets
+import transformers
 from memory import status_bytes
+from models import dolly_rows
 
 import fastbatch as fb
 
 pytestmark = pytest.mark.timeout(1200)
 COLLATOR = fb.Collator(pad_token_id=0)
-
-
-def in_turn(raced, race, works, rounds=3):
-    raced(race, {who: lambda _, work=work: work for who, work in works.items()}, rounds)
 
 
 def dataset_of(lengths):
@@ -29,34 +28,33 @@ def dataset_of(lengths):
 
 
 def test_pack_a_stream(raced, note, tmp_path):
-    """Dolly's lengths, from Parquet shards, in batches of 8 packs of 512. All cut long rows."""
+    """Dolly with its masks, from Parquet shards, in batches of 8 packs of 512. All cut long rows."""
     from trl import pack_dataset
     from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
-    lengths = np.resize(sets.token_lengths("Dolly"), 20_000)
+    gpt2 = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
+    rows = datasets.Dataset.from_dict(dict(gpt2([row["prompt"] + row["output"] for row in dolly_rows()] * 3)))
     for shard in range(4):
-        dataset_of(lengths[shard::4]).to_parquet(tmp_path / f"{shard}.parquet")
-    stream, found = datasets.load_dataset(str(tmp_path), split="train", streaming=True), {}
+        rows.to_parquet(tmp_path / f"{shard}.parquet")
+    stream = datasets.load_dataset(str(tmp_path), split="train", streaming=True)
 
     def ours():
-        options = {"capacity": 512, "too_long": "split"}
-        batches = fb.BatchStream(stream, fb.PackingCollator(), 8, **options)
-        found["ours"] = sum(batch["input_ids"].numel() for batch in batches)
+        batches = fb.BatchStream(stream, fb.PackingCollator(), 8, capacity=512, too_long="split")
+        return sum(batch["input_ids"].numel() for batch in batches)
 
     def theirs():
-        packs, collator = (
+        packs, collate = (
             iter(pack_dataset(stream, 512, "bfd_split")),
             DataCollatorForLanguageModeling(0, padding_free=True),
         )
-        found["theirs"] = sum(collator(rows)["input_ids"].numel() for rows in iter(lambda: [*islice(packs, 8)], []))
+        return sum(collate(own)["input_ids"].numel() for own in iter(lambda: [*islice(packs, 8)], []))
 
     works = {
         "fastbatch": ours,
         "TRL pack_dataset and its collator": theirs,
-        "only reading it": lambda: sum(1 for _ in stream),
+        "only reading it": lambda: sum(len(row["input_ids"]) for row in stream),
     }
-    in_turn(raced, "pack a stream", works, rounds=5)
-    assert found == dict.fromkeys(found, lengths.sum())
+    assert set(raced("pack a stream", works, 5).values()) == {4 * fb.lengths_of(rows).sum()}
     rows = [{"input_ids": [1] * n} for n in sets.token_lengths("Dolly")]
     packs = fb.BatchStream(rows, fb.PackingCollator(capacity=512), capacity=512, buffer_size=200, too_long="split")
     note("Dolly in a buffer of 200", "% full", 100 * np.mean([batch["input_ids"].float().mean() for batch in packs]))
@@ -81,7 +79,7 @@ def test_a_thousand_shards(raced, note, tmp_path):
         )
     assert total == 2000 * sum(range(1000))
     note("1,000 shards of 10⁹ tokens", "MB of private memory added", (most - before) / 1e6)
-    in_turn(raced, "ten times as many: shards", {"fastbatch": lambda: opened(1000), "a tenth": lambda: opened(100)})
+    raced("ten times as many: shards", {"fastbatch": lambda: opened(1000), "a tenth": lambda: opened(100)}, 3)
 
 
 class Endless:
@@ -111,9 +109,7 @@ def test_a_long_stream(raced, note):
 
     memory = through(10_000_000)
     note("a stream of 10M rows", "MB added after its first 1M", (max(memory) - memory[len(memory) // 10]) / 1e6)
-    in_turn(
-        raced, "ten times as many: rows", {"fastbatch": lambda: through(500_000), "a tenth": lambda: through(50_000)}
-    )
+    raced("ten times as many: rows", {"fastbatch": lambda: through(200_000), "a tenth": lambda: through(20_000)}, 3)
 
 
 def test_many_sources(raced, note):
@@ -126,13 +122,11 @@ def test_many_sources(raced, note):
         assert len(next(iter(fb.Loader(mixture, COLLATOR, 64)))["input_ids"]) == 64
         return time.perf_counter() - start
 
-    note("mixture: 1,000 views, to the first batch", "seconds", min(first_batch(views) for _ in range(3)))
-    note("mixture: 3,000 sources, to the first batch", "seconds", min(first_batch(tables) for _ in range(3)))
+    note("mixture: 1,000 views, to the first batch", "seconds", median(first_batch(views) for _ in range(3)))
+    note("mixture: 3,000 sources, to the first batch", "seconds", median(first_batch(tables) for _ in range(3)))
     few = dict(islice(tables.items(), 300))
-    in_turn(
-        raced,
-        "ten times as many: sources",
-        {"fastbatch": lambda: first_batch(tables), "a tenth": lambda: first_batch(few)},
+    raced(
+        "ten times as many: sources", {"fastbatch": lambda: first_batch(tables), "a tenth": lambda: first_batch(few)}, 3
     )
 
 
@@ -153,7 +147,7 @@ def test_cliffs(raced, tmp_path):
     }
     for name, (work, *both) in cases.items():
         ours, theirs = (lambda work=work, own=own: work(own) for own in both)
-        in_turn(raced, f"cliff: {name}", {"fastbatch": ours, "the plain case": theirs}, rounds=5)
+        raced(f"cliff: {name}", {"fastbatch": ours, "the plain case": theirs}, 5)
 
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs POSIX timers")

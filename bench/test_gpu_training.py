@@ -7,31 +7,19 @@ from functools import partial
 
 import numpy as np
 import pytest
-import sets
 import torch
 import transformers
 from datasets import Dataset
-from memory import peak_tensor_bytes
-from models import classification_set, quiet_trainer, renumbered, wait_for_device
+from models import MINILM, dolly_rows, dolly_tokenizer, large_llama, quiet_trainer, tokenized_set, wait_for_device
 
 import fastbatch as fb
+from fastbatch.training.memory import peak_bytes_added
 
 pytestmark = [pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"), pytest.mark.timeout(1200)]
 
 ROUNDS = 3
 CAPACITY = 1024
 PEERS = {"stock Trainer": "random", "group_by_length": "group_by_length"}
-# name: (file, texts, label)
-SETS = {
-    "QNLI": ("pairs/qnli_dev.tsv", ["question", "sentence"], "label"),
-    "IMDb": ("single/imdb_train.tsv", ["Text"], "Sentiment"),
-}
-TINY_LLAMA = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22, "num_key_value_heads": 4}
-
-
-@pytest.fixture(scope="module")
-def pads_with_0():
-    return transformers.AutoTokenizer.from_pretrained("distilbert/distilbert-base-uncased")
 
 
 @pytest.fixture
@@ -65,7 +53,9 @@ def race(raced, note):
         for contender in contenders:
             prepare(contender, 0)()
         ours = [contender for contender in contenders if contender not in PEERS]
-        raced(name, {contender: partial(prepare, contender) for contender in contenders}, ROUNDS, ours=ours)
+        raced(
+            name, {contender: partial(prepare, contender) for contender in contenders}, ROUNDS, prepared=True, ours=ours
+        )
         for contender, results in runs.items():
             losses, steps, peaks, attaching = zip(*results[1:], strict=True)
             assert losses == pytest.approx([runs["stock Trainer"][0][0]] * ROUNDS, rel=0.02)
@@ -79,7 +69,7 @@ def race(raced, note):
 
 def train(trainers, results, attaching):
     trainer = trainers.pop()
-    peak = peak_tensor_bytes(trainer.train)
+    peak = peak_bytes_added(trainer.train, trainer.args.device)
     wait_for_device()
     assert trainer.state.epoch == 1
     results.append((trainer.state.log_history[-1]["train_loss"], trainer.state.global_step, peak, attaching))
@@ -88,29 +78,26 @@ def train(trainers, results, attaching):
 @pytest.mark.parametrize(
     ("name", "batch_size", "rows"), [("QNLI", 32, 2560), ("QNLI", 256, 5376), ("IMDb", 32, 1696)], ids=str
 )
-def test_bert_base(race, pads_with_0, name, batch_size, rows):
-    """With its dropout, as it comes."""
-    path, texts, label = SETS[name]
-    data = classification_set([path], texts, label)[0].select(range(rows))
-    data = data.map(lambda row: {"input_ids": row["input_ids"][:512]})
+def test_bert_base(race, name, batch_size, rows):
+    """With its dropout, as it comes. The tokenizer is MiniLM's, which is BERT's."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
     transformers.set_seed(0)
     with torch.device("cuda"):
         model = transformers.BertForSequenceClassification(transformers.BertConfig())
-    contenders = dict.fromkeys(PEERS, (transformers.DataCollatorWithPadding(pads_with_0), batch_size))
-    contenders |= dict.fromkeys(["uniform", "unpadded"], (fb.Collator(pad_token_id=0), batch_size))
-    race(f"BERT-base on {name}, {batch_size}", model, data, contenders)
+    contenders = dict.fromkeys(PEERS, (transformers.DataCollatorWithPadding(tokenizer), batch_size))
+    contenders |= dict.fromkeys(["uniform", "unpadded"], (fb.Collator(tokenizer), batch_size))
+    race(f"BERT-base on {name}, {batch_size}", model, tokenized_set(name, tokenizer).select(range(rows)), contenders)
 
 
-def test_llama_on_dolly(race, pads_with_0, batch_size=16, rows=384):
-    """TinyLlama's sizes, 1.1 billion weights. A step of packs has about the others' real tokens."""
-    texts = [row["prompt"] + row["output"] for row in sets.read_rows("instruct/dolly_dev.jsonl")[:rows]]
-    tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
-    ids, _ = renumbered(tokenizer(texts, truncation=True, max_length=CAPACITY)["input_ids"])
+def test_llama_on_dolly(race, batch_size=16, rows=384):
+    """A step of packs has about the others' real tokens."""
+    tokenizer, texts = dolly_tokenizer(), [row["prompt"] + row["output"] for row in dolly_rows(rows)]
+    data = Dataset.from_dict(dict(tokenizer(texts, truncation=True, max_length=CAPACITY)))
     transformers.set_seed(0)
     with torch.device("cuda"):
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(pad_token_id=0, use_cache=False, **TINY_LLAMA))
-    packs = round(batch_size * np.mean([len(row) for row in ids]) / CAPACITY)
-    contenders = dict.fromkeys(PEERS, (transformers.DataCollatorForLanguageModeling(pads_with_0, False), batch_size))
-    contenders |= dict.fromkeys(["uniform", "unpadded"], (fb.CausalLMCollator(pad_token_id=0), batch_size))
+        model = large_llama()
+    packs = round(batch_size * np.mean(fb.lengths_of(data)) / CAPACITY)
+    contenders = dict.fromkeys(PEERS, (transformers.DataCollatorForLanguageModeling(tokenizer, False), batch_size))
+    contenders |= dict.fromkeys(["uniform", "unpadded"], (fb.CausalLMCollator(tokenizer), batch_size))
     contenders["packing"] = fb.PackingCollator(model=model, capacity=CAPACITY), packs
-    race(f"Llama 1.1B on Dolly, {batch_size}", model, Dataset.from_dict({"input_ids": ids}), contenders)
+    race(f"Llama 1.1B on Dolly, {batch_size}", model, data, contenders)

@@ -41,5 +41,4 @@ def test_join_arrays(raced, make):
     finished = {key: value.numpy() for key, value in collator(rows).items()}
     assert finished[name].sum(dtype=float) == pytest.approx(sum(row[name].sum(dtype=float) for row in rows))
     works = {"fastbatch": lambda: collator(rows), "plain copy": lambda: [own.copy() for own in finished.values()]}
-    race = f"join arrays: {make.__name__.replace('_', ' ')}"
-    raced(race, {who: lambda _, work=work: work for who, work in works.items()}, rounds=60)
+    raced(f"join arrays: {make.__name__.replace('_', ' ')}", works, 41)

@@ -8,20 +8,19 @@ import numpy as np
 import pytest
 import sets
 import torch
-from memory import peak_tensor_bytes
-from models import minilm, small_llama, wait_for_device
+from models import NO_DROPOUT, minilm, small_llama, wait_for_device
 
 import fastbatch as fb
+from fastbatch.training.memory import peak_bytes_added
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-# name: (model, lengths, batch size, batches)
+# name: (model, lengths, batch size, rounds)
 CASES = {
-    "QNLI, 32": (partial(minilm, num_hidden_layers=3, **NO_DROPOUT), "QNLI", 32, 4),
-    "Banking77, 64": (partial(minilm, num_hidden_layers=3, **NO_DROPOUT), "Banking77", 64, 4),
-    "IMDb, 16": (partial(minilm, num_hidden_layers=3, **NO_DROPOUT), "IMDb", 16, 3),
-    "Banking77, 8, six layers": (partial(minilm, **NO_DROPOUT), "Banking77", 8, 12),
-    "Llama on Dolly, 8": (small_llama, "Dolly", 8, 4),
+    "QNLI, 32": (partial(minilm, num_hidden_layers=3, **NO_DROPOUT), "QNLI", 32, 7),
+    "Banking77, 64": (partial(minilm, num_hidden_layers=3, **NO_DROPOUT), "Banking77", 64, 7),
+    "IMDb, 16": (partial(minilm, num_hidden_layers=3, **NO_DROPOUT), "IMDb", 16, 5),
+    "Banking77, 8, six layers": (partial(minilm, **NO_DROPOUT), "Banking77", 8, 21),
+    "Llama on Dolly, 8": (small_llama, "Dolly", 8, 7),
 }
 
 
@@ -51,7 +50,7 @@ def gradient_of(model, batch):
 
 @pytest.mark.parametrize("case", CASES)
 def test_forward_and_backward(raced, note, case):
-    """The peer "no padding" is the stock model on as many rows, each of the batch's mean length."""
+    """Each round has its own batch. "No padding" is the stock model on as many rows, all of the mean length."""
     make, name, size, count = CASES[case]
     stock, causal = make().to(DEVICE).train(), name == "Dolly"
     lengths = np.random.default_rng(0).choice(sets.token_lengths(name), (count, size), replace=False)
@@ -65,10 +64,10 @@ def test_forward_and_backward(raced, note, case):
         work[method] = fb.unpad(copy.deepcopy(stock), method=method, keep_logits=not causal), padded
         assert (gradient_of(work[method][0], padded[0]) - expected).norm() <= 1e-5 * expected.norm()
 
-    raced(case, {name: partial(stepping, *own) for name, own in work.items()}, rounds=8, parts=count, ours=methods)
+    raced(case, {name: partial(stepping, *own) for name, own in work.items()}, count, prepared=True, ours=methods)
     note(case, "% padding", 100 * (1 - lengths.sum() / (lengths.max(axis=1).sum() * size)))
-    for contender in ("padded", *methods):
-        peak = max(peak_tensor_bytes(stepping(*work[contender], part)) for part in range(count))
+    for contender in ("padded", "flat"):
+        peak = peak_bytes_added(stepping(*work[contender], 0), torch.device(DEVICE))
         note(case, f"MB at the peak, {contender}", round(peak / 1e6))
 
 

@@ -28,13 +28,15 @@ def test_pages(page, tmp_path, monkeypatch, capsys, tokenizer_of):
         "dataset": task_rows("classification", 40),
         "args": transformers.TrainingArguments("out", report_to=[]),
     }
-    for code, shown in re.findall(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", text, re.S):
+    examples = re.findall(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", text, re.S)
+    for code, shown in examples if page.name != "recipes.md" else ():  # Those have their own test.
         exec(code, names)
         assert shown in capsys.readouterr().out
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         linked = page.parent / target if target else page
         assert linked.exists()
-        assert not anchor or re.search(rf"(?im)^#+ {anchor.replace('-', '.')}$", linked.read_text("utf-8"))
+        headings = re.findall(r"(?m)^#+ (.*)$", linked.read_text("utf-8")) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", own.lower()).replace(" ", "-") for own in headings]
 
 
 def test_docstrings():
