@@ -52,7 +52,8 @@ cdef class Borrowed:
 cdef Borrowed borrow(array):
     if type(array) is not ndarray:
         array = as_array(array)
-    code = TYPE_CODES.get(array.dtype)
+    dtype = array.dtype
+    code = <int>FB_I64 if dtype is INT64 else TYPE_CODES.get(dtype)
     if code is None:
         if not is_supported(array.dtype):
             raise TypeError(f"values of type {array.dtype} are not real numbers")

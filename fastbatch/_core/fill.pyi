@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any
 
 from fastbatch._core.arguments import Array, DType, Int64s
@@ -23,3 +24,6 @@ def mask_tokens(
     probabilities: tuple[float, float, float],
     key: int,
 ) -> tuple[Cells, Cells]: ...
+def fill_apart(
+    fields: list[tuple[str, Cells, int, int, int, bool]], batch: dict[str, object], wrap: Callable[[Array], object]
+) -> None: ...

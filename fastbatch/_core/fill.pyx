@@ -21,37 +21,41 @@ def fill(Cells cells not None, int64_t width, int64_t pad_bits, dtype, bint left
     return out.array
 
 
+cdef Cells measure(tuple fields, Borrowed widths, double *total):
+    """Adds the fields' values to `total`, and returns the cells with the longest line. They must fit in memory."""
+    cdef tuple field
+    cdef Cells cells, largest = None
+    for field in fields:
+        if len(field) != 6 or type(field[1]) is not Cells or type(field[2]) is not int:
+            raise TypeError("a field is (name, cells, width, pad, content, left)")
+        cells = <Cells>field[1]
+        total[0] += size_of(cells, field[2], None if cells.scalar else widths)
+        if largest is None or cells.longest > largest.longest:
+            largest = cells
+    if total[0] * sizeof(int64_t) > MEMORY_BYTES:
+        raise too_large(largest, total[0] * sizeof(int64_t))
+    return largest
+
+
 def fill_block(list fields, slots=None, int32_t first_position=0):
     """Writes (name, cells, width, pad, content, left) fields into one int64 array.
 
     Returns it with each field's (name, shape, strides, offset). With `slots`, lines take those
-    widths, and each field is folded into rows of `width`. Plain sequences of one width come as an
-    array of (fields, rows, width) instead, with only their names.
+    widths, and each field is folded into rows of `width`.
     """
     cdef Borrowed widths = None if slots is None else vector(np.array(slots), FB_I64)
-    cdef tuple field, given = tuple(fields)
-    cdef Cells cells, largest = None
+    cdef tuple given = tuple(fields)
+    cdef Cells cells
     cdef fb_layout layout
     cdef double total = 0
     cdef int64_t width, size, start = 0
     cdef list places = []
-    cdef bint stacked = widths is None and len(given) > 0
-    for field in given:
-        if len(field) != 6 or type(field[1]) is not Cells or type(field[2]) is not int:
-            raise TypeError("a field is (name, cells, width, pad, content, left)")
-        cells = <Cells>field[1]
-        total += size_of(cells, field[2], None if cells.scalar else widths)
-        stacked &= not cells.scalar and len(cells.shape) == 1 and field[2] == given[0][2]
-        stacked &= largest is None or cells.count == largest.count
-        if largest is None or cells.longest > largest.longest:
-            largest = cells
-    cdef Borrowed out = batch_output(total, INT64, largest, (len(given), largest.count, given[0][2]) if stacked else None)
+    cdef Cells largest = measure(given, widths, &total)
+    cdef Borrowed out = batch_output(total, INT64, largest)
     for name, cells, width, pad, content, left in given:
         layout = fb_layout(width, NULL, pad, first_position, <fb_content><int>content, FB_I64, left)
         size = <int64_t>size_of(cells, width, None if cells.scalar else widths)
-        if stacked:
-            places.append(name)
-        elif cells.scalar:
+        if cells.scalar:
             places.append((name, (size,), (1,), start))
         elif widths is not None:
             layout.slots = int64s(widths)
@@ -64,6 +68,25 @@ def fill_block(list fields, slots=None, int32_t first_position=0):
         write(cells, &layout, int64s(out) + start)
         start += size
     return out.array, places
+
+
+def fill_apart(list fields, batch, wrap):
+    """Puts the same fields into `batch`, each as what `wrap` makes of an array of its own."""
+    cdef Cells cells
+    cdef Borrowed out
+    cdef fb_layout layout
+    cdef int64_t width
+    cdef tuple given = tuple(fields)
+    cdef double total = 0
+    measure(given, None, &total)
+    for name, cells, width, pad, content, left in given:
+        shape = (cells.count,) if cells.scalar else cells.shape + (width,)
+        out = batch_output(size_of(cells, width, None), INT64, cells, shape)
+        if out.span.length != cells.count * width:
+            raise ValueError("the cells' shape and the width do not fit their lines")
+        layout = fb_layout(width, NULL, pad, 0, <fb_content><int>content, FB_I64, left)
+        write(cells, &layout, int64s(out))
+        batch[name] = wrap(out.array)
 
 
 def mask_tokens(Cells cells not None, marks, traits, int64_t mask_id, int64_t ignored_label, probabilities, uint64_t key):

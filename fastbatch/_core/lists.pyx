@@ -28,16 +28,55 @@ cdef extern from *:
         return 1;
     }
 
+    /* Masks and type ids are long runs of one object, which need not be looked into. Returns how many were read. */
+    static inline Py_ssize_t read_runs(PyObject **items, Py_ssize_t count, int64_t *out) {
+        enum { BLOCK = 4, MOST_RUNS = 3 };
+        Py_ssize_t i = 0;
+        int64_t value;
+        for (int runs = 0; runs < MOST_RUNS && i < count && read_small_int(items[i], &value); runs++) {
+            uintptr_t same = (uintptr_t)items[i];
+            for (; i + BLOCK <= count; i += BLOCK) {
+                uintptr_t other = 0;
+                for (int j = 0; j < BLOCK; j++) other |= (uintptr_t)items[i + j] ^ same;
+                if (other) break;
+                for (int j = 0; j < BLOCK; j++) out[i + j] = value;
+            }
+            for (; i < count && (uintptr_t)items[i] == same; i++) out[i] = value;
+        }
+        return i;
+    }
+
+    /* A small dict's keys and values, which lie apart from it. */
+    static inline void prefetch_entries(PyObject *row) {
+    #ifdef __GNUC__
+        if (!PyDict_CheckExact(row)) return;
+        for (int line = 0; line < 3; line++) __builtin_prefetch((void *)((uintptr_t)((PyDictObject *)row)->ma_keys + 64 * line));
+    #endif
+    }
+
+    /* The list's pointers to its items, which `prefetch_items` will need. */
+    static inline void prefetch_list(PyObject *row) {
+    #ifdef __GNUC__
+        if (!PyList_CheckExact(row)) return;
+        Py_ssize_t count = Py_MIN(PyList_GET_SIZE(row), 64);
+        for (Py_ssize_t i = 0; i < count; i += 8) __builtin_prefetch(&PyList_GET_ITEM(row, i));
+    #endif
+    }
+
     /* A row's ints lie wherever Python put them: ask for the next row's while this one is read. */
     static inline void prefetch_items(PyObject *row) {
     #ifdef __GNUC__
         if (!PyList_CheckExact(row)) return;
         Py_ssize_t count = Py_MIN(PyList_GET_SIZE(row), 64);
+        if (count > 1 && PyList_GET_ITEM(row, 0) == PyList_GET_ITEM(row, 1)) return; /* a run */
         for (Py_ssize_t i = 0; i < count; i += 2) __builtin_prefetch(PyList_GET_ITEM(row, i));
     #endif
     }
     """
     void prefetch_items(PyObject *row) noexcept
+    void prefetch_entries(PyObject *row) noexcept
+    void prefetch_list(PyObject *row) noexcept
+    Py_ssize_t read_runs(PyObject **items, Py_ssize_t count, int64_t *out) noexcept
     bint read_small_int(PyObject *item, int64_t *out) noexcept
 
 cdef int64_t MAX_LINES = 1 << 27
@@ -61,6 +100,9 @@ def transpose(rows, row_numbers=None):
     cdef Py_ssize_t i, count = len(given)
     cdef dict row, columns = {}
     cdef list names = [], lists = []
+    cdef Py_ssize_t column, width = 0
+    for i in range(count):
+        prefetch_entries(PySequence_Fast_ITEMS(given)[i])
     for i in range(count):
         value = given[i]
         if type(value) is not dict:
@@ -74,10 +116,11 @@ def transpose(rows, row_numbers=None):
         if i == 0:
             names = list(row)
             lists = [[None] * count for _ in names]
+            width = len(names)
         try:
-            if len(row) != len(names):
+            if len(row) != width:
                 raise KeyError
-            for column in range(len(names)):
+            for column in range(width):
                 (<list>lists[column])[i] = row[names[column]]
         except KeyError:
             odd = next(name for name in (*names, *row) if (name in names) != (name in row))
@@ -158,6 +201,7 @@ cdef Py_ssize_t read_list(items, number *out, Cells cells, Py_ssize_t line) exce
             raise ValueError(f"{cells.place(line)}: the list changed while it was read. Pass a copy.")
         item = PySequence_Fast_ITEMS(items)
         if not real:
+            i += read_runs(item + i, length - i, <int64_t *>(out + i)) if i < length else 0
             while i < length and read_small_int(item[i], &out[i].integer):
                 i += 1
         if i == length:
@@ -218,6 +262,7 @@ def read_sequences(values, name, rows=None, tuple shape=None):
         if is_list(line):
             cells.spans[i].length = PySequence_Fast_GET_SIZE(line)
             listed += cells.spans[i].length
+            prefetch_list(<PyObject *>line)
             continue
         if not is_array(line) or line.ndim != 1:
             remedy = "Fill or filter such rows" if line is None else "Tokenize text, and nest every row equally deep"

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
 
 from fastbatch._core.arguments import Array, DType, Int64s
 from fastbatch._core.buffers import BFLOAT16
 from fastbatch._core.cells import Cells
-from fastbatch._core.fill import VALUES, fill, fill_block
+from fastbatch._core.fill import VALUES, fill, fill_apart, fill_block
 from fastbatch.collators.settings import no_pad_token
 
 # (name, cells, width, pad value, content, whether to pad on the left), for the int64 block.
@@ -75,25 +76,26 @@ class Draft:
             self.fields.append((name, cells, width, int(pad), VALUES, self.left))
 
     def filled(self, as_torch: bool) -> Batch:
-        """The fields are views of one allocation, which a worker sends as one piece of shared memory."""
         batch = Batch()
         for name in self.apart:
             batch[name] = self.apart[name](as_torch)
-        block, places = fill_block(self.fields, self.slots, self.first_position)
-        if block.ndim > 1:  # One call makes all the views, which halves their cost.
-            for i, field in enumerate(torch.from_numpy(block).unbind() if as_torch else block):
-                batch[places[i]] = field
-        elif as_torch and not getattr(self.given, "stays_in_process", False):
-            view = torch.from_numpy(block).as_strided
-            for name, shape, strides, start in places:
-                batch[name] = view(shape, strides, start)
-        else:  # A tensor is made of an array in half the time that a view of another takes.
-            for name, shape, _, start in places:
-                field = np.ndarray(shape, INT64, block, start * 8)
-                batch[name] = torch.from_numpy(field) if as_torch else field
+        if self.slots is None and get_worker_info() is None:
+            # A tensor is made of an array in half the time that a view of another takes.
+            fill_apart(self.fields, batch, torch.from_numpy if as_torch else np.asarray)
+        else:
+            self._fill_as_views(batch, as_torch)
         for finish in self.afterwards:
             finish(batch)
         return batch
+
+    def _fill_as_views(self, batch: Batch, as_torch: bool) -> None:
+        """Of one allocation, which a worker sends as one piece of shared memory."""
+        block, places = fill_block(self.fields, self.slots, self.first_position)
+        whole = torch.from_numpy(block) if as_torch else None
+        for name, shape, strides, start in places:
+            batch[name] = (
+                np.ndarray(shape, INT64, block, start * 8) if whole is None else whole.as_strided(shape, strides, start)
+            )
 
 
 def filled(

@@ -9,7 +9,7 @@ import torch
 from fastbatch._core.buffers import as_array
 from fastbatch._core.cells import Cells, cells_of
 from fastbatch._core.fill import ONES, POSITIONS, VALUES
-from fastbatch._core.lists import rank_of, read_numbers, read_tokens
+from fastbatch._core.lists import rank_of, read_numbers, read_scalars, read_tokens
 from fastbatch.collators.arrays import Arrays, rows_of
 from fastbatch.collators.batch import INT64, Batch, Draft, wrapped
 from fastbatch.collators.following import Following, Guide, guides_in, length_along
@@ -139,8 +139,9 @@ class Labels(Values):
 
     def measure(self, columns: Columns, draft: Draft) -> None:
         given = columns[self._given_as]
-        if type(given) is Cells and given.scalar and not self.companions:  # A class for each row.
-            draft.add("labels", given, 1, 0)
+        if not self.companions and (given.scalar if isinstance(given, Cells) else type(given[0]) is int):
+            cells = given if isinstance(given, Cells) else read_scalars(given, "labels", draft.rows)
+            draft.add("labels", cells, 1, 0)  # A class for each row.
         elif labels_in(columns):
             if self._start is not None:
                 self._drop_start(columns, draft)

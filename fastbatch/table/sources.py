@@ -161,9 +161,6 @@ def _stored_numbers(column: Column, name: str, indices: Int64s | None) -> Array 
 class Rows(UserList[Row]):
     """Our collators read its buffers. To any other code it is a list of rows, made when first looked at."""
 
-    # Whether the batch is used where it is made, and is not sent from a worker.
-    stays_in_process = False
-
     def __init__(self, source: RowSource, indices: Int64s, place: tuple[int, ...] | None = None) -> None:
         """`place` has a sampler's seed, epoch, rank and number of this batch, which its masks follow from."""
         self.source, self.indices, self.unread, self.place = source, indices, True, place

@@ -139,7 +139,6 @@ class Loader:
         source, collate, cursor = source_of(self._data), self._collator, PlanCursor(sampler)
         while (indices := cursor.next_rows()) is not None:
             rows: Any = rows_at(source, indices) if source.names is None else Rows(source, indices)
-            rows.stays_in_process = True
             yield collate(rows)
 
     def steps(

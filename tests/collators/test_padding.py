@@ -82,11 +82,13 @@ def test_empty_batches_and_rows():
     assert collate([{"input_ids": []}, {"input_ids": []}])["input_ids"].shape == (2, 0)
 
 
-def test_integer_fields_share_one_allocation_that_no_later_batch_reuses(tmp_path):
-    collator = fb.Collator(pad_token_id=0)
-    first = collator([{"input_ids": [1, 2], "label": 1, "weight": 0.5}])
-    collator([{"input_ids": [8, 9], "label": 0, "weight": 0.5}])
-    assert len({first[name].untyped_storage().data_ptr() for name in ("input_ids", "attention_mask", "labels")}) == 1
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_workers_integer_fields_share_one_allocation_and_no_later_batch_reuses_any(tmp_path, workers):
+    rows = [{"input_ids": [1, 2], "label": 1, "weight": 0.5}, {"input_ids": [8, 9], "label": 0, "weight": 0.5}]
+    first, _ = DataLoader(rows, collate_fn=fb.Collator(pad_token_id=0), num_workers=workers)
+    storages = {first[name].untyped_storage().data_ptr() for name in ("input_ids", "attention_mask", "labels")}
+    assert len(storages) == (1 if workers else 3)
+    assert (first["attention_mask"].tolist(), first["labels"].tolist()) == ([[1, 1]], [1])
     torch.save(dict(first), tmp_path / "batch.pt")
     assert torch.load(tmp_path / "batch.pt")["input_ids"].tolist() == [[1, 2]]
 

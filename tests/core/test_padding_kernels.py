@@ -12,8 +12,8 @@ from references import quick
 
 from fastbatch import _core
 from fastbatch._core.cells import Chunks, as_lists, cells_of, lines_of, merge_cells, simd
-from fastbatch._core.fill import ONES, POSITIONS, VALUES, fill, fill_block, mask_tokens
-from fastbatch._core.lists import read_sequences
+from fastbatch._core.fill import ONES, POSITIONS, VALUES, fill, fill_apart, fill_block, mask_tokens
+from fastbatch._core.lists import flat_lengths, read_sequences
 from fastbatch._core.packs import Packing, refill_packs, trade_rows
 from fastbatch._core.parts import Lineup, Pools, Widths
 from fastbatch._core.plans import (
@@ -68,6 +68,23 @@ def test_fill_from_lists(rows, spare, pad, left):
     assert block.reshape(3, len(rows), width).tolist() == [
         references.padded(r, width, pad, left) for r in contents.values()
     ]
+    fill_apart([("x", cells, width, pad, VALUES, left)], batch := {}, np.ndarray.tolist)
+    assert batch == {"x": references.padded(rows, width, pad, left)}
+
+
+@quick
+@given(st.lists(st.lists(st.tuples(st.sampled_from([0, 1, -100, 999, 2**40, True]), st.integers(0, 11))), max_size=4))
+def test_runs_of_one_object_are_read_as_any_list_is(runs):
+    rows = [[value for value, count in own for _ in range(count)] for own in runs]
+    assert read_sequences(rows, "x").flat().tolist() == [value for row in rows for value in row]
+
+
+@quick
+@given(token_rows, st.sampled_from([None, [[1]], "text", [0.5], np.ones((1, 1)), np.array([[], [1]], object)]))
+def test_flat_lengths(rows, other):
+    given_rows = [{"x": row if i % 2 else np.array(row)} for i, row in enumerate(rows)]
+    assert flat_lengths(given_rows, "x").tolist() == [*map(len, rows)]
+    assert flat_lengths([*given_rows, {"x": other}], "x") is flat_lengths([*given_rows, [1]], "x") is None
 
 
 @quick
@@ -231,6 +248,8 @@ def test_a_batch_too_large_to_allocate_names_the_long_row():
     cells = read_sequences([np.zeros(10**8 if i == 7 else 1, np.uint8) for i in range(200_000)], "input_ids")
     with pytest.raises(MemoryError, match="column 'input_ids', row 7 of the batch has 100,000,000 values"):
         fill_block([("input_ids", cells, cells.longest, 0, VALUES, False)])
+    with pytest.raises(MemoryError, match="row 7 of the batch"):
+        fill_apart([("input_ids", cells, cells.longest, 0, VALUES, False)], {}, np.asarray)
 
 
 @quick
