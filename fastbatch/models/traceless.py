@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from fastbatch._core.randomness import random_state_preserved
 from fastbatch.models.kinds import backbones_of, is_sharded
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
@@ -21,7 +22,7 @@ def traceless(model: nn.Module, device: torch.device, in_eval: Iterable[nn.Modul
     modes = [(module, module.training) for module in model.modules()]
     buffers = [(module, name, buffer) for module, _ in modes for name, buffer in module.named_buffers(recurse=False)]
     values = [buffer.clone() for _, _, buffer in buffers]
-    states, caches_casts = (random.getstate(), np.random.get_state()), torch.is_autocast_cache_enabled()
+    caches_casts = torch.is_autocast_cache_enabled()
     # A weight that autocast cast without a gradient would get none in the real pass either.
     torch.set_autocast_cache_enabled(False)
     for module in in_eval:
@@ -29,12 +30,10 @@ def traceless(model: nn.Module, device: torch.device, in_eval: Iterable[nn.Modul
     try:
         devices = [] if device.type == "cpu" else [device]
         eager = torch.compiler.set_stance("force_eager")  # A trial's shapes would use up a layer's recompilations.
-        with torch.random.fork_rng(devices, device_type=device.type), torch.no_grad(), eager:
+        with random_state_preserved(), torch.random.fork_rng(devices, device_type=device.type), torch.no_grad(), eager:
             yield
     finally:
         torch.set_autocast_cache_enabled(caches_casts)
-        random.setstate(states[0])
-        np.random.set_state(states[1])
         for module, training in modes:
             module.training = training
         for (module, name, buffer), value in zip(buffers, values, strict=True):
@@ -98,6 +97,8 @@ def preserved(owner: object, left_alone: Container[str] = ()) -> Iterator[None]:
 def own_copy(value: object) -> object:
     if isinstance(value, torch.Generator):
         return value.clone_state()
+    if type(value) in (np.random.Generator, np.random.RandomState, random.Random):
+        return copy.deepcopy(value)
     if isinstance(value, torch.Tensor):
         return value.clone()
     if isinstance(value, dict):

@@ -1,6 +1,5 @@
 """Taking the padding out inside a model."""
 
-import warnings
 from contextlib import AbstractContextManager
 from typing import Literal, TypeVar, cast
 
@@ -8,6 +7,7 @@ from torch import nn
 
 from fastbatch._core.arguments import one_of
 from fastbatch._core.overriding import all_overridden
+from fastbatch._core.telling import warn
 from fastbatch.models import upstream
 from fastbatch.models.attention import AttentionPatch
 from fastbatch.models.backbone import BackbonePatch
@@ -84,7 +84,7 @@ def _install(root: nn.Module, method: str) -> None:
             reason = "it takes no attention_mask, so its outputs at real tokens depend on the padding"
         if method != "auto":
             raise ValueError(f'method="{method}" cannot serve {type(root).__name__}: {reason}.')
-        warnings.warn(f"fastbatch: {type(root).__name__} keeps its padding, because {reason}.", stacklevel=3)
+        warn(f"{type(root).__name__} keeps its padding, because {reason}.")
         return
 
     patches = {backbone: BackbonePatch(backbone, method) for backbone in backbones}

@@ -20,8 +20,8 @@ from fastbatch.table.columns import Column, Fetched
 Pieces = Callable[[], Iterator[Piece]]
 FILE_NAME = re.compile(r"[0-9a-f]{32}\.arrow")
 
-# With Arrow's framing, this fills one block of the disk, where it cannot shrink. See docs/benchmarks.md.
-LARGEST_PLAIN = 3500
+# With Arrow's framing, this fills one block of the disk, where it cannot shrink.
+_LARGEST_PLAIN = 3500
 _LEAST_SAVING = 0.1
 _SAMPLE_BYTES = 1 << 20
 _BATCH_BYTES = 1 << 25
@@ -128,7 +128,7 @@ def _write(path: Path, name: str, batches: Iterator[Piece], compression: str | N
 
 
 def _worth_compressing(array: pa.Array, compression: str) -> bool:
-    if array.nbytes <= LARGEST_PLAIN:
+    if array.nbytes <= _LARGEST_PLAIN:
         return False
     samples = [(buffer.size, buffer[:_SAMPLE_BYTES]) for buffer in array.buffers() if buffer]
     packed = sum(size * pa.compress(sample, compression).size / sample.size for size, sample in samples)

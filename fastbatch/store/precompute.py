@@ -1,7 +1,6 @@
 """Computing columns once."""
 
 import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from filelock import FileLock
 from tqdm.auto import tqdm
 
 from fastbatch._core.arguments import Int64s, whole_number
+from fastbatch._core.telling import warn
 from fastbatch.store.encoding import Piece, encode
 from fastbatch.store.fingerprint import Fingerprint, digest_of
 from fastbatch.store.folders import load, publish
@@ -57,8 +57,7 @@ def precompute(
     fingerprint = Fingerprint()
     identity = _identity(fingerprint(fn), cache)
     if fingerprint.unseen and key is None:
-        problem = f"fn refers to {sorted(fingerprint.unseen)}, whose state precompute cannot see."
-        warnings.warn(f"{problem} Pass key= if it matters.", stacklevel=2)
+        warn(f"fn refers to {sorted(fingerprint.unseen)}, whose state precompute cannot see. Pass key= if it matters.")
     folder = cache / digest_of(identity.encode(), fingerprint((key, batch_size, table.names)), *contents).hex()[:32]
     if folder.exists():
         return load(folder)

@@ -13,6 +13,7 @@ from fastbatch.planning.batches import BatchSpec
 from fastbatch.planning.cost import padding_of
 from fastbatch.planning.cursor import State
 from fastbatch.streams import upstream
+from fastbatch.streams.arrow_rows import rows_of_producer
 from fastbatch.streams.batching import Batching
 from fastbatch.streams.groups import Groups
 from fastbatch.streams.mixture_stream import MixtureStream, mixing, sources_of
@@ -62,7 +63,10 @@ class BatchStream(Resumable):
                 f"collator must be callable, such as fb.Collator(tokenizer), not {type(collator).__name__}."
             )
         self._rank, self._world_size = rank_among(rank, world_size)
-        self._source, self._too_long = iterable, one_of("too_long", too_long, "error", "drop", "split")
+        self._source, self._too_long = (
+            rows_of_producer(iterable),
+            one_of("too_long", too_long, "error", "drop", "split"),
+        )
         _check_ranks(iterable, self._rank, self._world_size)
         one_of("strategy", strategy, "uniform", "random", "unpadded")
         if capacity is not None:

@@ -54,7 +54,8 @@ class Groups(Cursor[list[Row]]):
             if from_start == before["marks"] or not self._fills_as(before, from_start):
                 warn(
                     "the source does not give the rows that it gave before the state was saved, so some may be lost or "
-                    "repeated. Keep its files as they were, and seed all that is random in it."
+                    "repeated. Keep its files as they were, and seed all that is random in it. "
+                    "If it remembers its own place, load the state into a new stream over a new source."
                 )
         self._done = state["done"]
 

@@ -82,7 +82,7 @@ def has_exact_state(source: object) -> bool:
 def at_epoch(source: Iterable[Row], epoch: int) -> Iterable[Row]:
     """The source, told the epoch if it wants to know."""
     if upstream.is_streaming_dataset(source):
-        source = upstream.later_by(source, 0 if upstream.is_a_slice_of_a_shuffle(source) else epoch)
+        source = upstream.later_by(source, 0 if upstream.picks_rows_by_place(source) else epoch)
     elif hasattr(source, "set_epoch"):
         source.set_epoch(epoch)
     return source

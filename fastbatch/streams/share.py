@@ -1,6 +1,5 @@
 """Reading a stream so that every worker and rank sees the same rows in the same order, and takes its own."""
 
-import random
 import re
 import threading
 import zlib
@@ -8,14 +7,21 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import islice
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
-import torch
 
 from fastbatch._core.arguments import Int64s
 from fastbatch._core.passes import OUTER_PASS
 from fastbatch._core.plans import stream_key
+from fastbatch._core.randomness import (
+    RandomState,
+    has_moved_from,
+    random_state,
+    random_state_preserved,
+    seed_all,
+    set_random_state,
+)
 from fastbatch._core.telling import tell
 from fastbatch.planning.cursor import Cursor, State
 from fastbatch.streams import upstream
@@ -50,6 +56,8 @@ class Share(Cursor[Row]):
 
     def state_dict(self) -> State:
         """`source` is its place at the start of the block that the next row is in."""
+        if self._draws:
+            return {"taken": self.taken, "source": None}
         is_between_blocks = self._pass is not None and not self.taken % self._block_rows
         return {"taken": self.taken, "source": self._pass.place() if is_between_blocks and self._pass else self._place}
 
@@ -59,11 +67,13 @@ class Share(Cursor[Row]):
         self._fetched = self.taken - self.taken % self._block_rows if self._place else 0
         self._pass: Pass | None = None
         self._block: deque[Row] = deque()
-        self._random: tuple[Any, ...] | None = None
+        self._random: RandomState | None = None
         self._has_ended = False
+        # Whether the source has drawn random numbers. From its own state it might then draw others for the same rows.
+        self._draws = False
         if self.taken - self._fetched > self._block_rows:
             tell(
-                f"fastbatch: the source has no exact state, or its state gave other rows, so its first "
+                f"fastbatch: the source has no exact state, draws random numbers, or gave other rows, so its first "
                 f"{self.number_of(self.taken):,} rows are read again. To avoid that, give it state_dict and "
                 "load_state_dict; in datasets, shuffle with buffer_size=1 and map without the Arrow format."
             )
@@ -101,29 +111,18 @@ class Share(Cursor[Row]):
     @contextmanager
     def _own_generators(self) -> Iterator[None]:
         """A pass that can start at any block has a seed for each."""
-        outer = _random_state()
-        if self._random is None or self._place is not None:
-            seed = stream_key(self._seed or 0, self._epoch, "source", *[self._fetched] * bool(self._fetched)) % 2**32
-            random.seed(seed)
-            np.random.seed(seed)
-            torch.default_generator.manual_seed(seed)
-        else:
-            _set_random_state(self._random)
-        try:
-            yield
-        finally:
-            self._random = _random_state() if self._place is None else None
-            _set_random_state(outer)
-
-
-def _random_state() -> tuple[Any, ...]:
-    return random.getstate(), np.random.get_state(), torch.get_rng_state()
-
-
-def _set_random_state(state: tuple[Any, ...]) -> None:
-    random.setstate(state[0])
-    np.random.set_state(state[1])
-    torch.set_rng_state(state[2])
+        with random_state_preserved():
+            if self._random is None or self._place is not None:
+                block = [self._fetched] * bool(self._fetched)
+                seed_all(stream_key(self._seed or 0, self._epoch, "source", *block) % 2**32)
+            else:
+                set_random_state(self._random)
+            before = None if self._draws else random_state()
+            try:
+                yield
+            finally:
+                self._draws = before is None or has_moved_from(before)
+                self._random = random_state() if self._place is None else None
 
 
 def digest_of(rows: list[Row]) -> int:

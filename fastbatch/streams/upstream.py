@@ -68,15 +68,19 @@ def has_exact_state(dataset: "IterableDataset") -> bool:
 
 
 def has_stored_tables(dataset: "IterableDataset") -> bool:
-    """Whether it makes its rows, unformatted, of Arrow tables that no function of the user's has changed."""
-    is_stored = not any(name in ("Mapped", "Filtered") for name, _ in _steps(dataset._ex_iterable))
-    return is_stored and dataset._formatting is None and dataset._ex_iterable.iter_arrow is not None
+    """Whether it makes its rows, unformatted and from its start, of one source's Arrow tables as they are stored."""
+    changed = any(name in ("Mapped", "Filtered") or "MultiSources" in name for name, _ in _steps(dataset._ex_iterable))
+    is_plain = dataset._formatting is None and not dataset._starting_state_dict
+    return is_plain and not changed and dataset._ex_iterable.iter_arrow is not None
 
 
-def is_a_slice_of_a_shuffle(dataset: "IterableDataset") -> bool:
-    """Another epoch would shuffle anew before `skip` or `take`, and so bring in rows that were held out."""
-    slices = (step for name, step in _steps(dataset._ex_iterable) if name in ("Skip", "Take"))
-    return any(hasattr(earlier, "generator") for step in slices for _, earlier in _steps(step))
+def picks_rows_by_place(dataset: "IterableDataset") -> bool:
+    """Another epoch would reorder the rows before a slice or a step that counts them, and bring in held-out ones."""
+    steps = [*_steps(dataset._ex_iterable)]
+    sliced = (earlier for name, step in steps if name in ("Skip", "Take") for _, earlier in _steps(step))
+    return any(hasattr(step, "generator") for step in sliced) or any(
+        getattr(own, "with_indices", False) for _, own in steps
+    )
 
 
 def generators_in(dataset: "IterableDataset") -> list[object]:

@@ -1,7 +1,6 @@
 """Loading the batches of one rank, so that exactly one party deals the rows."""
 
 import math
-import random
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, pairwise, repeat
@@ -13,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 
 from fastbatch._core.arguments import Array
 from fastbatch._core.plans import stream_key
+from fastbatch._core.randomness import seed_all
 from fastbatch._core.telling import warn
 from fastbatch.collators.masking import Masker
 from fastbatch.planning.cost import padding_of
@@ -180,6 +180,11 @@ class Collating:
         return map(self._collated_draw, map(self._rows_of(dataset).__getitems__, draws))
 
 
+def as_it_is(batch: Row) -> Row:
+    """For a loader of finished batches, whose default would make tensors of their arrays."""
+    return batch
+
+
 class PlacingLoader(DataLoader[Row]):
     """With a `device`, it moves its batches there, as the loaders do that a trainer's callbacks are written for."""
 
@@ -202,7 +207,5 @@ class _DrawnRows(Dataset[Row]):
 
     def __getitems__(self, draw: Draw) -> tuple[int, list[Sequence[Row]]]:
         if self._seeds_workers and get_worker_info() is not None:
-            random.seed(draw.key)
-            np.random.seed(draw.key % 2**32)
-            torch.default_generator.manual_seed(draw.key)
+            seed_all(draw.key)
         return draw.key, [rows_at(self._source, draw[start:end]) for start, end in pairwise(draw.cuts)]

@@ -1,7 +1,6 @@
 """Finding the parts of a dataset's rows: in its columns, or else through the collator or the tokenizer."""
 
 import math
-import random
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 
 from fastbatch._core.arguments import Array
+from fastbatch._core.randomness import random_state_preserved, seed_all
 from fastbatch.collators.following import length_along
 from fastbatch.collators.kinds import parts_of
 from fastbatch.planning.cost import Padded, padding_of
@@ -218,13 +218,6 @@ def _advising(remedy: str) -> Iterator[None]:
 @contextmanager
 def own_random_state() -> Iterator[None]:
     """A collator that draws at random must give every rank the same lengths, and must not move training's draws."""
-    states = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng([]):
-        random.seed(0)
-        np.random.seed(0)
-        torch.default_generator.manual_seed(0)
-        try:
-            yield
-        finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
+    with random_state_preserved():
+        seed_all(0)
+        yield

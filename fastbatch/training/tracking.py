@@ -11,7 +11,7 @@ from fastbatch.planning.cursor import State
 from fastbatch.streams.batch_stream import BatchStream, first_rows_of
 from fastbatch.streams.reading import worker_turn
 from fastbatch.streams.resumable import STATE_VERSION, go_to, require_same
-from fastbatch.training.loading import PlacingLoader
+from fastbatch.training.loading import PlacingLoader, as_it_is
 
 
 class _Tracked(IterableDataset[Any]):
@@ -38,7 +38,7 @@ class _Tracked(IterableDataset[Any]):
 class TrackingLoader(PlacingLoader):
     def __init__(self, stream: BatchStream, **options: Any) -> None:
         self._tracked = _Tracked(stream)
-        super().__init__(self._tracked, batch_size=None, collate_fn=_as_it_is, **options)
+        super().__init__(self._tracked, batch_size=None, collate_fn=as_it_is, **options)
         self.start(0)
 
     def first_rows(self) -> object:
@@ -75,7 +75,3 @@ class TrackingLoader(PlacingLoader):
         for worker, place, batch in coming:
             self._places[worker], self._last = place, worker
             yield batch
-
-
-def _as_it_is(item: object) -> object:
-    return item

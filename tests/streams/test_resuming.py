@@ -1,9 +1,11 @@
+import copy
 import json
 import logging
 import random
 from itertools import islice
 
 import datasets
+import pyarrow as pa
 import pytest
 from released import GOLDEN
 from torch.utils.data import DataLoader
@@ -24,13 +26,18 @@ def cropped(row):
     return {"input_ids": row["input_ids"][: random.randint(1, 30)]}
 
 
+def with_noise(rows):
+    return {"input_ids": [[*ids[:-1], 2 if random.random() < 0.1 else ids[-1]] for ids in rows["input_ids"]]}
+
+
 # name: (the source, whether it has an exact state)
 SOURCES = {
     "list": (lambda: ROWS, True),
     "plain": (lambda: Stream(ROWS, "shuffles"), False),
     "datasets": (streaming, True),
     "sliced": (lambda: streaming().skip(9), True),
-    "mapped at random": (lambda: streaming().map(cropped), True),
+    "mapped at random": (lambda: streaming().map(cropped), False),
+    "changed at random in batches": (lambda: streaming().map(with_noise, batched=True, batch_size=50), False),
     "mapped in batches": (lambda: streaming().map(dict, batched=True, batch_size=7), True),
     "shards shuffled": (lambda: streaming().shuffle(seed=0, buffer_size=1), True),
     "shuffled": (lambda: streaming().shuffle(seed=0, buffer_size=50), False),
@@ -175,3 +182,41 @@ def test_a_stored_state_of_version_1_gives_the_rest():
     state = json.loads((GOLDEN / "stream-state-1.json").read_text())
     (resumed := packed(ROWS)).load_state_dict(state["state"])
     assert batches_in(epochs_of(resumed, 1))[:2] == state["next"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_mixture_of_a_source_that_filters_at_random_resumes_exactly(seed):
+    def mixture():
+        return fb.MixtureStream({"a": streaming(ROWS * 2).filter(lambda _: random.random() < 0.8)}, {"a": 1}, seed=seed)
+
+    rows, resumed = iter(stopped := mixture()), mixture()
+    list(islice(rows, 300))
+    resumed.load_state_dict(stopped.state_dict())
+    assert list(resumed) == list(rows)
+
+
+def first_tokens(source):
+    return sorted(
+        token
+        for batch in fb.BatchStream(source, fb.Collator(pad_token_id=0), 8)
+        for token in batch["input_ids"][:, 0].tolist()
+    )
+
+
+def test_sources_that_cannot_be_read_by_tables_give_their_own_rows():
+    other = streaming([{"note": "a", "input_ids": row["input_ids"]} for row in ROWS[:99]])
+    next(islice(begun := streaming(), 199, None))
+    (resumed := streaming()).load_state_dict(begun.state_dict())
+    for source in (datasets.concatenate_datasets([streaming(), other]), resumed):
+        assert first_tokens(source) == sorted(row["input_ids"][0] for row in copy.deepcopy(source))
+
+
+def test_an_arrow_table_or_reader_gives_its_rows():
+    table = pa.Table.from_pylist(ROWS)
+    assert first_tokens(table) == first_tokens(table.to_reader(7)) == first_tokens(ROWS)
+
+
+def test_rows_that_an_index_holds_out_stay_out_in_every_epoch():
+    stream = fb.BatchStream(streaming().filter(lambda _, number: number >= 50, with_indices=True), list, 8)
+    for _ in range(4):
+        assert sorted((row for rows in stream for row in rows), key=str) == sorted(ROWS[50:], key=str)

@@ -39,8 +39,8 @@ def test_datasets_names_its_steps_and_keeps_their_buffers_and_generators():
     for own in (plain.skip(1), plain.take(9), plain.map(lambda row, _: row, with_indices=True)):
         assert not upstream.can_be_read_by_shard(own)
     assert upstream.has_exact_state(plain) and not upstream.has_exact_state(streaming())
-    assert all(map(upstream.is_a_slice_of_a_shuffle, (streaming().skip(1), streaming().take(9))))
-    assert not upstream.is_a_slice_of_a_shuffle(plain.take(9))
+    assert all(map(upstream.picks_rows_by_place, (streaming().skip(1), streaming().take(9))))
+    assert not upstream.picks_rows_by_place(plain.take(9))
     assert upstream.generators_in(streaming()) and not upstream.generators_in(plain)
     assert upstream.has_stored_tables(plain)
     assert not any(map(upstream.has_stored_tables, (plain.map(dict), plain.filter(bool), plain.with_format("torch"))))

@@ -27,12 +27,12 @@ from fastbatch.planning.spec import PLAN_VERSIONS
 from fastbatch.streams.batch_stream import BatchStream, at_version, layout_of
 from fastbatch.table.lengths import Measure
 from fastbatch.table.parts import Part
-from fastbatch.table.row_source import Collate, NoLengths, Row, RowSource
+from fastbatch.table.row_source import Collate, NoLengths, RowSource
 from fastbatch.table.sources import source_of
 from fastbatch.table.upstream import version_of
 from fastbatch.training.agreement import most_tokens, refuse_fixed_widths
 from fastbatch.training.describing import describe
-from fastbatch.training.loading import Collating, Loader, PlacingLoader, TrainingDraws, is_stream
+from fastbatch.training.loading import Collating, Loader, PlacingLoader, TrainingDraws, as_it_is, is_stream
 from fastbatch.training.measuring import Measurer, Sizes
 from fastbatch.training.planning import OPTIONS, Loop
 from fastbatch.training.tracking import TrackingLoader
@@ -162,7 +162,7 @@ class TrainingLoader:
         if args.process_index == 0:
             tell(f"fastbatch: making batches of the stream, {buffer_size:,} rows at a time")
         self.draws = None
-        make = partial(PlacingLoader, stream, batch_size=None, collate_fn=_as_it_is)
+        make = partial(PlacingLoader, stream, batch_size=None, collate_fn=as_it_is)
         for_loop = make if self.version == 1 else partial(TrackingLoader, stream)
         if self.version > 1 and not getattr(args, "dataloader_in_order", True):
             warn("with dataloader_in_order=False, a resumed stream has the same rows, but not in the same order.")
@@ -221,7 +221,3 @@ class TrainingLoader:
             with suppress(NoLengths):
                 return Sizes(source.sizes(found.column), found.stored(source))
         return found.sizes(source)
-
-
-def _as_it_is(batch: Row) -> Row:
-    return batch
