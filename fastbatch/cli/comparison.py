@@ -47,7 +47,7 @@ class Comparison:
         return lines if fastest == keeping else [*lines, f"Fastest, with another gradient: {self._line(fastest)}"]
 
     def _line(self, name: str) -> str:
-        return str(self._strategies[name]["code"] or "the stock trainer, without fb.attach")
+        return str(self._strategies[name]["code"] or "the stock trainer, on which fb.attach was never called")
 
 
 def compare(trainer: Any, steps: int = 10) -> Comparison:

@@ -1,5 +1,6 @@
 """How much memory a piece of work takes in tensors."""
 
+import os
 from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 def peak_bytes_added(work: Callable[[], object], device: torch.device) -> int | None:
     """The most that torch holds at once, beyond what it held before. None on a device that does not count it."""
     if device.type == "cpu":
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler prints two lines each time.
         profile: Any = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True)
         with profile:
             work()

@@ -33,10 +33,44 @@ def classifier(folder, rows=ROWS, **arguments):
     return trainer_of(folder, model, rows, **{"optim": "adamw_torch", "learning_rate": 0.01} | arguments)
 
 
+class Counting(torch.optim.Adam):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.steps = []
+
+    def step(self, closure=None):
+        self.steps.append(super().step())
+        self.param_groups[0]["eps"] = 1e-8 * len(self.steps)
+
+
+class Scheduled(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return model(**inputs).loss * (1 + self.state.global_step / self.state.max_steps + self.state.epoch)
+
+    def training_step(self, *arguments):
+        assert self.lr_scheduler.get_last_lr()
+        return super().training_step(*arguments)
+
+
 def with_own_optimizer(folder):
-    trainer = classifier(folder)
-    trainer.optimizer = torch.optim.Adam(trainer.model.parameters(), 0.01)
+    trainer = classifier(folder, kind=Scheduled)
+    trainer.optimizer = Counting(trainer.model.parameters(), 0.01)
     return trainer
+
+
+class CroppingCollator:
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
+
+    def __call__(self, rows):
+        batch = fb.Collator(pad_token_id=0)(rows)
+        batch["input_ids"][:, 0] = int(self.generator.integers(3, 60))
+        return batch
+
+
+def wrapped(folder):
+    inner = CroppingCollator()
+    return classifier(folder, collator=lambda rows: inner(rows))
 
 
 def masked(folder, **arguments):
@@ -61,6 +95,7 @@ def streamed(folder):
 TRAINERS = {
     "classifier": classifier,
     "own optimizer": with_own_optimizer,
+    "a wrapped collator with a generator": wrapped,
     "masks": masked,
     "masks in a worker": lambda folder: masked(folder, dataloader_num_workers=1),
     "causal": lambda folder: causal(folder, gradient_checkpointing=True, gradient_accumulation_steps=2),
@@ -140,6 +175,36 @@ def test_a_loss_that_is_no_mean_loses_its_gradient_when_split(tmp_path):
     assert "the loss is not a mean" in strategies["split"]["note"]
 
 
+def test_batch_normalization_changes_a_split_gradient_and_a_failure_is_a_row(tmp_path):
+    trainer = classifier(tmp_path, [*ROWS[:47], {"input_ids": [5] * 120, "labels": 0}])
+    trainer.model.classifier = torch.nn.Sequential(torch.nn.BatchNorm1d(16), trainer.model.classifier)
+    comparison = fb.compare(trainer, steps=12)
+    strategies = comparison.to_dict()["strategies"]
+    assert not strategies["split"]["stock_gradient"] and strategies["uniform"]["tokens_per_second"]
+    assert "more than 1 value per channel" in strategies["token budget"]["note"] and "failed" in repr(comparison)
+    with pytest.warns(UserWarning, match="batch normalization"):
+        fb.attach(trainer, strategy="split")
+
+
+def test_gradients_that_overflow_do_not_reach_the_weights(tmp_path):
+    trainer, finite = classifier(tmp_path), []
+    trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=float("inf"))
+    trainer.model.classifier.register_forward_hook(lambda own, *_: finite.append(bool(own.weight.isfinite().all())))
+    assert not fb.compare(trainer, steps=1).to_dict()["strategies"]["unpadded"]["note"]
+    assert finite and all(finite)
+
+
+def test_packing_keeps_the_labels_and_the_tokens_of_a_step(tmp_path, tokenizer_of):
+    def packing(rows, collator):
+        trainer = trainer_of(tmp_path, tiny("ForCausalLM", "llama"), rows, collator)
+        return fb.compare(trainer, steps=1).to_dict()["strategies"].get("packing", {}).get("code")
+
+    stock = transformers.DataCollatorForLanguageModeling(tokenizer_of("bert"), mlm=False)
+    rows = [{"input_ids": [5] * 20, "attention_mask": [1] * 10 + [0] * 10}] * 8
+    assert "batch_size=2" in packing(rows, stock)
+    assert packing([row | {"labels": [-100] * 20} for row in rows], stock) is None
+
+
 def test_an_error_leaves_no_trace_either(tmp_path):
     trainer = classifier(tmp_path, [*ROWS, {"input_ids": [5] * 500, "labels": 0}])
     before = weights_of(trainer.model), random_state()
@@ -176,7 +241,10 @@ def test_other_trainers_train_as_if_it_had_not_run(tmp_path, kind, tokenizer_of)
     quiet |= {"per_device_train_batch_size": 4, "use_cpu": True, "logging_steps": 1, "disable_tqdm": True}
 
     def make():
-        model, tokenizer = tiny("ForCausalLM", "llama", vocab_size=50_257, attention_dropout=0.3), tokenizer_of("gpt2")
+        model, tokenizer = (
+            tiny("ForCausalLM", "llama", vocab_size=1500, attention_dropout=0.3),
+            tokenizer_of("small gpt2"),
+        )
         if kind == "SFT with LoRA":
             data, lora = datasets.Dataset.from_dict({"text": texts}), peft.LoraConfig(lora_dropout=0.3)
             return trl.SFTTrainer(model, trl.SFTConfig(**quiet), None, data, None, tokenizer, peft_config=lora)

@@ -17,6 +17,8 @@ from fastbatch.table.sources import source_of
 from fastbatch.training.loading import is_stream
 from fastbatch.training.steps import LossItems
 
+_BATCH_NORMS = torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d, torch.nn.SyncBatchNorm
+
 
 class Checks(TrainerCallback):
     """For every strategy but "unpadded", which has its own. Each is made again if its subjects have changed."""
@@ -77,6 +79,8 @@ class Checks(TrainerCallback):
         return any(isinstance(row, dict) and has_items(row.get("labels")) for row in rows)
 
     def _doubt(self) -> str | None:
+        if any(isinstance(part, _BATCH_NORMS) for part in self._trainer.model.modules()):
+            return "with batch normalization, the loss is not"
         if self.found.is_no_mean:
             return "the loss is not"
         is_known = self._is_stock_loss() and not has_head(unwrapped(self._trainer.model), "ForQuestionAnswering")

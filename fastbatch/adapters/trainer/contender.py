@@ -35,6 +35,10 @@ class Contender:
     def __init__(self, twin: Trainer, optimizer: torch.optim.Optimizer, steps: int) -> None:
         self._twin, self._optimizer, self._model = twin, optimizer, ready_to_train(twin)
         twin.optimizer = optimizer
+        if all(
+            group["lr"] is not None for group in optimizer.param_groups
+        ):  # A trainer's own step may ask for the rate.
+            twin.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 0.0)
         self._unpadded = next(iter(patches_in(twin.model, BackbonePatch)), None)
         self._loaded, self._seconds_to_load = self._load(steps)
         self.steps = _typical(self._loaded, steps)
@@ -75,6 +79,10 @@ class Contender:
         twin.current_gradient_accumulation_steps = len(batches)
         for batch in batches:
             twin.training_step(self._model, batch, items)
+        # Under float16 the first steps overflow, and even a learning rate of zero would then spoil the weights.
+        for weight in self._model.parameters() if twin.accelerator.scaler is not None else ():
+            if weight.grad is not None:
+                weight.grad.nan_to_num_(0, 0, 0)
         if args.max_grad_norm:
             torch.nn.utils.clip_grad_norm_(self._model.parameters(), args.max_grad_norm)
         self._optimizer.step()

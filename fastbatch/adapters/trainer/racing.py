@@ -1,8 +1,9 @@
 """Timing each strategy that applies to a trainer, in turns."""
 
 import gc
+import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 from tqdm.auto import tqdm
+from transformers import DataCollatorForLanguageModeling
 
 from fastbatch._core.telling import silenced
 from fastbatch.adapters.attach import attach
@@ -21,11 +23,14 @@ from fastbatch.adapters.trainer.contender import Contender
 from fastbatch.adapters.trainer.twins import idle_optimizer, twin_of, untouched
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.collators.kinds import parts_of
+from fastbatch.collators.labelling import LABELS, LOSS_MASKS
 from fastbatch.models.kinds import shifts_labels, with_head
 from fastbatch.models.packing import PackingCollator
 from fastbatch.planning.cost import padding_of
 from fastbatch.streams.upstream import is_streaming_dataset
 from fastbatch.table.media import MEDIA
+from fastbatch.table.parts import real_sizes, sampled_rows
+from fastbatch.table.sources import source_of
 from fastbatch.training.loading import is_stream
 
 STOCK, OUT_OF_MEMORY = "stock", "out of memory"
@@ -56,8 +61,8 @@ class _Race:
         self._optimizer = idle_optimizer(twin_of(trainer))
         self._entries: dict[str, Entry] = {}
         self._running: dict[str, Contender] = {}
-        # Each row's tokens, once a strategy has measured them.
-        self._lengths = np.zeros(0)
+        # Each row's tokens as the collator pads it and without any padding, once a strategy has measured them.
+        self._padded = self._real = np.zeros(0)
 
     def run(self) -> dict[str, Entry]:
         for name, options, capacity in tqdm(self._strategies(), "Warming up", unit=" strategies", delay=1, leave=False):
@@ -87,23 +92,29 @@ class _Race:
             return
         yield "split", {"strategy": "split"}, None
         yield "uniform", {}, None
-        if len(lengths := self._lengths):
+        if len(self._padded):
             # A step has about as many real tokens as before, and the longest row fits.
-            tokens, longest = size * lengths.mean(), int(np.ceil(lengths.max()))
-            yield "token budget", {"max_tokens": max(round(tokens), longest)}, None
+            yield (
+                "token budget",
+                {"max_tokens": max(round(size * self._padded.mean()), math.ceil(self._padded.max()))},
+                None,
+            )
             if self._can_pack():
-                yield "packing", {"batch_size": max(round(tokens / longest), 1)}, longest
+                longest = int(self._padded.max())
+                yield "packing", {"batch_size": max(round(size * self._real.mean() / longest), 1)}, longest
 
     def _can_pack(self) -> bool:
         """Only if the collator is known to make the labels that ours would."""
-        trainer, collator = self._trainer, self._trainer.data_collator
-        padder, is_for_language = (
-            parts_of(collator).padder,
-            type(collator).__name__ == "DataCollatorForLanguageModeling",
-        )
-        is_stock = is_for_language and type(collator).__module__.startswith("transformers.")
-        is_causal = padder.settings.is_causal if padder else is_stock and not getattr(collator, "mlm", True)
-        return is_causal and shifts_labels(with_head(trainer.model)) and not any(own in self._rows[0] for own in MEDIA)
+        collator, rows = self._trainer.data_collator, [row for _, row in sampled_rows(source_of(self._rows))]
+        if not shifts_labels(with_head(self._trainer.model)) or not all(map(_is_tokenized_text, rows)):
+            return False
+        if (padder := parts_of(collator).padder) is not None:
+            return padder.settings.is_causal
+        if type(collator) is not DataCollatorForLanguageModeling or collator.mlm:
+            return False
+        # That one overwrites a row's labels, reads no loss mask, and never learns the pad token.
+        pad, of_labels = collator.tokenizer.pad_token_id, LOSS_MASKS.union(LABELS)
+        return all(of_labels.isdisjoint(row) and pad not in row["input_ids"] for row in rows)
 
     def _enter(self, name: str, options: dict[str, object] | None, capacity: int | None) -> None:
         twin, entry = twin_of(self._trainer), self._entries[name]
@@ -120,28 +131,30 @@ class _Race:
         if name == "split" and isinstance(checks, Checks):
             entry.stock_gradient = checks.keeps_gradient()
         if name == "uniform" and training is not None and training.draws is not None:
-            self._lengths = padding_of(twin.data_collator).of_rows(training.draws.planner.sizes)
+            self._padded = padding_of(twin.data_collator).of_rows(training.draws.planner.sizes)
+            self._real = real_sizes(training.parts) if training.parts else self._padded
         self._running[name] = Contender(twin, self._optimizer, self._steps)
         self._running[name].warm_up()
 
     @contextmanager
     def _recording(self, name: str) -> Iterator[None]:
-        """Our warnings, and a lack of memory, become the strategy's note."""
+        """Our warnings become the strategy's note, and so do its errors. The stock trainer's are the user's to see."""
         entry = self._entries[name]
         with warnings.catch_warnings(record=True) as warned:
             warnings.filterwarnings("always", "fastbatch: ")
             try:
                 yield
-            except (MemoryError, RuntimeError) as error:
-                if not (isinstance(error, (MemoryError, torch.OutOfMemoryError)) or should_reduce_batch_size(error)):
+            except Exception as error:
+                is_memory = isinstance(error, (MemoryError, torch.OutOfMemoryError)) or should_reduce_batch_size(error)
+                if name == STOCK and not is_memory:
                     raise
-                entry.note = OUT_OF_MEMORY
+                entry.note = OUT_OF_MEMORY if is_memory else f"failed: {error!r:.300}"
+                self._running.pop(name, None)
+                self._trainer.model.zero_grad()
+                self._optimizer.zero_grad()
         ours = (str(own.message) for own in warned if str(own.message).startswith("fastbatch: "))
         entry.note = entry.note or next(ours, "").removeprefix("fastbatch: ")
         if entry.note == OUT_OF_MEMORY:
-            self._running.pop(name, None)
-            self._trainer.model.zero_grad()
-            self._optimizer.zero_grad()
             self._optimizer.state.clear()  # It may be half made.
             gc.collect()
             clear_device_cache()
@@ -150,7 +163,11 @@ class _Race:
                     self._running[other].warm_up()
 
 
-def _rows_of(dataset: object) -> "list[dict[str, object]]":
+def _is_tokenized_text(row: object) -> bool:
+    return isinstance(row, Mapping) and "input_ids" in row and row.keys().isdisjoint(MEDIA)
+
+
+def _rows_of(dataset: object) -> object:
     if dataset is None:
         raise ValueError("compare needs a trainer that has a train_dataset.")
     if is_streaming_dataset(dataset):
@@ -160,7 +177,7 @@ def _rows_of(dataset: object) -> "list[dict[str, object]]":
             f"compare would read rows from this {type(dataset).__name__}, and training might then miss them. "
             "Give it a trainer whose train_dataset is a list of a few thousand of the rows."
         )
-    return dataset  # type: ignore[return-value]
+    return dataset
 
 
 def _code(options: dict[str, object] | None, capacity: int | None) -> str:

@@ -1,6 +1,7 @@
 """Copies of a trainer that can be changed and trained, and leave no trace on it."""
 
 import copy
+import inspect
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,6 +22,9 @@ from fastbatch.models.kinds import without_wrappers
 from fastbatch.models.traceless import gradients_preserved, memory_preserved, own_copy, preserved, traceless
 from fastbatch.models.unpad import unpad
 
+# For a loss that changes as training goes on.
+_ASSUMED_STEPS = 1000
+
 
 @contextmanager
 def untouched(trainer: Trainer) -> Iterator[None]:
@@ -33,9 +37,7 @@ def untouched(trainer: Trainer) -> Iterator[None]:
         )
     if updates_in_backward(trainer):
         raise ValueError('compare cannot undo an optimizer that works in the backward pass. Use optim="adamw_torch".')
-    models, (padder, masker, _) = nn.ModuleList(_models_of(trainer)), parts_of(trainer.data_collator)
-    counters = [own for own in getattr(masker, "__dict__", {}).values() if isinstance(own, Lineage)]
-    shared = trainer.data_collator, padder, padder and padder.settings, masker, *counters
+    models, shared = nn.ModuleList(_models_of(trainer)), _parts_of_collators(trainer.data_collator)
     with ExitStack() as restoring:
         for weight in filter(lambda own: own.requires_grad, models.parameters()):
             restoring.callback(weight.data.copy_, weight.data.to("cpu", copy=True))
@@ -65,6 +67,7 @@ def twin_of(trainer: Trainer) -> Trainer:
         elif name not in data:
             vars(twin)[name] = own_copy(value)
     twin.args, twin.state, twin.control = copy.copy(trainer.args), copy.copy(trainer.state), TrainerControl()
+    twin.state.max_steps, twin.state.epoch = twin.state.max_steps or _ASSUMED_STEPS, twin.state.epoch or 0.0
     twin.callback_handler = copy.copy(trainer.callback_handler)
     twin.callback_handler.callbacks = []
     detach(twin)
@@ -99,10 +102,26 @@ def idle_optimizer(twin: Trainer) -> torch.optim.Optimizer:
     else:
         shared = {id(weight): weight for group in given.param_groups for weight in group["params"]}
         optimizer = copy.deepcopy(given, shared | {id(given.state): defaultdict(dict)})
+        # That copies only what every optimizer has. A scheduler's `step` would lead back to the given one.
+        others = vars(given).keys() - {*vars(optimizer), "step"}
+        vars(optimizer).update({name: own_copy(vars(given)[name]) for name in others})
     for group in optimizer.param_groups:
         group["lr"] = group["lr"] and 0.0
     made: torch.optim.Optimizer = optimizer
     return made
+
+
+def _parts_of_collators(collator: object, depth: int = 2) -> list[object]:
+    """All that may count batches or hold a generator, also inside a function or an object that wraps a collator."""
+    padder, masker, _ = parts_of(collator)
+    counters = [own for own in getattr(masker, "__dict__", {}).values() if isinstance(own, Lineage)]
+    held = [*getattr(collator, "__dict__", {}).values(), getattr(collator, "func", None)]
+    if inspect.isfunction(collator):
+        named = inspect.getclosurevars(collator)
+        held += [*named.nonlocals.values(), *named.globals.values()]
+    inner = [own for own in held if callable(own) and "Collat" in type(own).__name__] if depth else []
+    wrapped = [part for own in inner for part in _parts_of_collators(own, depth - 1)]
+    return [collator, padder, padder and padder.settings, masker, *counters, *wrapped]
 
 
 def _data_of(trainer: Trainer) -> list[str]:
