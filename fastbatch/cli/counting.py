@@ -14,17 +14,21 @@ _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _TOKENIZED_AT_ONCE = 1 << 18  # Characters. The tokenizer takes about a hundred bytes for each.
 
 
-def counted(block: Block, names: Sequence[str], tokenizer: Any) -> list[int]:
+def chats_among(block: Block, names: Sequence[str]) -> set[str]:
+    """A text may begin as a chat does, so all of the block's must."""
+    columns = {name: block.filled(name, "--text") for name in names}
+    return {name for name, column in columns.items() if isinstance(column[0], list) or all(map(_is_chat, column))}
+
+
+def counted(block: Block, names: Sequence[str], of_chats: set[str], tokenizer: Any) -> list[int]:
     """The length of each row, when these columns are read as one sequence. Without a tokenizer, in words."""
-    columns = [block.filled(name, "--text") for name in names]
-    if not any(isinstance(own, list) or _is_written_chat(own) for column in columns for own in column):
+    if of_chats.isdisjoint(names):
         texts = [block.texts(name) for name in names]
         return _words(texts) if tokenizer is None else token_counts(tokenizer, texts)
     chats: list[Chat] = [[] for _ in block.places]
-    for number, (name, column) in enumerate(zip(names, columns, strict=True)):
-        is_text = all(isinstance(own, str) and not _is_written_chat(own) for own in column)
-        for row, own in enumerate(column):
-            said = [{"role": "assistant" if number else "user", "content": own}] if is_text else own
+    for number, name in enumerate(names):
+        for row, own in enumerate(block.filled(name, "--text") if name in of_chats else block.texts(name)):
+            said = own if name in of_chats else [{"role": "assistant" if number else "user", "content": own}]
             chats[row] += _chat(said, block, name, row)
     if tokenizer is None:
         return _words([[" ".join(map(_text_of, chat)) for chat in chats]])
@@ -45,8 +49,8 @@ def _words(texts: list[list[str]]) -> list[int]:
     return [*map(sum, zip(*([len(text.split()) for text in column] for column in texts), strict=True))]
 
 
-def _is_written_chat(value: object) -> bool:
-    return isinstance(value, str) and bool(_WRITTEN_CHAT.match(value))
+def _is_chat(value: object) -> bool:
+    return isinstance(value, list) or (isinstance(value, str) and bool(_WRITTEN_CHAT.match(value)))
 
 
 def _chat(value: Any, block: Block, name: str, row: int) -> Chat:

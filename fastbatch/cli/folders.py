@@ -2,22 +2,23 @@
 
 import re
 import sys
+from collections import Counter
 from pathlib import Path
 
 from fastbatch.cli.text_files import JSON, suffix_of
 from fastbatch.store.folders import MANIFEST
 
 PARQUET, ARROW = (".parquet", ".pq"), (".arrow", ".feather")
-# A folder may also hold notes and settings. The first of these kinds that it has is its data.
-_KINDS = PARQUET, ARROW, JSON[:2], (".csv", ".tsv"), JSON[2:], (".npy",), (".txt",)
-_TRAIN, _HELD_OUT = (
-    re.compile(rf"(?i)(?<![a-z])({names})(?![a-z])") for names in ("train", "test|validation|valid|val|dev|eval")
-)
+# A folder may also hold notes and settings. The kind that takes the most bytes is its data.
+_KINDS = PARQUET, ARROW, JSON[:2], JSON[2:], (".csv", ".tsv"), (".npy",), (".txt",)
+_SPLIT = re.compile(r"(?i)(?<![a-z])(train(?:ing)?|test|validation|valid|val|dev|eval)(?![a-z])")
+_NO_DATA = re.compile(r"[._].*|cache-\w+\.arrow|(dataset_infos?|dataset_dict|state)\.json")
 
 
 def is_parquet(path: Path) -> bool:
     """pandas' manual names a file that is compressed inside `data.parquet.gzip`."""
-    return any(suffix.lower() in PARQUET for suffix in path.suffixes[-2:]) and path.suffix != ".crc"
+    is_compressed = path.suffix.lower() in (".gzip", ".gz", ".snappy", ".zstd", ".zst")
+    return (path.with_suffix("") if is_compressed else path).suffix.lower() in PARQUET
 
 
 def is_saved_table(folder: Path) -> bool:
@@ -25,21 +26,33 @@ def is_saved_table(folder: Path) -> bool:
 
 
 def files_in(folder: Path) -> list[Path]:
-    if (folder / "dataset_dict.json").is_file() or (folder / "state.json").is_file():
+    if (folder / "dataset_dict.json").is_file() or ((folder / "state.json").is_file() and any(folder.glob("*.arrow"))):
         return _saved_by_datasets(folder)
-    found = {path.relative_to(folder): path for path in sorted(folder.rglob("*")) if path.is_file()}
-    found = {own: path for own, path in found.items() if not any(part[0] in "._" for part in own.parts)}
-    kinds = [[own for own in found if (PARQUET[0] if is_parquet(own) else suffix_of(own)) in kind] for kind in _KINDS]
-    if not (chosen := next(filter(None, kinds), [])):
+    names = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())
+    found = [name for name in names if _kind_of(name) and not any(map(_NO_DATA.fullmatch, name.parts))]
+    if not found:
         raise ValueError(
             f"{folder} holds no data file. Give a folder of Parquet, JSON Lines or CSV, or a saved dataset."
         )
-    training = [own for own in chosen if _TRAIN.search(str(own))]
-    if training and any(_HELD_OUT.search(str(own)) for own in chosen):
-        chosen = training
-    if others := [str(own) for kind in kinds for own in kind if own not in chosen]:
+    splits = {name: _is_for_training(name) for name in found}
+    chosen = next(filter(None, ([name for name in found if splits[name] is kind] for kind in (True, None, False))))
+    sizes: Counter[object] = Counter()
+    for name in chosen:
+        sizes[_kind_of(name)] += (folder / name).stat().st_size
+    chosen = [name for name in chosen if _kind_of(name) == max(sizes, key=sizes.__getitem__)]
+    if others := sorted({*found} - {*chosen}):
         _tell(f"reading {len(chosen):,} files of {folder}, and not {len(others):,} others, such as {others[0]}")
-    return [found[own] for own in chosen]
+    return [folder / name for name in chosen]
+
+
+def _kind_of(name: Path) -> tuple[str, ...] | None:
+    return PARQUET if is_parquet(name) else next((kind for kind in _KINDS if suffix_of(name) in kind), None)
+
+
+def _is_for_training(name: Path) -> bool | None:
+    """By the last split that its path names, if any."""
+    named = _SPLIT.findall(str(name))
+    return named[-1].lower().startswith("train") if named else None
 
 
 def _saved_by_datasets(folder: Path) -> list[Path]:

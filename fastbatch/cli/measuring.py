@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from fastbatch._core.buffers import MAX_LENGTH, MAX_ROWS
 from fastbatch._core.lists import rank_of
 from fastbatch.cli.blocks import Block, plain
-from fastbatch.cli.counting import counted
+from fastbatch.cli.counting import chats_among, counted
 from fastbatch.cli.files import read_blocks
 from fastbatch.table.columns import Column
 from fastbatch.table.lengths import lengths_of
@@ -41,7 +41,7 @@ def measure(options: argparse.Namespace) -> tuple[Iterator[list[Part]], str]:
     blocks = read_blocks(options.file, options, lambda name: name in wanted or name.endswith("attention_mask"))
     first = next(blocks)
     blocks = _with_progress(chain([first], blocks))
-    stored = options.column or [*filter(first.has, _USUAL_STORED)][:1]
+    stored = options.column[0 if options.apart else -1 :] if options.column else [*filter(first.has, _USUAL_STORED)][:1]
     if stored and not options.text and not options.tokenizer:
         measures = [_Stored(name, chosen=bool(options.column), alone=len(stored) == 1) for name in stored]
         return ([part for own in measures for part in own.parts(block)] for block in blocks), "tokens"
@@ -55,8 +55,8 @@ def measure(options: argparse.Namespace) -> tuple[Iterator[list[Part]], str]:
         from fastbatch.cli.tokenizing import named_tokenizer
 
         tokenizer = named_tokenizer(options.tokenizer)
-    groups = [[name] for name in names] if options.apart else [names]
-    parts = ([_whole(counted(block, own, tokenizer)) for own in groups] for block in blocks)
+    groups, of_chats = [[name] for name in names] if options.apart else [names], chats_among(first, names)
+    parts = ([_whole(counted(block, own, of_chats, tokenizer)) for own in groups] for block in blocks)
     return parts, "words" if tokenizer is None else "tokens"
 
 

@@ -16,9 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("file", type=Path, nargs="+", help=kinds)
     parser.add_argument("--tokenizer", metavar="NAME", help="a Hugging Face tokenizer; without one, words are counted")
-    stored = "a column of token ids or of lengths, once for each part of a row; default: input_ids or length"
+    stored = "a column of token ids or of lengths; with --apart, once for each part; default: input_ids or length"
     parser.add_argument("--column", action="append", help=stored)
-    parser.add_argument("--apart", action="store_true", help="pad each --text column by itself, as in translation")
+    parser.add_argument("--apart", action="store_true", help="pad each of several columns by itself, as in translation")
     parser.add_argument("--batch-size", type=int, default=32, help="default: 32")
     parser.add_argument("--max-length", type=int, help="cut longer rows to this, and count them")
     parser.add_argument("--max-tokens", type=int, help="the token budget to try")

@@ -5,10 +5,11 @@ from collections import Counter
 import numpy as np
 
 from fastbatch._core.arguments import Array
+from fastbatch._core.plans import stream_key
 from fastbatch.planning.cost import across
 from fastbatch.table.parts import Part, padded_sizes
 
-# Past this, plans are made of a sample, whose padding differs from that of all rows by a few hundredths of a point.
+# Past this, plans are made of a sample.
 MOST_PLANNED_ROWS = 1_000_000
 
 
@@ -28,7 +29,10 @@ class Tally:
         self._rows_of_length: Counter[float] = Counter()
         # Each block's kept rows, with their tickets. A row is kept if its ticket is below the share.
         self._kept: list[tuple[list[Part], Array]] = []
-        self._share, self._kept_rows, self._tickets = 1.0, 0, np.random.default_rng(0)
+        self._share, self._kept_rows = 1.0, 0
+        self._tickets = np.random.default_rng(
+            stream_key("report")
+        )  # Not a seed that the rows may have been drawn with.
 
     def add(self, stored: list[Part]) -> None:
         if not (rows := len(stored[0].lengths)):

@@ -112,7 +112,7 @@ def test_several_parts_of_a_row(forms, report, tmp_path):
         pa.table({"input_ids": [[5] * n for n in sizes[:, 0]], "labels": [[6] * n for n in sizes[:, 1]]}),
         tmp_path / "a.parquet",
     )
-    for flags in ([], ["--column", "input_ids", "--column", "labels"]):
+    for flags in ([], ["--column", "input_ids", "--column", "labels", "--apart"]):
         assert report(tmp_path / "a.parquet", *flags) == expected | {"unit": "tokens"}
 
 
@@ -123,14 +123,14 @@ def test_unpadding_computes_only_real_tokens_in_the_random_batches():
 
 
 def test_past_the_limit_totals_stay_exact_and_plans_are_of_a_sample(tmp_path, report, monkeypatch):
-    lengths = np.random.default_rng(0).integers(1, 300, 40_000)
+    lengths = np.random.default_rng(0).integers(1, 300, 160_000)
     np.save(tmp_path / "a.npy", lengths)
     (tmp_path / "a.txt").write_text("\n".join(map(str, lengths)))
     exact = report(tmp_path / "a.npy", "--max-length", 200)
-    monkeypatch.setattr(tally, "MOST_PLANNED_ROWS", 12_000)
+    monkeypatch.setattr(tally, "MOST_PLANNED_ROWS", 50_000)
     found = report(tmp_path / "a.npy", "--max-length", 200)
     assert found == report(tmp_path / "a.txt", "--max-length", 200)
-    assert 6000 < found.pop("planned_rows") <= 12_000
+    assert 25_000 < found.pop("planned_rows") <= 50_000
     for name, own in found.pop("strategies").items():
         for figure in ("batches", "padding", "tokens"):
             assert own[figure] == pytest.approx(exact["strategies"][name][figure], rel=0.02, abs=0.005)
@@ -160,3 +160,28 @@ def test_a_pipe_is_read_whole(tmp_path, report):
     os.mkfifo(pipe := tmp_path / "a.csv")
     threading.Thread(target=pipe.write_text, args=['text\n"one two"\nthree\n'], daemon=True).start()
     assert report(pipe)["tokens"] == 3
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["training.jsonl", "validation.jsonl"],
+        ["train-test-split/train.jsonl", "train-test-split/test.jsonl"],
+        ["part-0.jsonl", "test.csv", "state.json", "dataset_info.json"],
+        ["c4-train.0.json", "stats.csv", "saved/cache-0a1b.arrow"],
+        ["d.parquet.jsonl", "notes.txt"],
+    ],
+    ids=str,
+)
+def test_only_a_folders_training_rows_are_counted(tmp_path, report, names):
+    for number, name in enumerate(names):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text('{"text": "a b"}\n' * (3 if number else 10))
+    assert report(tmp_path)["rows"] == 10
+
+
+def test_a_text_that_begins_like_a_chat_is_text_and_the_last_column_named_counts(tmp_path, report):
+    (tmp_path / "a.txt").write_text("a b\n" * 4096 + '[{"content": "x"}] is it\n')
+    assert report(tmp_path / "a.txt")["tokens"] == 2 * 4096 + 4
+    (tmp_path / "a.csv").write_text("a,b\n1,5\n")
+    assert report(tmp_path / "a.csv", "--column", "a", "--column", "b")["tokens"] == 5
