@@ -10,6 +10,7 @@ TRANSFORMERS_4 := $(VENV)/transformers4
 DEEPSPEED := $(VENV)/deepspeed
 PACKAGES := 'import sysconfig; print(sysconfig.get_path("purelib"))'
 IN_PARALLEL := --numprocesses 2 --dist loadfile
+SLOW_ON_4 := test_engines or compile
 SANITIZED := $(abspath build/sanitized)
 
 .PHONY: demo test engines lint sanitize wheel wheels recipes bench accuracy gpu
@@ -19,11 +20,12 @@ demo: $(VENV)/.package
 
 test: $(VENV)/.tools $(TRANSFORMERS_4)/.installed $(DEEPSPEED)/.installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(IN_PARALLEL)
-	OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(TRANSFORMERS_4)/bin/python -m pytest -q -p timeout -p xdist $(IN_PARALLEL) tests/models tests/adapters
+	OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(TRANSFORMERS_4)/bin/python -m pytest -q -p timeout -p xdist $(IN_PARALLEL) tests/models tests/adapters -k "not ($(SLOW_ON_4))"
 	$(DEEPSPEED)/bin/python -m pytest -q tests/adapters/test_engines.py -k zero3
 
-# Every sharded engine on two CPU ranks. `make test` leaves out ZeRO 1 and 2.
-engines: $(VENV)/.tools $(DEEPSPEED)/.installed
+# Every sharded engine on two CPU ranks. `make test` leaves out ZeRO 1 and 2, and on transformers 4 also FSDP and torch.compile.
+engines: $(VENV)/.tools $(TRANSFORMERS_4)/.installed $(DEEPSPEED)/.installed
+	OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(TRANSFORMERS_4)/bin/python -m pytest -q -p timeout tests/models tests/adapters -k "$(SLOW_ON_4)"
 	$(DEEPSPEED)/bin/python -m pytest -q tests/adapters/test_engines.py
 
 lint: $(VENV)/.tools

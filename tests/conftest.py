@@ -1,5 +1,6 @@
 import functools
 import os
+from pydoc_data.topics import topics
 
 import pytest
 
@@ -41,7 +42,12 @@ def tokenizer_of():
         "roberta": "FacebookAI/roberta-base",
         "xlmr": "FacebookAI/xlm-roberta-base",
     }
-    load = functools.cache(lambda name: AutoTokenizer.from_pretrained(names[name]))
+
+    @functools.cache
+    def load(name):
+        if name == "small gpt2":  # A tiny model would spend nearly all its time on 50,000 logits.
+            return load("gpt2").train_new_from_iterator(topics.values(), 1500, show_progress=False)
+        return AutoTokenizer.from_pretrained(names[name])
 
     def tokenizer(name, side="right"):
         found = load(name)

@@ -203,7 +203,7 @@ def test_seq2seq_generation_is_in_dataset_order(tmp_path):
 def test_a_causal_model_learns_dolly(tmp_path, data, tokenizer_of, kind, packed):
     if kind == "SFTTrainer" and not VERSION_5:
         pytest.skip("TRL needs transformers 5")
-    tokenizer = tokenizer_of("gpt2")
+    tokenizer = tokenizer_of("small gpt2")
     texts = [row["prompt"] + row["output"] for row in sets.read_rows("instruct/dolly_dev.jsonl")[:24]]
     model = tiny("ForCausalLM", "llama", vocab_size=len(tokenizer), initializer_range=0.02)
     collator = fb.PackingCollator(tokenizer, model=model, capacity=128) if packed else None

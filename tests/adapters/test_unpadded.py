@@ -307,7 +307,7 @@ def test_sft_trainer(tmp_path, data, tokenizer_of, loss_type, lora):
     import peft
     import trl
 
-    tokenizer, made = tokenizer_of("gpt2"), []
+    tokenizer, made = tokenizer_of("small gpt2"), []
     rows = [
         {"prompt": r["prompt"][-150:], "completion": r["output"]} for r in sets.read_rows("instruct/dolly_dev.jsonl")
     ]
@@ -316,7 +316,7 @@ def test_sft_trainer(tmp_path, data, tokenizer_of, loss_type, lora):
     def make():
         model = tiny("ForCausalLM", "llama", vocab_size=len(tokenizer))
         settings = trl.SFTConfig(
-            tmp_path, use_cpu=True, bf16=False, max_length=128, report_to=[], save_strategy="no", **arguments
+            tmp_path, use_cpu=True, bf16=False, max_length=384, report_to=[], save_strategy="no", **arguments
         )
         adapter = peft.LoraConfig(task_type="CAUSAL_LM") if lora else None
         dataset = datasets.Dataset.from_list(rows[:16])
