@@ -63,7 +63,7 @@ def _chat(value: Any, block: Block, name: str, row: int) -> Chat:
     except (ValueError, TypeError, KeyError, AttributeError):
         raise ValueError(
             f"{block.place(name, row)} holds {str(value)[:40]!r}, which is no chat. Give every row plain text, "
-            'or every row a JSON list of messages, such as [{"role": "user", "content": "Hello"}].'
+            'or every row a JSON list of messages, such as [{"role": "user", "content": "Hello"}], each with its content.'
         ) from None
     return chat
 
@@ -71,7 +71,7 @@ def _chat(value: Any, block: Block, name: str, row: int) -> Chat:
 def _message(given: dict[str, Any]) -> dict[str, Any]:
     if "role" not in given:
         return {"role": _SHAREGPT_ROLES.get(given["from"], given["from"]), "content": given["value"]}
-    if "content" not in given and "tool_calls" not in given:
+    if given.get("content") is None and given.get("tool_calls") is None:
         raise KeyError("content")
     return {"content": "", **_without_nulls(given)}
 

@@ -48,7 +48,8 @@ def measure(options: argparse.Namespace) -> tuple[Iterator[list[Part]], str]:
     if not (names := options.text or next((own for own in _USUAL_TEXTS if all(map(first.has, own))), None)):
         raise ValueError(
             f"Say what to measure in {first.path}, with --text or --column. "
-            f"Its first row names {[name[:40] for name in first.names[:20]]}."
+            f"Its first row names {[name[:40] for name in first.names[:20]]}. "
+            "If that row is not the header, pass --skip-lines."
         )
     tokenizer = None
     if options.tokenizer:

@@ -56,6 +56,7 @@ def test_files_as_people_have_them(tmp_path, report, name, content):
         ("a.tsv", b'id\ttext\n1\t"one\n2\ttwo"\n', "read in two ways", ["--quoting", "none"]),
         ("a.csv", b'id,text\n1,"one\n2,two\n', "line 2 has a quote that is not closed", ["--quoting", "none"]),
         ("a.csv", b"My data\nid,text\n1,one\n2,two\n", "--skip-lines", ["--skip-lines", "1"]),
+        ("a.csv", b"My data,\nid,text\n1,one\n2,two\n", "--skip-lines", ["--skip-lines", "1"]),
         ("a.csv", "text\ncafé\ntwo\n".encode("cp1252"), "--encoding", ["--encoding", "cp1252"]),
         ("a.csv", b"id,body\n1,one\n2,two\n", "--text", ["--text", "body"]),
         ("a.csv", b"id,text\n1,one, two\n", "line 2 has 3 fields", None),

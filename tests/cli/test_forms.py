@@ -98,7 +98,11 @@ def test_chats_in_other_shapes(tmp_path, report):
         [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "one two three"}]}],
         [{"role": "user", "content": "one two three"}, {"role": "assistant", "content": None, "tool_calls": []}],
     ]
-    for last, outcome in ((shapes[0], None), ([{"role": "user"}], "line 4"), (str(shapes[0]), "no chat")):
+    for last, outcome in (
+        (shapes[0], None),
+        ([{"role": "user", "content": None}], "line 4"),
+        (str(shapes[0]), "no chat"),
+    ):
         (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"conversations": own}) for own in (*shapes, last)))
         found = report(tmp_path / "a.jsonl")
         assert outcome in found if outcome else (found["rows"], found["tokens"]) == (4, 12)
