@@ -63,7 +63,8 @@ def _chat(value: Any, block: Block, name: str, row: int) -> Chat:
     except (ValueError, TypeError, KeyError, AttributeError):
         raise ValueError(
             f"{block.place(name, row)} holds {str(value)[:40]!r}, which is no chat. Give every row plain text, "
-            'or every row a JSON list of messages, such as [{"role": "user", "content": "Hello"}], each with its content.'
+            'or every row a JSON list of messages, such as [{"role": "user", "content": "Hello"}], '
+            "each with its content."
         ) from None
     return chat
 

@@ -51,9 +51,10 @@ def use_varlen(monkeypatch):
 @pytest.fixture
 def use_flash(monkeypatch):
     def use(kernel=plain_kernels.flash_attn_varlen_func):
-        found = plain_kernels.flash_attn_func, counting(kernel, calls := []), None, flash_utils._pad_input
-        monkeypatch.setattr(flash_utils, "_lazy_imports", lambda *_, **__: (*found, flash_utils._unpad_input))
-        monkeypatch.setattr(flash_utils, "_loaded_implementation", None)
+        kernels = plain_kernels.flash_attn_func, counting(kernel, calls := []), *([None] if VERSION_5 else [])
+        found = *kernels, flash_utils._pad_input, flash_utils._unpad_input
+        monkeypatch.setattr(flash_utils, "_lazy_imports", lambda *_, **__: found)
+        monkeypatch.setattr(flash_utils, "_loaded_implementation" if VERSION_5 else "_flash_fn", None)
         return calls
 
     return use
