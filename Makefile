@@ -33,15 +33,15 @@ lint: $(VENV)/.tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Linux with gcc. The core's tests under AddressSanitizer and UBSan, on both SIMD paths.
+# Linux with gcc. The core's tests under AddressSanitizer and UBSan, and the kernels' tests on the other SIMD path too.
 sanitize: $(VENV)/.tools
 	$(CC) -std=c11 -O2 -fsyntax-only -Wall -Wextra -Wpedantic -Wconversion -Wshadow -Wvla -Werror csrc/*.c
 	rm -rf $(SANITIZED)
 	FASTBATCH_SANITIZE=1 $(BIN)/python setup.py --quiet build --build-lib $(SANITIZED) --build-temp $(SANITIZED)/objects
-	cd $(SANITIZED) && for simd in baseline best; do \
-	  FASTBATCH_SIMD=$$simd PYTHONPATH=$(SANITIZED) PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+	cd $(SANITIZED) && for run in baseline:tests/core best:tests; do \
+	  FASTBATCH_SIMD=$${run%:*} PYTHONPATH=$(SANITIZED) PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	  LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
-	  $(abspath $(BIN))/pytest -q --capture=sys $(CURDIR)/tests --core-only || exit 1; \
+	  $(abspath $(BIN))/pytest -q --capture=sys $(CURDIR)/$${run#*:} --core-only || exit 1; \
 	done
 
 # A wheel built from the sdist, and the core's tests on it, outside the checkout and without torch.
