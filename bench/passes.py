@@ -4,6 +4,7 @@ Usage: python bench/passes.py. It runs on CUDA where there is one, and there in 
 """
 
 import time
+from statistics import median
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ def seconds_of(trainer: transformers.Trainer, rows: int, width: int) -> float:
             trainer.training_step(model, {"input_ids": ids, "attention_mask": mask, "labels": labels})
         wait_for_device()
         times.append(time.perf_counter() - start)
-    return min(times)
+    return median(times)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,8 @@ def table() -> Iterator[str]:
             yield f"| {race} | {_time(ours)} | {contender} | {_time(theirs)} | {shown} | {_verdict(middle, target)} |"
     for (race, what), value in NOTED.items():
         target = FIGURES.get((race.partition(":")[0], what))
-        yield f"| {race} | {round(value, 2):,} | {what} | | | {_verdict(value, target)} |"
+        shown = f"{value:,}" if isinstance(value, int) else f"{value:,.2f}"
+        yield f"| {race} | {shown} | {what} | | | {_verdict(value, target)} |"
 
 
 def _short(ratio: float) -> str:

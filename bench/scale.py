@@ -6,6 +6,7 @@ Usage: python bench/scale.py. It needs 6 GB of memory and 3 GB of disk.
 import tempfile
 import time
 from functools import partial
+from statistics import median
 
 import numpy as np
 from memory import peak_bytes_added, status_bytes
@@ -33,7 +34,7 @@ def check_plans_are_linear() -> None:
         seconds_of(kind, 1000)  # The first call imports torch.
         for rows in (10**6, 10**7, 10**8):
             peak = peak_bytes_added(partial(seconds_of, kind, rows))
-            seconds = min(seconds_of(kind, rows) for _ in range(2))
+            seconds = median(seconds_of(kind, rows) for _ in range(3))
             print(f"{kind}, {rows:,} rows: {seconds / rows * 1e9:.1f} ns and {peak / rows:.1f} bytes a row")
 
 

@@ -1,4 +1,7 @@
-"""Rows as users have them: from BERT's tokenizer, with masks, type ids and a label. Times are for one batch."""
+"""Rows as users have them: from BERT's tokenizer, with masks, type ids and a label.
+
+A round is an epoch, and times are for one batch.
+"""
 
 from collections import deque
 
@@ -12,7 +15,7 @@ from torch.utils.data import DataLoader
 
 import fastbatch as fb
 
-BATCHES, ROUNDS = 25, 11
+ROUNDS = 11
 
 
 class Batches:
@@ -20,7 +23,7 @@ class Batches:
         self.name, self.tokenizer = name, transformers.AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
         self.dataset = tokenized_set(name, self.tokenizer)
         self.size, rows = sets.TEXT_SETS[name][1], self.dataset.to_list()
-        self.indices = list(fb.BatchSampler(fb.lengths_of(self.dataset), self.size, strategy="random"))[:BATCHES]
+        self.indices = list(fb.BatchSampler(fb.lengths_of(self.dataset), self.size, strategy="random", drop_last=True))
         self.lists = [[rows[i] for i in indices] for indices in self.indices]
         self.stock = transformers.DataCollatorWithPadding(self.tokenizer)
 
@@ -57,7 +60,7 @@ def assert_equal(outputs):
 def test_pad_from_lists(raced, batches):
     collators = {"fastbatch": fb.Collator(batches.tokenizer), "DataCollatorWithPadding": batches.stock}
     works = {name: last_of(own, batches.lists) for name, own in (collators | {"NumPy loop": numpy_loop}).items()}
-    assert_equal(raced(f"pad from lists: {batches.name}", works, ROUNDS, BATCHES))
+    assert_equal(raced(f"pad from lists: {batches.name}", works, ROUNDS, len(batches.lists)))
 
 
 def test_pad_from_a_table(raced, batches):
@@ -68,7 +71,7 @@ def test_pad_from_a_table(raced, batches):
         "fastbatch": last_of(lambda rows: collator(table.__getitems__(rows)), batches.indices),
         "floor": last_of(lambda own: [torch.from_numpy(np.full(shape, 0, np.int64)) for shape in own], shapes),
     }
-    ours, floor = raced(f"pad from a Table: {batches.name}", works, 501, BATCHES).values()
+    ours, floor = raced(f"pad from a Table: {batches.name}", works, 201, len(shapes)).values()
     assert_equal({"ours": ours, "stock": batches.stock(batches.lists[-1])})
     assert [own.shape for own in ours.values()] == [own.shape for own in floor]
 
@@ -94,7 +97,7 @@ def test_mask_from_lists(raced, batches):
     }
     rows, expected = batches.without("label"), batches.stock(batches.lists[-1])
     works = {name: last_of(kind(batches.tokenizer), rows) for name, kind in kinds.items()}
-    for batch in raced(f"mask from lists: {batches.name}", works, ROUNDS, BATCHES).values():
+    for batch in raced(f"mask from lists: {batches.name}", works, ROUNDS, len(batches.lists)).values():
         chosen = batch["labels"] != -100
         assert torch.equal(torch.where(chosen, batch["labels"], batch["input_ids"]), expected["input_ids"])
         assert chosen.sum() / expected["attention_mask"].sum() == pytest.approx(0.15, abs=0.03)
@@ -106,6 +109,6 @@ def test_flatten_from_lists(raced, batches):
     rows, stock = batches.without("label", "token_type_ids"), transformers.DataCollatorWithFlattening
     collators = {"fastbatch": fb.PackingCollator(), stock.__name__: stock(return_flash_attn_kwargs=True)}
     works = {name: last_of(own, rows) for name, own in collators.items()}
-    outputs = raced(f"flatten from lists: {batches.name}", works, ROUNDS, BATCHES)
+    outputs = raced(f"flatten from lists: {batches.name}", works, ROUNDS, len(batches.lists))
     del outputs["fastbatch"]["use_cache"]
     assert_equal(outputs)

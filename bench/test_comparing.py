@@ -1,6 +1,7 @@
 """Whether the strategy that `compare` names is the fastest in a whole epoch, on three kinds of model."""
 
 import time
+from statistics import median
 
 import pytest
 import transformers
@@ -43,14 +44,18 @@ def test_the_named_strategy(note, task):
 
     comparison = fb.compare(trainer())
     print(comparison)
-    found, seconds = comparison.to_dict(), {}
-    for name, own in found["strategies"].items():
-        exec(own["code"], {"fb": fb, "trainer": (whole := trainer())})
+    found = comparison.to_dict()
+
+    def seconds_of(code):
+        exec(code, {"fb": fb, "trainer": (whole := trainer())})
         start = time.perf_counter()
         whole.train()
         wait_for_device()
-        seconds[name] = time.perf_counter() - start
         assert whole.state.epoch == 1
+        return time.perf_counter() - start
+
+    rounds = [{name: seconds_of(own["code"]) for name, own in found["strategies"].items()} for _ in range(3)]
+    seconds = {name: median(own[name] for own in rounds) for name in found["strategies"]}
     print(seconds)
     race = f"compare: {task.__name__.replace('_', '-')}, named {found['fastest']}"
     note(race, "its epoch over the fastest's", seconds[found["fastest"]] / min(seconds.values()))

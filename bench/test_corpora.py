@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 import sets
 import transformers
-from memory import status_bytes
+from memory import settled_bytes, status_bytes
 from models import dolly_rows
 
 import fastbatch as fb
@@ -68,7 +68,7 @@ def test_a_thousand_shards(raced, note, tmp_path):
     def opened(shards):
         return fb.concat(fb.load(tmp_path / str(shard)) for shard in range(shards))
 
-    before, start = status_bytes("RssAnon"), time.perf_counter()
+    before, start = settled_bytes("RssAnon"), time.perf_counter()
     corpus = opened(1000)
     note("1,000 shards of 10⁹ tokens", "seconds to open", time.perf_counter() - start)
     loader, total, most = fb.Loader(corpus, COLLATOR, 64), 0, 0
@@ -107,6 +107,7 @@ def test_a_long_stream(raced, note):
             if source.read >= rows:
                 return memory
 
+    settled_bytes("RssAnon")
     memory = through(10_000_000)
     note("a stream of 10M rows", "MB added after its first 1M", (max(memory) - memory[len(memory) // 10]) / 1e6)
     raced("ten times as many: rows", {"fastbatch": lambda: through(200_000), "a tenth": lambda: through(20_000)}, 3)

@@ -1,6 +1,7 @@
 """Precomputed columns, and tables on disk."""
 
 import itertools
+import os
 import shutil
 from collections import deque
 
@@ -8,7 +9,7 @@ import datasets
 import numpy as np
 import pytest
 import sets
-from memory import status_bytes
+from memory import settled_bytes, status_bytes
 
 import fastbatch as fb
 
@@ -43,6 +44,10 @@ def test_second_column(raced, fresh):
     ours = fb.Table(base) | fb.precompute(base, embed, inputs=["text"], cache_dir=fresh())
     theirs = base.map(embed, batched=True, cache_file_name=f"{fresh()}.arrow")
 
+    def on_an_idle_disk(work):
+        """Or else one contender would wait for what the last one left unwritten."""
+        return lambda _: os.sync() or work
+
     def contenders(cheap):
         def mapped(data, **options):
             return data.map(cheap, batched=True, cache_file_name=f"{fresh()}.arrow", **options)
@@ -56,7 +61,8 @@ def test_second_column(raced, fresh):
         }
 
     for kind, cheap in (("a number", count), ("token ids", spell)):
-        for result in raced(f"second column: {kind}", contenders(cheap), 5).values():
+        works = {name: on_an_idle_disk(work) for name, work in contenders(cheap).items()}
+        for result in raced(f"second column: {kind}", works, 5, prepared=True).values():
             assert result["second"][:] == cheap({"text": texts})["second"]
             assert len(result[7]["embedding"]) == 4096
 
@@ -66,7 +72,7 @@ def test_a_loaded_gigabyte(raced, note, fresh):
     offsets = np.append(0, sets.histogram_lengths("wikipedia_bert_512")[:1_000_000].cumsum())
     table = fb.Table({"input_ids": fb.Ragged(np.arange(offsets[-1], dtype=np.int32), offsets)})
     fb.save(table, folder := fresh())
-    before, loaded = status_bytes("RssAnon"), fb.load(folder)
+    before, loaded = settled_bytes("RssAnon"), fb.load(folder)
     note("load 1 GB", "MB of private memory added", (status_bytes("RssAnon") - before) / 1e6)
     batches, collator = list(fb.BatchSampler(fb.lengths_of(table), 32))[:5000], fb.Collator(pad_token_id=0)
 

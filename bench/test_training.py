@@ -27,7 +27,7 @@ def trainer_of(data, collator, batch_size, **changes):
     return quiet_trainer(minilm(77, **changes), data, collator, **arguments)
 
 
-@pytest.mark.parametrize(("batch_size", "steps"), [(32, 20), (8, 20)])
+@pytest.mark.parametrize(("batch_size", "steps"), [(32, 30), (8, 40)])
 def test_minilm_on_banking77(raced, tokenizer, banking, batch_size, steps):
     """The pretrained model as it comes, with its dropout, under AdamW."""
     data = banking.select(range(batch_size * steps))
@@ -47,7 +47,7 @@ def test_split_at_every_batch_size(raced, tokenizer, banking, batch_size):
     data = banking.select(range(max(64, 2 * batch_size)))
     make = partial(trainer_of, data, fb.Collator(tokenizer), batch_size, num_hidden_layers=3, **NO_DROPOUT)
     contenders = {"fastbatch": training(make, "split"), "random": training(make, "random")}
-    ours, theirs = raced(f'"split": MiniLM on Banking77, {batch_size}', contenders, 3, prepared=True).values()
+    ours, theirs = raced(f'"split": MiniLM on Banking77, {batch_size}', contenders, 5, prepared=True).values()
     assert ours.log_history[-1]["train_loss"] == pytest.approx(theirs.log_history[-1]["train_loss"], rel=1e-4)
 
 

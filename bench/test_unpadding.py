@@ -16,11 +16,11 @@ from fastbatch.training.memory import peak_bytes_added
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # name: (model, lengths, batch size, rounds)
 CASES = {
-    "QNLI, 32": (partial(minilm, num_hidden_layers=3, **NO_DROPOUT), "QNLI", 32, 7),
-    "Banking77, 64": (partial(minilm, num_hidden_layers=3, **NO_DROPOUT), "Banking77", 64, 7),
-    "IMDb, 16": (partial(minilm, num_hidden_layers=3, **NO_DROPOUT), "IMDb", 16, 5),
-    "Banking77, 8, six layers": (partial(minilm, **NO_DROPOUT), "Banking77", 8, 21),
-    "Llama on Dolly, 8": (small_llama, "Dolly", 8, 7),
+    "QNLI, 32": (partial(minilm, num_hidden_layers=3, **NO_DROPOUT), "QNLI", 32, 21),
+    "Banking77, 64": (partial(minilm, num_hidden_layers=3, **NO_DROPOUT), "Banking77", 64, 21),
+    "IMDb, 16": (partial(minilm, num_hidden_layers=3, **NO_DROPOUT), "IMDb", 16, 11),
+    "Banking77, 8, six layers": (partial(minilm, **NO_DROPOUT), "Banking77", 8, 41),
+    "Llama on Dolly, 8": (small_llama, "Dolly", 8, 21),
 }
 
 
