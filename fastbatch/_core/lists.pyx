@@ -46,11 +46,17 @@ cdef extern from *:
         return i;
     }
 
-    /* A small dict's keys and values, which lie apart from it. */
-    static inline void prefetch_entries(PyObject *row) {
+    /* A dict, its entries and its values lie apart, and each leads to the next: ask for one level of all rows at a time. */
+    static inline void prefetch_rows(PyObject **rows, Py_ssize_t count) {
     #ifdef __GNUC__
-        if (!PyDict_CheckExact(row)) return;
-        for (int line = 0; line < 3; line++) __builtin_prefetch((void *)((uintptr_t)((PyDictObject *)row)->ma_keys + 64 * line));
+        PyObject *value;
+        for (Py_ssize_t i = 0; i < count; i++) __builtin_prefetch(rows[i]);
+        for (Py_ssize_t i = 0; i < count; i++)
+            for (int line = 0; line < 3 && PyDict_CheckExact(rows[i]); line++)
+                __builtin_prefetch((void *)((uintptr_t)((PyDictObject *)rows[i])->ma_keys + 64 * line));
+        for (Py_ssize_t i = 0; i < count; i++)
+            for (Py_ssize_t at = 0; PyDict_CheckExact(rows[i]) && PyDict_Next(rows[i], &at, NULL, &value);)
+                __builtin_prefetch(value, 1);
     #endif
     }
 
@@ -60,26 +66,28 @@ cdef extern from *:
         if (!PyList_CheckExact(row)) return;
         Py_ssize_t count = Py_MIN(PyList_GET_SIZE(row), 64);
         for (Py_ssize_t i = 0; i < count; i += 8) __builtin_prefetch(&PyList_GET_ITEM(row, i));
+        if (count) __builtin_prefetch(&PyList_GET_ITEM(row, count - 1)); /* The array need not start at a cache line. */
     #endif
     }
 
-    /* A row's ints lie wherever Python put them: ask for the next row's while this one is read. */
+    /* A row's ints lie wherever Python put them: ask for the next rows' while this one is read. */
     static inline void prefetch_items(PyObject *row) {
     #ifdef __GNUC__
         if (!PyList_CheckExact(row)) return;
         Py_ssize_t count = Py_MIN(PyList_GET_SIZE(row), 64);
         if (count > 1 && PyList_GET_ITEM(row, 0) == PyList_GET_ITEM(row, 1)) return; /* a run */
-        for (Py_ssize_t i = 0; i < count; i += 2) __builtin_prefetch(PyList_GET_ITEM(row, i));
+        for (Py_ssize_t i = 0; i < count; i += 1 + (count > 32)) __builtin_prefetch(PyList_GET_ITEM(row, i));
     #endif
     }
     """
     void prefetch_items(PyObject *row) noexcept
-    void prefetch_entries(PyObject *row) noexcept
+    void prefetch_rows(PyObject **rows, Py_ssize_t count) noexcept
     void prefetch_list(PyObject *row) noexcept
     Py_ssize_t read_runs(PyObject **items, Py_ssize_t count, int64_t *out) noexcept
     bint read_small_int(PyObject *item, int64_t *out) noexcept
 
 cdef int64_t MAX_LINES = 1 << 27
+cdef Py_ssize_t PREFETCHED_ITEMS = 128
 
 ctypedef union number:
     int64_t integer
@@ -101,8 +109,7 @@ def transpose(rows, row_numbers=None):
     cdef dict row, columns = {}
     cdef list names = [], lists = []
     cdef Py_ssize_t column, width = 0
-    for i in range(count):
-        prefetch_entries(PySequence_Fast_ITEMS(given)[i])
+    prefetch_rows(PySequence_Fast_ITEMS(given), count)
     for i in range(count):
         value = given[i]
         if type(value) is not dict:
@@ -254,7 +261,7 @@ def read_sequences(values, name, rows=None, tuple shape=None):
     cdef list held = []
     cdef Cells cells = new_cells(len(lines), name, rows, held)
     cdef Borrowed array
-    cdef Py_ssize_t i, listed = 0, bools = 0
+    cdef Py_ssize_t i, listed = 0, bools = 0, ahead = 0, asked = 0
     if shape is not None:
         cells.shape = shape
     for i in range(cells.count):
@@ -277,7 +284,11 @@ def read_sequences(values, name, rows=None, tuple shape=None):
         cells.spans[i] = array.span
     cdef number *out = room_for(cells, listed)
     for i in range(cells.count):
-        prefetch_items(PySequence_Fast_ITEMS(lines)[min(i + 1, cells.count - 1)])
+        while ahead < cells.count and (ahead <= i + 1 or asked < PREFETCHED_ITEMS):
+            prefetch_items(PySequence_Fast_ITEMS(lines)[ahead])
+            asked += cells.spans[ahead].length
+            ahead += 1
+        asked -= cells.spans[i].length
         if is_list(lines[i]):
             bools += read_list(lines[i], out, cells, i)
             out += cells.spans[i].length
