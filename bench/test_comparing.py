@@ -54,8 +54,8 @@ def test_the_named_strategy(note, task):
         assert whole.state.epoch == 1
         return time.perf_counter() - start
 
-    rounds = [{name: seconds_of(own["code"]) for name, own in found["strategies"].items()} for _ in range(3)]
-    seconds = {name: median(own[name] for own in rounds) for name in found["strategies"]}
-    print(seconds)
+    rounds = [{name: seconds_of(own["code"]) for name, own in found["strategies"].items()} for _ in range(7)]
+    slower = {name: median(own[found["fastest"]] / own[name] for own in rounds) for name in found["strategies"]}
+    print(slower)
     race = f"compare: {task.__name__.replace('_', '-')}, named {found['fastest']}"
-    note(race, "its epoch over the fastest's", seconds[found["fastest"]] / min(seconds.values()))
+    note(race, "its epoch over the fastest's", max(slower.values()))

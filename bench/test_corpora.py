@@ -99,18 +99,25 @@ class Endless:
         self.read = state["read"]
 
 
-def test_a_long_stream(raced, note):
-    def through(rows):
-        source, memory = Endless(), []
-        for number, _ in enumerate(fb.BatchStream(source, fb.PackingCollator(), 8, capacity=512)):
-            memory += [] if number % 500 else [status_bytes("RssAnon")]
-            if source.read >= rows:
-                return memory
+def through(rows):
+    """Packs so many rows, and returns the private memory on the way."""
+    source, memory = Endless(), []
+    for number, _ in enumerate(fb.BatchStream(source, fb.PackingCollator(), 8, capacity=512)):
+        memory += [] if number % 500 else [status_bytes("RssAnon")]
+        if source.read >= rows:
+            return memory
 
+
+def test_a_long_stream(note):
     settled_bytes("RssAnon")
     memory = through(10_000_000)
     note("a stream of 10M rows", "MB added after its first 1M", (max(memory) - memory[len(memory) // 10]) / 1e6)
-    raced("ten times as many: rows", {"fastbatch": lambda: through(200_000), "a tenth": lambda: through(20_000)}, 3)
+
+
+def test_ten_times_the_rows(raced):
+    """Both are long enough to meet Python's full collections of garbage."""
+    works = {"fastbatch": lambda: through(1_000_000), "a tenth": lambda: through(100_000)}
+    assert all(raced("ten times as many: rows", works, 3).values())
 
 
 def test_many_sources(raced, note):
