@@ -21,16 +21,17 @@ from models import MINILM, minilm, quiet_trainer, tokenized_set, wait_for_device
 import fastbatch as fb
 
 SEEDS, METHODS = range(3), ["stock Trainer", "group_by_length", "uniform", "unpadded"]
-BATCH_SIZE, WARM_UP, SCORINGS = 32, 0.1, 4
+WARM_UP, SCORINGS = 0.1, 4
 
 
 class Task(NamedTuple):
     training_rows: int
     held_out_rows: int
+    batch_size: int
     learning_rate: float
 
 
-TASKS = {"Banking77": Task(5120, 770, 5e-4), "QNLI": Task(1280, 384, 1e-4)}
+TASKS = {"Banking77": Task(5120, 770, 32, 5e-4), "QNLI": Task(2560, 384, 16, 1e-4)}
 
 
 class Scorer(transformers.TrainerCallback):
@@ -66,7 +67,7 @@ def run(name: str, method: str, seed: int) -> dict[str, Any]:
         minilm(len(data.unique("label")), seed),
         data.select(range(task.training_rows)),
         (fb.Collator if is_ours else transformers.DataCollatorWithPadding)(tokenizer),
-        per_device_train_batch_size=BATCH_SIZE,
+        per_device_train_batch_size=task.batch_size,
         train_sampling_strategy=method if method == "group_by_length" else "random",
         num_train_epochs=1,
         learning_rate=task.learning_rate,

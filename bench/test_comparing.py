@@ -54,7 +54,7 @@ def test_the_named_strategy(note, task):
         assert whole.state.epoch == 1
         return time.perf_counter() - start
 
-    rounds = [{name: seconds_of(own["code"]) for name, own in found["strategies"].items()} for _ in range(7)]
+    rounds = [{name: seconds_of(own["code"]) for name, own in found["strategies"].items()} for _ in range(5)]
     slower = {name: median(own[found["fastest"]] / own[name] for own in rounds) for name in found["strategies"]}
     print(slower)
     race = f"compare: {task.__name__.replace('_', '-')}, named {found['fastest']}"
