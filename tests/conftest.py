@@ -1,4 +1,5 @@
 import functools
+import logging
 import os
 from pydoc_data.topics import topics
 
@@ -70,3 +71,19 @@ def results_of(request, tmp_path):
     if request.param == "1 rank":
         return lambda run, *case: [run(tmp_path, *case)]
     return lambda run, *case: [rank[(run.__name__, *case)] for rank in request.getfixturevalue("two_ranks")]
+
+
+@pytest.fixture
+def attached(caplog):
+    """Gives the first epoch's batches, and the line that was logged."""
+    import fastbatch as fb
+
+    def attach(trainer, *sampler, **options):
+        caplog.clear()
+        with caplog.at_level(logging.INFO, "fastbatch"):
+            fb.attach(trainer, *sampler, **options)
+        line = [record.message for record in caplog.records if record.name == "fastbatch"][-1]
+        draws = trainer.get_train_dataloader.__self__.loader  # The loop's own, in which a split step has its pieces.
+        return [batch for draw in draws for batch in (draw if isinstance(draw, list) else [draw])], line
+
+    return attach

@@ -1,6 +1,5 @@
 """Under `attach`, a budget bounds the tensors that the collator emits, and the logged padding is theirs."""
 
-import logging
 import random
 import re
 import warnings
@@ -15,44 +14,15 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from paddings import logged_padding, padding_in, places_in
 from references import quick
-from toys import Recorder, Stream, named_rows, names_in
-from trainer_runs import VERSION_5, tiny, trainer_of, weights_of
+from toys import Recorder, Stream, named_rows
+from trainer_runs import VERSION_5, tiny, trainer_of
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 import fastbatch as fb
 
 pytestmark = pytest.mark.filterwarnings("error:fastbatch")
-# A model whose tokens cost enough for a step to be worth cutting.
-WIDE = {"vocab_size": 201, "hidden_size": 128, "intermediate_size": 512, "initializer_range": 0.02}
-
-
-@pytest.fixture
-def attached(caplog):
-    """Gives the first epoch's batches, and the line that was logged."""
-
-    def attach(trainer, *sampler, **options):
-        caplog.clear()
-        with caplog.at_level(logging.INFO, "fastbatch"):
-            fb.attach(trainer, *sampler, **options)
-        line = [record.message for record in caplog.records if record.name == "fastbatch"][-1]
-        draws = trainer.get_train_dataloader.__self__.loader  # The loop's own, in which a split step has its pieces.
-        return [batch for draw in draws for batch in (draw if isinstance(draw, list) else [draw])], line
-
-    return attach
-
-
-def logged_padding(line):
-    return float(re.search(r"([\d.]+)% now", line)[1])
-
-
-def places_in(batch, labels=False):
-    return batch["input_ids"].numel() + (batch["labels"].numel() if labels else 0)
-
-
-def padding_in(batches, labels=False):
-    real = sum(batch["attention_mask"].sum() + ((batch["labels"] >= 0).sum() if labels else 0) for batch in batches)
-    return pytest.approx(100 * (1 - int(real) / sum(places_in(batch, labels) for batch in batches)), abs=0.051)
 
 
 def test_a_seq2seq_budget_and_figure_cover_the_labels(tmp_path, attached, data, tokenizer_of):
@@ -224,53 +194,6 @@ def test_measuring_through_a_random_collator_moves_no_random_state_and_names_a_b
     assert torch.equal(torch.get_rng_state(), before[1])
     with pytest.raises(ValueError, match=r"row 2 could not be measured .* column="):
         fb.attach(trainer(9, 9, 0))
-
-
-@pytest.fixture
-def two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
-
-
-def test_split_cuts_a_step_only_where_that_pays(tmp_path, attached, data, two_threads):
-    lengths = sets.token_lengths("Banking77")[::8]
-    rows = [{"input_ids": [5] * n, "labels": 0} for n in lengths]
-    model = transformers.AutoModelForSequenceClassification.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
-
-    def passes(batch_size, **options):
-        trainer = trainer_of(tmp_path, model, rows, per_device_train_batch_size=batch_size)
-        batches, line = attached(trainer, strategy="split", **options)
-        assert logged_padding(line) == padding_in(batches)
-        return len(batches) / -(-len(rows) // batch_size)
-
-    assert passes(4) < 1.1
-    assert passes(8) < 2
-    assert 2.5 < passes(64) < passes(128)
-    assert passes(8, micro_batches=4) == pytest.approx(4, abs=0.02)
-
-
-def test_steps_that_are_cut_unequally_keep_their_rows_and_update(tmp_path, two_threads):
-    def run(strategy):
-        rows, model = named_rows(200, longest=100), tiny("ForSequenceClassification", num_labels=3, **WIDE)
-        arguments = {"per_device_train_batch_size": 12, "num_train_epochs": 1, "learning_rate": 0.001}
-        trainer, seen = trainer_of(tmp_path, model, rows, **arguments), []
-        fb.attach(trainer, strategy=strategy)
-        model.register_forward_pre_hook(
-            lambda _, __, inputs: seen.append((trainer.state.global_step, names_in(inputs))), with_kwargs=True
-        )
-        trainer.train()
-        return weights_of(model), [[rows for at, rows in seen if at == step] for step in range(17)]
-
-    (expected, steps), (found, pieces) = run("random"), run("split")
-    torch.testing.assert_close(found, expected)
-    assert [sorted(np.concatenate(own)) for own in pieces] == [sorted(own) for (own,) in steps]
-    assert len(set(map(len, pieces))) > 1
-
-
-def test_the_line_says_when_split_cuts_nothing(tmp_path, attached):
-    assert "No step is large enough" in attached(trainer_of(tmp_path, Recorder(), named_rows(30)), strategy="split")[1]
 
 
 def test_a_collator_with_a_capacity_takes_no_rounding(tmp_path):
