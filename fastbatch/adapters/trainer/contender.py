@@ -1,12 +1,11 @@
 """One way of batching, on a twin of the user's trainer, and the steps that stand for its epoch."""
 
-import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from statistics import fmean
 
-import numpy as np
 import torch
 
 from fastbatch.adapters.trainer.attach import attachment_of
@@ -17,6 +16,7 @@ from fastbatch.models.patch import patches_in
 from fastbatch.training.memory import bytes_held, peak_bytes_added
 from fastbatch.training.placing import with_tensors
 from fastbatch.training.steps import MicroBatches
+from fastbatch.training.timing import mean_seconds, time_of, typical
 
 # Steps differ much in their cost, so more are loaded than are timed, within these limits.
 _LOADED_FOR_EACH, _MOST_BYTES, _MOST_SECONDS = 20, 1 << 28, 5
@@ -28,7 +28,13 @@ class Step:
     # Input tokens: the real ones, and all that the model computes on.
     real: int = 0
     computed: int = 0
+    # Those that a separate decoder computes on.
+    decoded: int = 0
     nbytes: int = 0
+
+    @property
+    def cost(self) -> int:
+        return self.computed + self.decoded
 
 
 class Contender:
@@ -40,9 +46,11 @@ class Contender:
         ):  # A trainer's own step may ask for the rate.
             twin.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 0.0)
         self._unpadded = next(iter(patches_in(twin.model, BackbonePatch)), None)
+        self._has_decoder = getattr(getattr(twin.model, "config", None), "is_encoder_decoder", False)
         self._loaded, self._seconds_to_load = self._load(steps)
-        self.steps = _typical(self._loaded, steps)
-        self._seconds: list[float] = []
+        self._costs = [step.cost for step in self._loaded]
+        self.steps = [self._loaded[number] for number in typical(self._costs, steps)]
+        self._timed: list[tuple[int, float]] = []
         self.peak_bytes: int | None = None
 
     @property
@@ -52,13 +60,13 @@ class Contender:
     @property
     def tokens_per_second(self) -> float:
         """Workers load beside the training. Without them, a step waits for its batches."""
-        both = fmean(self._seconds), self._seconds_to_load
+        both = mean_seconds(self._costs, self._timed), self._seconds_to_load
         seconds = max(both) if self._twin.args.dataloader_num_workers else sum(both)
         return fmean(step.real for step in self._loaded) / seconds
 
     def warm_up(self) -> None:
         """On its largest step, which also shows its memory. An accelerator is slow on each shape that is new to it."""
-        largest, device = max(self._loaded, key=lambda step: step.computed), self._twin.args.device
+        largest, device = max(self._loaded, key=lambda step: step.cost), self._twin.args.device
         for step in (self.steps[0], *(self.steps[1:] if device.type != "cpu" else ())):
             self._train_on(step)
         states = [own for state in self._optimizer.state.values() for own in state.values() if torch.is_tensor(own)]
@@ -68,9 +76,7 @@ class Contender:
 
     def time_step(self, number: int) -> None:
         for step in self.steps[number : number + 1]:
-            start = time.perf_counter()
-            self._train_on(step)
-            self._seconds.append(time.perf_counter() - start)
+            self._timed.append((step.cost, time_of(partial(self._train_on, step))[1]))
 
     def _train_on(self, step: Step) -> None:
         twin, args = self._twin, self._twin.args
@@ -101,10 +107,10 @@ class Contender:
         steps: list[Step] = []
         seconds: list[float] = []
         while len(steps) < wanted * _LOADED_FOR_EACH:
-            start = time.perf_counter()
-            if not (drawn := [with_tensors(draw, torch.Tensor.cpu) for draw in islice(draws, accumulated)]):
+            drawn, taken = time_of(lambda: [with_tensors(own, torch.Tensor.cpu) for own in islice(draws, accumulated)])
+            if not drawn:
                 break
-            seconds.append(time.perf_counter() - start)
+            seconds.append(taken)
             steps.append(self._counted(drawn))
             is_full = sum(step.nbytes for step in steps) > _MOST_BYTES or sum(seconds[1:]) > _MOST_SECONDS
             if is_full and len(steps) >= wanted:
@@ -122,6 +128,8 @@ class Contender:
             items = batch.items() if isinstance(batch, Mapping) else ()
             tensors = {str(name): own for name, own in items if isinstance(own, torch.Tensor)}
             step.nbytes += sum(own.nbytes for own in tensors.values())
+            if self._has_decoder and (targets := tensors.get("decoder_input_ids", tensors.get("labels"))) is not None:
+                step.decoded += targets.numel()
             if (packed := getattr(batch, "row_lengths", None)) is not None:
                 step.real += int(packed.sum())
                 step.computed += tensors["input_ids"].numel()
@@ -143,10 +151,3 @@ def _masks_in(tensors: dict[str, torch.Tensor]) -> list[torch.Tensor]:
             mask = torch.ones_like(ids)
         masks += [] if mask is None else [mask != 0]
     return masks
-
-
-def _typical(steps: list[Step], count: int) -> list[Step]:
-    """Sorted by cost and cut into `count` equal groups, the step nearest to each group's mean."""
-    costs = np.array([step.computed for step in steps])
-    groups = np.array_split(costs.argsort(), min(count, len(steps)))
-    return [steps[group[np.abs(costs[group] - costs[group].mean()).argmin()]] for group in groups]
