@@ -1,61 +1,52 @@
 """Whether the strategy that `compare` names is the fastest in a whole epoch, on three kinds of model."""
 
-import time
-from statistics import median
+from functools import partial
 
 import pytest
 import transformers
 from datasets import Dataset
-from models import bert, dolly_rows, dolly_tokenizer, quiet_trainer, small_llama, tokenized_set, wait_for_device
+from models import bert, dolly_rows, dolly_tokenizer, small_llama, tokenized_set
+from turns import Job, epochs_in_turns
 
 import fastbatch as fb
 
 pytestmark = pytest.mark.timeout(1800)
+CALLS = 3
 
 
 def encoder():
     tokenizer = dolly_tokenizer()
-    data = tokenized_set("QNLI", tokenizer).select(range(1280))
-    return lambda: bert(8000, 2, layers=2, width=128), data, fb.Collator(tokenizer), 32
+    data = tokenized_set("QNLI", tokenizer)
+    return partial(bert, 8000, 2, layers=2, width=128), data, fb.Collator(tokenizer), 32
 
 
 def decoder():
-    tokenizer, texts = dolly_tokenizer(), [row["prompt"] + row["output"] for row in dolly_rows(120)]
+    tokenizer, texts = dolly_tokenizer(), [row["prompt"] + row["output"] for row in dolly_rows(600)]
     data = Dataset.from_dict(dict(tokenizer(texts, truncation=True, max_length=256)))
-    return lambda: small_llama(layers=2, width=128), data, fb.CausalLMCollator(tokenizer), 4
+    return partial(small_llama, layers=2, width=128), data, fb.CausalLMCollator(tokenizer), 4
 
 
 def encoder_decoder():
-    tokenizer, rows = dolly_tokenizer(), dolly_rows(240)
+    tokenizer, rows = dolly_tokenizer(), dolly_rows(1200)
     inputs = tokenizer([row["instruction"] + row["input"] for row in rows], truncation=True, max_length=256)
     labels = tokenizer([row["output"] for row in rows], truncation=True, max_length=64)["input_ids"]
     sizes = {"d_model": 128, "d_ff": 512, "num_layers": 1, "num_heads": 2, "vocab_size": 8000}
     config = transformers.T5Config(decoder_start_token_id=0, pad_token_id=0, **sizes)
     data = Dataset.from_dict({**inputs, "labels": labels})
-    return lambda: transformers.T5ForConditionalGeneration(config), data, fb.Collator(tokenizer), 8
+    return partial(transformers.T5ForConditionalGeneration, config), data, fb.Collator(tokenizer), 8
 
 
 @pytest.mark.parametrize("task", [encoder, decoder, encoder_decoder])
 def test_the_named_strategy(note, task):
-    make, data, collator, batch_size = task()
-
-    def trainer():
-        return quiet_trainer(make(), data, collator, per_device_train_batch_size=batch_size, num_train_epochs=1)
-
-    comparison = fb.compare(trainer())
-    print(comparison)
-    found = comparison.to_dict()
-
-    def seconds_of(code):
-        exec(code, {"fb": fb, "trainer": (whole := trainer())})
-        start = time.perf_counter()
-        whole.train()
-        wait_for_device()
-        assert whole.state.epoch == 1
-        return time.perf_counter() - start
-
-    rounds = [{name: seconds_of(own["code"]) for name, own in found["strategies"].items()} for _ in range(5)]
-    slower = {name: median(own[found["fastest"]] / own[name] for own in rounds) for name in found["strategies"]}
-    print(slower)
-    race = f"compare: {task.__name__.replace('_', '-')}, named {found['fastest']}"
-    note(race, "its epoch over the fastest's", max(slower.values()))
+    """`compare` is called several times, and its worst advice counts."""
+    job = Job(*task())
+    comparisons = [fb.compare(job.trainer()) for _ in range(CALLS)]
+    found = [comparison.to_dict() for comparison in comparisons]
+    strategies = found[0]["strategies"]
+    seconds = epochs_in_turns(job, {name: own["code"] for name, own in strategies.items()})
+    print(*comparisons, seconds, sep="\n")
+    keeping = [name for name, own in strategies.items() if own["stock_gradient"]]
+    for advice, among in (("fastest", strategies), ("fastest_with_stock_gradient", keeping)):
+        worst = max((own[advice] for own in found), key=seconds.get)
+        race = f"compare: {task.__name__.replace('_', '-')}, {worst} as {advice.replace('_', ' ')}"
+        note(race, "its epoch over the fastest's", seconds[worst] / min(map(seconds.get, among)))
