@@ -243,7 +243,10 @@ typedef struct {
     int64_t stride, first_row, end_row;
 } fb_chunk;
 
-int64_t fb_type_size(fb_type type);
+static inline int64_t fb_type_size(fb_type type) {
+    static const int8_t sizes[] = {1, 1, 1, 2, 2, 4, 4, 8, 8, 2, 2, 4, 8};
+    return sizes[type];
+}
 
 /* Whether `count` + 1 offsets rise, or stay, within [0, limit]. */
 fb_status fb_check_offsets(const void *offsets, int wide, int64_t count, int64_t limit);

@@ -24,6 +24,8 @@ FB_INLINE int lowest_bit(uint64_t word) {
 FB_INLINE int lowest_bit(uint64_t word) { return __builtin_ctzll(word); }
 #endif
 
+enum { CACHE_LINE = 64, PREFETCHED_BYTES = 256 };
+
 /* The address may lie past the array, where pointer arithmetic would be undefined. */
 #define FB_PREFETCH_PAST(pointer, items) FB_PREFETCH((const void *)((uintptr_t)(pointer) + (uintptr_t)(items) * sizeof *(pointer)))
 

@@ -1,12 +1,5 @@
 #include "internal.h"
 
-enum { CACHE_LINE = 64, PREFETCHED_BYTES = 256 };
-
-int64_t fb_type_size(fb_type type) {
-    static const int8_t sizes[] = {1, 1, 1, 2, 2, 4, 4, 8, 8, 2, 2, 4, 8};
-    return sizes[type];
-}
-
 FB_INLINE int64_t offset_at(const void *offsets, int wide, int64_t i) {
     return wide ? ((const int64_t *)offsets)[i] : ((const int32_t *)offsets)[i];
 }
@@ -39,7 +32,8 @@ fb_status fb_locate(const fb_chunk *chunks, int64_t chunk_count, const int64_t *
                         chunk->values.type};
         spans[i] = span;
         /* Rows of a large table are far apart: ask for all of them before the first is copied. */
-        for (int at = 0; at < PREFETCHED_BYTES; at += CACHE_LINE) FB_PREFETCH_PAST((const char *)span.data, at);
+        int64_t bytes = span.length * fb_type_size(span.type);
+        for (int at = 0; at < PREFETCHED_BYTES; at += CACHE_LINE) FB_PREFETCH((const char *)span.data + least(at, bytes));
     }
     return done();
 }
