@@ -14,6 +14,7 @@ import fastbatch as fb
 TURNS = 50
 # torch's threads spin for a moment after their work, and would slow the next process.
 _SECONDS_TO_SETTLE = 0.03
+_SECONDS_TO_EXIT = 30
 
 
 class Job(NamedTuple):
@@ -79,5 +80,6 @@ def epochs_in_turns(job: Job, codes: Mapping[str, str]) -> dict[str, float]:
         for pipe in pipes.values():
             pipe.close()
         for process in processes:
-            process.join()
+            process.join(_SECONDS_TO_EXIT)
+            process.kill()
     return seconds

@@ -7,6 +7,7 @@ from typing import Any
 from fastbatch._core.arguments import whole_number
 
 _MOST_STEPS = 1000
+_CLEAR_GAIN = 1.1
 
 
 class Comparison:
@@ -44,7 +45,15 @@ class Comparison:
         if fastest is None:
             return ["No strategy ran. Lower the batch size, and compare again."]
         lines = [f"Fastest with the stock gradient: {self._line(keeping)}"] if keeping else []
-        return lines if fastest == keeping else [*lines, f"Fastest, with another gradient: {self._line(fastest)}"]
+        lines += self._doubt(keeping, "stock")
+        if fastest != keeping:
+            lines += [f"Fastest, with another gradient: {self._line(fastest)}", *self._doubt(fastest, keeping)]
+        return lines
+
+    def _doubt(self, name: str | None, other: str | None) -> list[str]:
+        speed, others = (self._strategies.get(own or "", {}).get("tokens_per_second") for own in (name, other))
+        is_close = name != other and speed and others and speed < _CLEAR_GAIN * others
+        return [f"  It is within a tenth of {other}, which may be chance. Raise steps to be sure."] if is_close else []
 
     def _line(self, name: str) -> str:
         return str(self._strategies[name]["code"] or "the stock trainer, on which fb.attach was never called")

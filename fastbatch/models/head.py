@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from fastbatch._core.overriding import overridden
 from fastbatch.collators.settings import IGNORED_LABEL
 from fastbatch.models import labels as labelling
 from fastbatch.models.call import Arguments, Forward, is_plain
@@ -131,7 +132,9 @@ class TokenLabels(Head):
         options = {name: value for name, value in arguments.items() if is_plain(value)}
         kind = frozenset(f"{name}={value is not False}" for name, value in options.items())
         if kind not in self._can_skip:
-            with traceless(module, labels.device, in_eval=module.modules()):
+            # Its decoder gets no mask here, which says nothing of how real batches run.
+            unnoted = overridden(self.backbone, stock_in_trial=False)
+            with unnoted, traceless(module, labels.device, in_eval=module.modules()):
                 self._can_skip[kind] = self._skips_rightly(module, stock, options, arguments, labels.device)
             if not self._can_skip[kind]:
                 name = type(module).__name__

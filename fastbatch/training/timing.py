@@ -2,12 +2,15 @@
 
 import gc
 from collections.abc import Callable, Sequence
+from statistics import fmean
 from time import perf_counter
 from typing import TypeVar
 
 import numpy as np
 
 Result = TypeVar("Result")
+# A step's cost and its seconds.
+Timed = tuple[int, float]
 
 
 def time_of(work: Callable[[], Result]) -> tuple[Result, float]:
@@ -29,13 +32,20 @@ def typical(costs: Sequence[int], count: int) -> list[int]:
     return [int(group[np.abs(every[group] - every[group].mean()).argmin()]) for group in groups]
 
 
-def mean_seconds(costs: Sequence[int], timed: Sequence[tuple[int, float]]) -> float:
-    """Of steps with these costs, given the cost and the seconds of those that were timed.
+def mean_of_epoch(values: Sequence[int], steps: int) -> float:
+    """From the first of its `steps`. A plan puts its costliest step first, so that one stands only for itself."""
+    first, *others = values
+    steps = max(steps, len(values))
+    return (first + (steps - 1) * fmean(others or values)) / steps
 
-    No typical step shows a lone, very wide batch. So the time follows a line through the timed steps to the mean
-    cost of all. The line is flat on a device that waits for Python, and at its steepest goes through zero.
+
+def seconds_at(cost: float, usual: Sequence[Timed], largest: Timed) -> float:
+    """On a line through the mean of the typical steps, none of which shows a lone, very wide batch.
+
+    The largest step helps to find the slope, which is none on a device that waits for Python. Noise between like
+    steps cannot make it steeper than the most that a token took, or the result less than half the quickest step.
     """
-    own, seconds = np.array(timed, np.float64).T
-    steepest, spread = seconds.mean() / max(own.mean(), 1), own - own.mean()
-    slope = np.clip(spread @ seconds / (spread @ spread), 0, steepest) if spread.any() else steepest
-    return float(seconds.mean() + slope * (np.mean(costs) - own.mean()))
+    costs, seconds = np.array([*usual, largest], np.float64).T
+    steepest, spread = (seconds / costs.clip(1)).max(), costs - costs.mean()
+    slope = np.clip(spread @ seconds / (spread @ spread), 0, steepest) if spread.any() else 0
+    return float(max(seconds[:-1].mean() + slope * (cost - costs[:-1].mean()), seconds.min() / 2))

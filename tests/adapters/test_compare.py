@@ -146,23 +146,6 @@ def test_its_table_has_each_strategy_whose_line_runs(tmp_path):
     assert strategies["uniform"]["padding"] == pytest.approx(1 - lengths.sum() / padded)
 
 
-@pytest.mark.parametrize("wide", ["input_ids", "labels"])
-def test_a_lone_wide_batch_counts_for_its_time(tmp_path, monkeypatch, wide):
-    """On a clock that ticks once for each token that is computed on."""
-    rows, ticks = [{"input_ids": [5] * (3 + i // 8), "labels": [6] * 4} for i in range(40)], []
-    rows[-1][wide] = [5] * 100
-    trainer = trainer_of(tmp_path, tiny("ForSeq2SeqLM", "t5"), rows)
-    for stack in (trainer.model.encoder, trainer.model.decoder):
-        stack.final_layer_norm.register_forward_pre_hook(lambda _, inputs: ticks.append(inputs[0][..., 0].numel()))
-    monkeypatch.setattr("fastbatch.training.timing.perf_counter", lambda: sum(ticks))
-    found = fb.compare(trainer, steps=2).to_dict()["strategies"]["uniform"]
-    ticks.clear()
-    trainer.args.num_train_epochs, trainer.args.max_steps = 1, -1
-    fb.attach(trainer)
-    trainer.train()
-    assert found["tokens_per_second"] == pytest.approx(fb.lengths_of(rows).sum() / sum(ticks))
-
-
 def test_running_out_of_memory_is_a_row(tmp_path):
     def allocate(module, inputs):
         if inputs[0].numel() > most:

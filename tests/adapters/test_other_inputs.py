@@ -7,6 +7,7 @@ import transformers
 from multimodal import processor_of, rows_with_images, sounds, vision_model, wav2vec2, whisper
 from toys import Stream
 from trainer_runs import VERSION_5, tiny, trainer_of, weights_of
+from unpadded_runs import logged_lines
 
 import fastbatch as fb
 
@@ -23,6 +24,12 @@ def for_whisper():
     features = [wave.reshape(80, 100) for wave in map(torch.randn, [8000] * 7)]
     rows = [{"input_features": own, "labels": [3, *range(5, 6 + i), 2]} for i, own in enumerate(features)]
     return whisper(100), rows, fb.Collator(pad_to_multiple_of=32)
+
+
+def test_the_line_says_that_whispers_decoder_is_unpadded(tmp_path):
+    with logged_lines() as lines:
+        fb.attach(trainer_of(tmp_path, *for_whisper()), strategy="unpadded")
+    assert 'unpadded by "groups"' in lines[-1]
 
 
 def for_wav2vec2(norm):

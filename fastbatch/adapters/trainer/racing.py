@@ -69,7 +69,7 @@ class _Race:
             self._entries[name] = Entry(_code(options, capacity))
             with self._recording(name):
                 self._enter(name, options, capacity)
-        for number in tqdm(range(self._steps), "Timing", unit=" steps", delay=1, leave=False):
+        for number in tqdm(range(self._steps + 1), "Timing", unit=" steps", delay=1, leave=False):
             for name in list(self._running):
                 with self._recording(name):
                     self._running[name].time_step(number)
