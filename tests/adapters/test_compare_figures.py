@@ -1,11 +1,13 @@
 """Whether `compare`'s figures are those of a whole epoch, on a clock that counts work instead of seconds."""
 
 import re
+from collections import deque
 
 import numpy as np
 import pytest
 import transformers
 from multimodal import whisper
+from toys import Recorder
 from trainer_runs import task_rows, tiny, trainer_of
 
 import fastbatch as fb
@@ -67,6 +69,19 @@ def test_no_strategy_pays_for_meeting_a_shape_first(tmp_path, ticks):
     trainer.model.bert.embeddings.LayerNorm.register_forward_pre_hook(prepare_kernel)
     strategies = fb.compare(trainer, steps=5).to_dict()["strategies"]
     assert strategies["stock"]["tokens_per_second"] == strategies["uniform"]["tokens_per_second"] == pytest.approx(90)
+
+
+def test_a_strategy_that_changes_nothing_gains_nothing_where_kernels_are_forgotten(tmp_path, ticks):
+    def prepare_kernel(_, __, given):
+        ticks.append(1 if given["input_ids"].shape in known else 100)
+        known.append(given["input_ids"].shape)
+
+    trainer, known = trainer_of(tmp_path, Recorder(), [*map(with_label, range(3, 103))]), deque(maxlen=4)
+    trainer.model.register_forward_pre_hook(prepare_kernel, with_kwargs=True)
+    strategies = fb.compare(trainer).to_dict()["strategies"]
+    assert strategies["unpadded"]["tokens_per_second"] == pytest.approx(
+        strategies["stock"]["tokens_per_second"], rel=0.15
+    )
 
 
 def with_label(length):

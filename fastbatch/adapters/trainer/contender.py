@@ -35,7 +35,7 @@ class Contender:
         self._loaded, self._seconds_to_load = self._load(iter(loader), steps)
         self._usual = [self._loaded[number] for number in typical([step.cost for step in self._loaded], steps)]
         self._largest = max(self._loaded, key=lambda step: step.cost)
-        self._timed: list[Timed] = []
+        self._timed: dict[int, Timed] = {}
         self.peak_bytes: int | None = None
 
     @property
@@ -45,7 +45,7 @@ class Contender:
     @property
     def tokens_per_second(self) -> float:
         """Workers load beside the training. Without them, a step waits for its batches."""
-        *usual, largest = self._timed
+        *usual, largest = (self._timed[number] for number in sorted(self._timed))
         both = seconds_at(self._mean(lambda step: step.cost), usual, largest), self._seconds_to_load
         seconds = max(both) if self._twin.args.dataloader_num_workers else sum(both)
         return self._mean(lambda step: step.real) / seconds
@@ -66,10 +66,12 @@ class Contender:
         added = peak_bytes_added(lambda: self._train_on(largest), device)
         self.peak_bytes = None if added is None else held + added
 
-    def time_step(self, number: int) -> None:
-        """The largest comes after the typical ones."""
-        for step in [*self._usual, self._largest][number : number + 1]:
-            self._timed.append((step.cost, time_of(partial(self._train_on, step))[1]))
+    def time_next(self, start: float) -> None:
+        """Goes round its steps once, from that share of the way on."""
+        steps = [*self._usual, self._largest]
+        if len(self._timed) < len(steps):
+            number = (round(start * len(steps)) + len(self._timed)) % len(steps)
+            self._timed[number] = steps[number].cost, time_of(partial(self._train_on, steps[number]))[1]
 
     def _train_on(self, step: Step) -> None:
         twin, args = self._twin, self._twin.args

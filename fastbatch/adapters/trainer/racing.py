@@ -36,6 +36,8 @@ from fastbatch.training.loading import is_stream
 STOCK, OUT_OF_MEMORY = "stock", "out of memory"
 # As many as `attach` groups at a time.
 _ROWS_OF_A_STREAM = 4096
+# The first strategies: stock, "unpadded" and "split".
+_KEEPING = 3
 
 
 @dataclass
@@ -69,10 +71,13 @@ class _Race:
             self._entries[name] = Entry(_code(options, capacity))
             with self._recording(name):
                 self._enter(name, options, capacity)
-        for number in tqdm(range(self._steps + 1), "Timing", unit=" steps", delay=1, leave=False):
+        # Strategies that keep the stock batches start apart. Otherwise the first would make the others' kernels,
+        # where a device cannot keep those of all shapes.
+        starts = {name: place % _KEEPING / _KEEPING for place, name in enumerate(self._running)}
+        for _ in tqdm(range(self._steps + 1), "Timing", unit=" steps", delay=1, leave=False):
             for name in list(self._running):
                 with self._recording(name):
-                    self._running[name].time_step(number)
+                    self._running[name].time_next(starts[name])
         for name, own in self._running.items():
             entry = self._entries[name]
             entry.tokens_per_second, entry.padding = own.tokens_per_second, own.padding
