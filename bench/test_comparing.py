@@ -1,6 +1,7 @@
 """Whether the strategy that `compare` names is the fastest in a whole epoch, on three kinds of model."""
 
 from functools import partial
+from statistics import median
 
 import pytest
 import transformers
@@ -12,6 +13,8 @@ import fastbatch as fb
 
 pytestmark = pytest.mark.timeout(1800)
 CALLS = 3
+# Even in turns, one epoch can be a tenth off.
+EPOCHS = 3
 
 
 def encoder():
@@ -43,8 +46,9 @@ def test_the_named_strategy(note, task):
     comparisons = [fb.compare(job.trainer()) for _ in range(CALLS)]
     found = [comparison.to_dict() for comparison in comparisons]
     strategies = found[0]["strategies"]
-    seconds = epochs_in_turns(job, {name: own["code"] for name, own in strategies.items()})
-    print(*comparisons, seconds, sep="\n")
+    epochs = [epochs_in_turns(job, {name: own["code"] for name, own in strategies.items()}) for _ in range(EPOCHS)]
+    seconds = {name: median(own[name] for own in epochs) for name in strategies}
+    print(*comparisons, *epochs, sep="\n")
     keeping = [name for name, own in strategies.items() if own["stock_gradient"]]
     for advice, among in (("fastest", strategies), ("fastest_with_stock_gradient", keeping)):
         worst = max((own[advice] for own in found), key=seconds.get)
