@@ -4,15 +4,11 @@ import re
 from importlib import import_module
 from pathlib import Path
 
-from fastbatch.pickles import find_moved_modules
-
 # The stub beside this file lists the public names. Each loads on first use, so that neither torch nor transformers
 # is loaded before it is needed.
 _STUB = Path(__file__).with_suffix(".pyi").read_text("utf-8")
 _MODULES = {name: module for module, name in re.findall(r"from (\S+) import (\w+)", _STUB)}
 __all__ = sorted(_MODULES)
-
-find_moved_modules()
 
 
 def __getattr__(name: str) -> object:

@@ -80,22 +80,6 @@ class Collator:
             self._labeller(columns, draft)
         return self._padder.pad(columns, draft)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "_padder" in state:
-            return
-        # The first release kept each option under its name with an underscore, but for these.
-        options = {name: state[f"_{name}"] for name in ("pad_token_id", "pad_values", "label_padding", "model")}
-        options |= {"padding_side": self._side, "pad_to_multiple_of": self.pad_to_multiple_of}
-        options |= {"label_pad_token_id": state["_label_pad"], "return_position_ids": state["_adds_positions"]}
-        options["padding"] = "max_length" if state["_fixed_width"] else state["_pads"]
-        options["max_length"] = state["_fixed_label_width"] or None
-        Collator.__init__(self, self.tokenizer, return_tensors="pt" if state["_as_torch"] else "np", **options)
-        if isinstance(self, CausalLMCollator):
-            self._labeller = NextTokens(self._padder.settings)
-        if isinstance(self, MaskedLMCollator):
-            self._labeller = Masker.of_first_release(self._padder.settings, state)
-
 
 class CausalLMCollator(Collator):
     """Pads like `Collator`, and adds unshifted `labels` unless the rows have them.

@@ -68,13 +68,6 @@ class Masker:
         # The process that `_stream` was chosen for, and its batches so far.
         self._process, self._stream, self._calls = 0, 0, 0
 
-    @classmethod
-    def of_first_release(cls, settings: Settings, state: dict[str, object]) -> "Masker":
-        """Its attributes were the collator's, under the same names."""
-        masker = cls.__new__(cls)
-        vars(masker).update(state, _settings=settings, _lineage=Lineage())
-        return masker
-
     def __getstate__(self) -> dict[str, object]:
         # A spawned worker is not in the process group, and could not ask for the rank.
         return {**self.__dict__, "_rank": self._current_rank()}

@@ -14,11 +14,10 @@ from fastbatch._core.packs import MAX_CAPACITY
 from fastbatch.collators.batch import Batch, Draft, wrapped
 from fastbatch.collators.conventions import tokenizer_in
 from fastbatch.collators.forms import Given, columns_of
-from fastbatch.collators.kinds import CausalLMCollator, Collator, MaskedLMCollator, Parts, parts_of
+from fastbatch.collators.kinds import CausalLMCollator, MaskedLMCollator, Parts, parts_of
 from fastbatch.collators.packing import Head, Layout, Packer
 from fastbatch.collators.settings import Tokenizer
 from fastbatch.models import upstream
-from fastbatch.models.call import Arguments
 from fastbatch.models.kinds import has_head, is_sharded, shifts_labels, unwrapped
 from fastbatch.models.verify import ALTERNATIVE, verify_packing
 
@@ -77,8 +76,6 @@ class PackingCollator:
     `label_pad_token_id` and `return_tensors`.
     """
 
-    _adds_seq_idx = False
-
     def __init__(
         self,
         tokenizer: Tokenizer | None = None,
@@ -97,7 +94,9 @@ class PackingCollator:
         self.capacity = optional_number("capacity", capacity, most=MAX_CAPACITY)
         if options.get("pad_token_id") is None and getattr(self.tokenizer, "pad_token_id", None) is None:
             options["pad_token_id"] = 0  # Padding is never attended to, so any id does.
-        self._join(CausalLMCollator(tokenizer, **options), masking, Head())
+        padder = parts_of(CausalLMCollator(tokenizer, **options)).padder
+        assert padder is not None
+        self._packer = Packer(padder, parts_of(masking).masker, Head())
         if self.capacity and self._packer.padder.settings.cost.width(self.capacity) > self.capacity:
             multiple = options["pad_to_multiple_of"]
             raise ValueError(f"capacity={capacity} is no multiple of pad_to_multiple_of={multiple}. Change one.")
@@ -111,16 +110,6 @@ class PackingCollator:
                     "before it is prepared. Leave out model=; fb.attach then checks it before the first step."
                 )
             verify_packing(model, self)
-
-    def _join(self, padding: Collator, masking: MaskedLMCollator | None, head: Head) -> None:
-        padder = parts_of(padding).padder
-        assert padder is not None
-        self._packer = Packer(padder, parts_of(masking).masker, head)
-
-    def __setstate__(self, state: Arguments) -> None:
-        if "_packer" not in state:  # Pickled by the first release.
-            self._join(state.pop("_padder"), state.pop("_masking"), state.pop("_head"))
-        vars(self).update(state)
 
     def __call__(self, rows: Given) -> Batch:
         columns, numbers = columns_of(rows, has_choices=False)

@@ -68,6 +68,3 @@ class BatchSpec(Spec):
             return (SplitPlanner if self.strategy == "split" else RandomPlanner)(self, checked, world_size)
         ticks = padded_ticks(self, checked)
         return (SortedPlanner if ticks.values.ndim == 1 else TiledPlanner)(self, checked, world_size, ticks)
-
-
-BatchPlanner = RandomPlanner  # What the first release's pickles name. They become the right kind as they load.

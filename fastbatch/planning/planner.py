@@ -10,7 +10,6 @@ from fastbatch._core.arguments import Array, Int32s, Int64s, rank_among, round_u
 from fastbatch._core.parts import MAX_PARTS
 from fastbatch._core.plans import gather_batches, sample, shuffle_segments, sort_rows, stream_key
 from fastbatch.planning.cost import Cost, Ticks, across, in_ticks
-from fastbatch.planning.cursor import State
 from fastbatch.planning.plan import Plan
 from fastbatch.planning.spec import Spec
 
@@ -28,14 +27,6 @@ class Planner(ABC):
 
     def __init__(self, spec: Spec, sizes: Array, world_size: int) -> None:
         self.spec, self.sizes, self.world_size = spec, sizes, rank_among(0, world_size)[1]
-
-    def __setstate__(self, state: State) -> None:
-        if "options" in state:  # Pickled by the first release.
-            options = state["options"] | {"drop_last": state["drop_last"], "seed": state["seed"]}
-            spec = Spec.from_json({"plan_version": 1, "options": options})
-            made = spec.planner(state["sizes"], state["world_size"])
-            self.__class__, state = type(made), vars(made)
-        vars(self).update(state)
 
     @abstractmethod
     def plan(self, epoch: int) -> Plan: ...

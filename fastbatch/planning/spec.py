@@ -36,16 +36,5 @@ class Spec(ABC):
     def planner(self, sizes: object, world_size: int = 1) -> "Planner": ...
 
     def to_json(self) -> dict[str, Any]:
-        return {"plan_version": self.version, "options": {name: getattr(self, name) for name in _saved(type(self))}}
-
-    @staticmethod
-    def from_json(saved: dict[str, Any]) -> "Spec":
-        """The options' names tell the kinds apart. One that was added since then has its default."""
-        for kind in Spec.__subclasses__():
-            if saved["plan_version"] in PLAN_VERSIONS and saved["options"].keys() <= set(_saved(kind)):
-                return kind(**saved["options"], version=saved["plan_version"])
-        raise ValueError(f"This fastbatch has no planner for {saved}. Upgrade it.")
-
-
-def _saved(kind: type[Spec]) -> list[str]:
-    return [field.name for field in fields(kind) if field.compare and field.name != "version"]
+        names = [field.name for field in fields(self) if field.compare and field.name != "version"]
+        return {"plan_version": self.version, "options": {name: getattr(self, name) for name in names}}

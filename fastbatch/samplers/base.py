@@ -201,6 +201,3 @@ class PlanCursor(Cursor[list[int]]):
         self._finished, self._plan = state["finished"], None
         if "sampler" in state:  # The first release left this to StatefulDataLoader, which saves the sampler's too.
             self._sampler.load_state_dict(state["sampler"])
-
-
-_Pass = PlanCursor  # Its name in the first release's pickles.

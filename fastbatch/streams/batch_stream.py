@@ -82,11 +82,6 @@ class BatchStream(Resumable):
         self._collator, self._column, self._used = collator, column, False
         super().__init__()
 
-    def __setstate__(self, state: State) -> None:
-        if "_options" in state:  # Pickled by the first release.
-            state["_spec"] = BatchSpec(**state.pop("_options"), seed=state.pop("_seed"), version=1)
-        vars(self).update(state)
-
     def identity(self) -> State:
         own = {"capacity": self._capacity, "too_long": self._too_long, "buffer_size": self._buffer_size}
         ranks = {"rank": self._rank, "world_size": self._world_size, "ends_alone": self._ends_alone}

@@ -63,9 +63,6 @@ class Table:
                 )
         self._source = ColumnSource(self._columns, self._size)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _source=ColumnSource(state["_columns"], state["_size"]))  # The first release had none.
-
     @property
     def column_names(self) -> list[str]:
         return list(self._columns)

@@ -7,7 +7,6 @@ import shutil
 
 import pytest
 import released
-from processes import run_python
 
 from fastbatch.streams.batch_stream import at_version
 
@@ -22,23 +21,14 @@ def objects():
     return released.objects()
 
 
-@pytest.mark.parametrize("name", BEHAVIOURS)
-def test_its_pickles_load_and_behave_as_ours_do(name, objects):
-    path, expected = BEHAVIOURS[name]
-    with open(SAMPLES / path, "rb") as file:
-        loaded = released.Unpickler(file).load()
-    pickled_again = pickle.loads(pickle.dumps(loaded))
-    assert released.behaviour(name, loaded) == expected
+# A plan and a report have no state, and so always have the latest plans.
+@pytest.mark.parametrize("name", [name for name in BEHAVIOURS if name not in ("Plan", "a report")])
+def test_our_objects_behave_as_its_did_also_after_the_way_to_a_worker(name, objects):
+    thing = at_version(objects[name], 1) if "BatchStream" in name else objects[name]
+    sent = pickle.loads(pickle.dumps(thing))
+    assert released.behaviour(name, thing) == BEHAVIOURS[name]
     # A copy has masks of its own.
-    assert (released.behaviour(name, pickled_again) == expected) != (name in MASKING)
-    if name not in ("Plan", "a report"):  # These have no state, and so always have the latest plans.
-        new = at_version(objects[name], 1) if "BatchStream" in name else objects[name]
-        assert released.behaviour(name, new) == expected
-
-
-def test_a_pickle_loads_before_fastbatch_is_imported():
-    script = f"import pickle; print(pickle.load(open({str(SAMPLES / 'Table.pickle')!r}, 'rb'))[0])"
-    assert run_python("-c", script).strip() == str(released.ROWS[0])
+    assert (released.behaviour(name, sent) == BEHAVIOURS[name]) != (name in MASKING)
 
 
 def test_its_arguments_keep_their_names_places_and_defaults():

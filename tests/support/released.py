@@ -3,7 +3,6 @@
 import inspect
 import itertools
 import json
-import pickle
 import sys
 from pathlib import Path
 
@@ -22,21 +21,6 @@ TOKENS = [{"input_ids": row["input_ids"]} for row in ROWS]
 
 def dataset_as(form):
     return datasets.Dataset.from_list(ROWS).select(range(22, 0, -2)).with_format(form)
-
-
-class Pickler(pickle.Pickler):
-    """Leaves out a table's folder, which is elsewhere in every checkout, and what only `datasets` can keep reading."""
-
-    def persistent_id(self, value):
-        if isinstance(value, datasets.Dataset):
-            return "dataset", value.format["type"]
-        return ("folder", value.name) if isinstance(value, Path) else None
-
-
-class Unpickler(pickle.Unpickler):
-    def persistent_load(self, saved):
-        kind, name = saved
-        return dataset_as(name) if kind == "dataset" else (GOLDEN / name).resolve()
 
 
 def begun(thing, use):
@@ -146,13 +130,7 @@ def cached(folder):
 
 
 if __name__ == "__main__":
-    folder, behaviours = Path(sys.argv[1]), {}
-    for name, thing in objects().items():
-        path = folder / f"{name}.pickle".replace(", ", "-").replace(" ", "-")
-        with open(path, "wb") as file:
-            Pickler(file, 4).dump(thing)
-        with open(path, "rb") as file:
-            behaviours[name] = [path.name, behaviour(name, Unpickler(file).load())]
+    folder, behaviours = Path(sys.argv[1]), {name: behaviour(name, thing) for name, thing in objects().items()}
     (folder / "behaviours.json").write_text(json.dumps(behaviours, ensure_ascii=False) + "\n", "utf-8")
     (folder / "signatures.json").write_text(json.dumps(signatures(), indent=0) + "\n")
     cached(folder / "cache")
