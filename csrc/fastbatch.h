@@ -148,9 +148,9 @@ fb_status fb_balance(const int32_t *lengths, int64_t rows, int64_t *indices, con
 /* What is kept of the padding on a row's left: nothing, column 0, or all of it. */
 typedef enum { FB_KEEP_NONE, FB_KEEP_FIRST, FB_KEEP_LEFT } fb_lead;
 
-/* Columns [start, start + length) of a row, of which the first is read from `first_column`. */
+/* Columns [start, start + length) of a row, of which the first is read from `first_column`. The mask has `real`. */
 typedef struct {
-    int64_t row, start, length, first_column;
+    int64_t row, start, length, first_column, real;
 } fb_row;
 
 /* A group costs `group`, and each of its slots `slot` + `pair` x the group's width. */
@@ -158,23 +158,30 @@ typedef struct {
     double group, slot, pair;
 } fb_group_cost;
 
-/* For each row of the line, its row in the batch (`order`) and its first token (`bounds`, with one entry
- * more). For each token, its place and its slot. For each slot, its place (`sources`), its token, and
- * whether the mask has it. A slot past its row's end has a padded place and the last token of that row. */
+/* `tokens` of its rows x width slots are in the line, and the mask has `real` of those. */
 typedef struct {
-    int64_t *order, *bounds, *places, *slots, *sources, *tokens, *real;
+    int64_t rows, width, tokens, real;
+} fb_group;
+
+typedef struct {
+    int64_t *order;       /* For each row of the line, its row in the batch. */
+    int64_t *cu_seqlens;  /* For each row of the line, its first token; and then the number of tokens. */
+    int64_t *gather;      /* For each token, its place. */
+    int64_t *scatter;     /* For each place, its token. A place that is left out has the nearest of its row. */
+    int64_t *token_slots; /* For each token, its slot. */
+    int64_t *slot_tokens; /* For each slot, its token. A slot past its row's end has the row's last. */
+    int64_t *slot_places; /* For each slot, its place. A slot past its row's end has a padded place of that row. */
 } fb_indices;
 
-/* Each row from its first real token to its last, or with `keeps_next` to the pad after that.
- * Returns the number of real tokens. */
-int64_t fb_find_rows(const uint8_t *mask, int64_t rows, int64_t width, fb_lead lead, int keeps_next, fb_row *found);
+/* Each row from its first real token to its last, or with `keeps_next` to the pad after that. */
+void fb_find_rows(const uint8_t *mask, int64_t rows, int64_t width, fb_lead lead, int keeps_next, fb_row *found);
 
-/* Sorts rows by falling length, and writes the sizes of the cheapest groups: at most `rows` of them. */
-fb_status fb_group_rows(fb_row *found, int64_t rows, fb_group_cost cost, int64_t *sizes, int64_t *groups);
+/* Writes the cheapest groups, at most `rows` of them, widest first, and puts `found` in their order.
+ * Within a group, rows keep the order that they have in the batch. */
+fb_status fb_group_rows(fb_row *found, int64_t rows, fb_group_cost cost, fb_group *groups, int64_t *count);
 
-/* Takes what the two above gave for this mask. No row may be empty. */
-void fb_index_rows(const uint8_t *mask, int64_t width, const fb_row *found, const int64_t *sizes, int64_t groups,
-                   const fb_indices *out);
+/* Takes what the two above gave for a batch this wide. No row may be empty. */
+void fb_index_rows(int64_t width, const fb_row *found, const fb_group *groups, int64_t count, const fb_indices *out);
 
 /* ---- pack_*.c ---- */
 

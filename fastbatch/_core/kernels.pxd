@@ -34,17 +34,19 @@ cdef extern from "fastbatch.h" nogil:
         int32_t longest
         uint32_t shift, mask
     ctypedef struct fb_row:
-        int64_t row, start, length, first_column
+        int64_t row, start, length, first_column, real
     ctypedef struct fb_group_cost:
         double group, slot, pair
+    ctypedef struct fb_group:
+        int64_t rows, width, tokens, real
     ctypedef struct fb_indices:
         int64_t *order
-        int64_t *bounds
-        int64_t *places
-        int64_t *slots
-        int64_t *sources
-        int64_t *tokens
-        int64_t *real
+        int64_t *cu_seqlens
+        int64_t *gather
+        int64_t *scatter
+        int64_t *token_slots
+        int64_t *slot_tokens
+        int64_t *slot_places
     ctypedef struct fb_histogram:
         const int32_t *lengths
         int64_t *counts
@@ -94,9 +96,9 @@ cdef extern from "fastbatch.h" nogil:
     void fb_stir_pools(int32_t *, const int64_t *, const fb_pools *, int64_t, uint64_t)
     fb_status fb_split(const fb_widths *, int64_t *, int64_t, const fb_pieces *, int64_t, int64_t, int64_t *, int64_t *)
     fb_status fb_balance(const int32_t *, int64_t, int64_t *, const int64_t *, int64_t)
-    int64_t fb_find_rows(const uint8_t *, int64_t, int64_t, fb_lead, int, fb_row *)
-    fb_status fb_group_rows(fb_row *, int64_t, fb_group_cost, int64_t *, int64_t *)
-    void fb_index_rows(const uint8_t *, int64_t, const fb_row *, const int64_t *, int64_t, const fb_indices *)
+    void fb_find_rows(const uint8_t *, int64_t, int64_t, fb_lead, int, fb_row *)
+    fb_status fb_group_rows(fb_row *, int64_t, fb_group_cost, fb_group *, int64_t *)
+    void fb_index_rows(int64_t, const fb_row *, const fb_group *, int64_t, const fb_indices *)
     fb_status fb_pack_best_fit(fb_histogram *, fb_patterns *)
     fb_status fb_pack_least_slack(fb_histogram *, int64_t, fb_patterns *)
     fb_status fb_pack_relaxed(fb_histogram *, int64_t, fb_patterns *)

@@ -34,10 +34,10 @@ class Indices(NamedTuple):
     order: torch.Tensor
     bounds: torch.Tensor
     places: torch.Tensor
+    scatter: torch.Tensor
     slots: torch.Tensor
-    sources: torch.Tensor
     tokens: torch.Tensor
-    real: torch.Tensor
+    sources: torch.Tensor
 
 
 class Group(NamedTuple):
@@ -65,10 +65,10 @@ class Layout:
         self.mask, self.device, self._margin = mask, device, margin
         self.rows, self.width = mask.shape
         # A row without a token has no outputs of its own, so that such a batch has no groups.
-        self._shapes, real, block, self._sizes = lay_out(mask, *margin, costs) or ([], 0, np.zeros(0), [0] * 7)
-        self._block = torch.from_numpy(block)
-        _, _, self.tokens, _, self.slots, _, _ = self._sizes
-        self.solid = real == self.tokens
+        self._groups_found, block, self._sizes = lay_out(mask, *margin, costs) or ([], np.zeros(0), [0] * 7)
+        self._shapes, self._block = [group[:2] for group in self._groups_found], torch.from_numpy(block)
+        _, _, self.tokens, _, _, _, self.slots = self._sizes
+        self.solid = all(real == tokens for _, _, tokens, real in self._groups_found)
 
     def __len__(self) -> int:
         return len(self._shapes)
@@ -86,12 +86,10 @@ class Layout:
         return list(self._groups())
 
     def _groups(self) -> Iterator[Group]:
-        bounds, real, row, slot = self.host.bounds.numpy(), self.host.real.numpy(), 0, 0
-        for rows, width in self._shapes:
+        row = slot = 0
+        for rows, width, tokens, real in self._groups_found:
             of_rows, of_slots = slice(row, row + rows), slice(slot, slot + rows * width)
-            count = np.count_nonzero(real[of_slots])
-            solid = count == bounds[row + rows] - bounds[row]
-            yield Group(rows, width, of_rows, of_slots, bool(count == rows * width), bool(solid))
+            yield Group(rows, width, of_rows, of_slots, real == rows * width, real == tokens)
             row, slot = of_rows.stop, of_slots.stop
 
     @cached_property

@@ -75,7 +75,7 @@ class RowMask:
         """Which keys each query of the group sees. All layers share it."""
         if group.of_rows.start not in self._allowed:
             layout, shape = self.line.layout, (group.rows, 1, 1, group.width)
-            allowed = layout.indices.real[group.of_slots].view(shape).bool()
+            allowed = self.line.mask.flatten()[layout.indices.sources[group.of_slots]].view(shape).bool()
             if self.reach.causal or self.reach.limits(self._span(group)):
                 columns = torch.arange(group.width, device=layout.device)[None]
                 if not group.solid:

@@ -20,26 +20,28 @@ costs = st.tuples(st.sampled_from([0, 3, 40, 10**6]), st.integers(0, 4), st.inte
 @given(masks, st.sampled_from(list(LEADS)), st.booleans(), costs)
 def test_lay_out(mask, lead, keeps_next, costs):
     flags, width = np.ravel(mask), len(mask[0])
-    shapes, count, block, sizes = lay_out(np.array(mask), LEADS[lead], keeps_next, costs)
-    order, bounds, places, slots, sources, tokens, real = np.split(block, np.cumsum(sizes)[:-1])
+    groups, block, sizes = lay_out(np.array(mask), LEADS[lead], keeps_next, costs)
+    order, cu_seqlens, gather, scatter, token_slots, slot_tokens, slot_places = np.split(block, np.cumsum(sizes)[:-1])
     kept = [[i * width + c for c in references.kept_columns(row, lead, keeps_next)] for i, row in enumerate(mask)]
     lengths = list(map(len, kept))
 
-    assert count == flags.sum()
-    assert order.tolist() == references.sorted_rows(lengths)
-    assert [places[a:b].tolist() for a, b in itertools.pairwise(bounds)] == [kept[row] for row in order]
-    assert references.groups_cost(shapes, costs) == references.cheapest_groups(lengths, costs)
-    assert np.array_equal(real, flags[sources])
+    assert references.groups_cost([group[:2] for group in groups], costs) == references.cheapest_groups(lengths, costs)
+    members = np.split(references.sorted_rows(lengths), np.cumsum([group[0] for group in groups])[:-1])
+    assert order.tolist() == [row for rows in members for row in sorted(rows)]
+    for group, rows in zip(groups, members, strict=True):
+        assert group == (len(rows), lengths[rows[0]], np.take(lengths, rows).sum(), np.array(mask)[rows].sum())
+    assert [gather[a:b].tolist() for a, b in itertools.pairwise(cu_seqlens)] == [kept[row] for row in order]
+    assert gather[scatter].tolist() == [references.place_taken(p, kept[p // width]) for p in range(flags.size)]
 
-    widths = [group_width for rows, group_width in shapes for _ in range(rows)]
+    widths = [group_width for rows, group_width, _, _ in groups for _ in range(rows)]
     starts = np.cumsum([0, *widths])
-    assert starts[-1] == len(sources)
+    assert starts[-1] == len(slot_places)
     for i, row in enumerate(order):
-        own, end = range(bounds[i], bounds[i + 1]), starts[i] + lengths[row]
-        assert slots[own].tolist() == list(range(starts[i], end))
-        assert sources[starts[i] : end].tolist() == kept[row]
-        assert tokens[starts[i] : starts[i + 1]].tolist() == [*own, *[own[-1]] * (widths[i] - len(own))]
-        assert all(place // width == row and not flags[place] for place in sources[end : starts[i + 1]])
+        own, end = range(cu_seqlens[i], cu_seqlens[i + 1]), starts[i] + lengths[row]
+        assert token_slots[own].tolist() == list(range(starts[i], end))
+        assert slot_places[starts[i] : end].tolist() == kept[row]
+        assert slot_tokens[starts[i] : starts[i + 1]].tolist() == [*own, *[own[-1]] * (widths[i] - len(own))]
+        assert all(place // width == row and not flags[place] for place in slot_places[end : starts[i + 1]])
 
 
 @pytest.mark.parametrize("lead", LEADS.values())
@@ -50,7 +52,7 @@ def test_there_is_no_layout_without_a_token_in_each_row(mask, lead):
 
 def test_any_strides_give_one_layout():
     mask = np.tril(np.ones((5, 5), bool))
-    blocks = [lay_out(m, KEEP_NONE, False, (1, 1, 1))[2] for m in (mask, np.asfortranarray(mask))]
+    blocks = [lay_out(m, KEEP_NONE, False, (1, 1, 1))[1] for m in (mask, np.asfortranarray(mask))]
     assert np.array_equal(*blocks)
 
 

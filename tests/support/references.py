@@ -121,6 +121,11 @@ def kept_columns(flags, lead, keeps_next):
     return [*before, *range(real[0], min(real[-1] + 1 + keeps_next, len(flags)))]
 
 
+def place_taken(place, kept):
+    """The place of the line whose output a place gets: the last one of its row up to it, or else the first."""
+    return max((other for other in kept if other <= place), default=kept[0])
+
+
 def groups_cost(shapes, costs):
     return sum(costs[0] + rows * width * (costs[1] + costs[2] * width) for rows, width in shapes)
 
