@@ -13,8 +13,7 @@ from fastbatch.adapters.attach import attach
 from fastbatch.cli.counting import token_counts
 from fastbatch.cli.tokenizing import named_tokenizer, word_tokenizer
 from fastbatch.collators.kinds import Collator
-from fastbatch.models.backbone import BackbonePatch
-from fastbatch.models.patch import patches_in
+from fastbatch.models.unpad import unpadded_backbones
 from fastbatch.table.table import Table
 
 _QUIET = {"save_strategy": "no", "logging_strategy": "no", "report_to": [], "disable_tqdm": True}
@@ -89,7 +88,7 @@ class FineTuning:
 def _padding_computed(trainer: Any) -> float:
     """Its share of the tokens that go through the model in the first epoch, which `attach` describes too."""
     masks = [batch["attention_mask"].bool().numpy() for batch in trainer.get_train_dataloader()]
-    unpadded = next(iter(patches_in(trainer.model, BackbonePatch)), None)
+    unpadded = next(iter(unpadded_backbones(trainer.model)), None)
     computed = (unpadded.tokens_computed(mask, trainer.args.device) if unpadded else mask.size for mask in masks)
     return float(1 - sum(mask.sum() for mask in masks) / sum(computed))
 

@@ -1,236 +1,245 @@
 """A backbone that takes padded inputs and gives padded outputs, and computes no padding in between."""
 
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
 
-from fastbatch.models import directions, upstream
+from fastbatch._core.layout import KEEP_NONE
+from fastbatch.models import upstream
 from fastbatch.models.call import Arguments, Call, call_of
-from fastbatch.models.choosing import StockFails, Verdict, choose
-from fastbatch.models.compiling import is_recording, only_callees_compiled, uncompiled
-from fastbatch.models.kinds import is_sharded, steady_width, token_embeddings
-from fastbatch.models.layout import HostMask, Layout, on_host
-from fastbatch.models.methods import Job, Method
-from fastbatch.models.outputs import DeferredCache, tensors_in, with_fields
-from fastbatch.models.patch import Patch
-from fastbatch.models.state import State
+from fastbatch.models.compiling import is_tracing, only_callees_compiled, uncompiled
+from fastbatch.models.kinds import has_process_group, is_sharded, steady_width, token_embeddings
+from fastbatch.models.layout import Costs, HostMask, Layout, lay_out, to_host
+from fastbatch.models.method import Method, Passes
+from fastbatch.models.outputs import DeferredCache, with_fields
+from fastbatch.models.patch import ForwardPatch
+from fastbatch.models.reading import LOSS_ONLY, Reading, reading_on
+from fastbatch.models.restore import Format1Patch as BackbonePatch  # noqa: F401
+from fastbatch.models.support import Support
+from fastbatch.models.support_cache import SupportCache
+from fastbatch.models.watch import Caller, Look, Watch
 
 # Below this share of the tokens, moving them costs what skipping them saves.
 _LEAST_SAVING = 0.05
+_NEVER_CUT = 1e18
 
 
 class _Unpadded(NamedTuple):
-    job: Job
+    method: Method
+    support: Support
+    call: Call
     layout: Layout
-    verdict: Verdict
-    arguments: Arguments
+    context_mask: HostMask | None
     as_tuple: bool
 
 
-class BackbonePatch(Patch):
-    module: PreTrainedModel
+@dataclass
+class _Route:
+    """How one call is run. `args` and `kwargs` are those of its stock pass."""
 
-    def __init__(self, module: nn.Module, wanted: str) -> None:
+    args: tuple[object, ...]
+    kwargs: Arguments
+    reading: Reading = field(default_factory=Reading)
+    unpadded: _Unpadded | None = None
+    look: Look | None = None
+
+
+class UnpaddedBackbone(ForwardPatch):
+    role = "backbone"
+    module: Any
+
+    def __init__(self, module: nn.Module, method: str) -> None:
+        self.wanted, self.name = method, type(module).__name__
         super().__init__(module)
-        self.state = State(type(module).__name__, wanted)
+
+    def forget(self) -> None:
+        super().forget()
+        self._supports = SupportCache(self.wanted)
+        self._watches: dict[Caller, Watch] = {}
+        self.support: Support | None = None
+        # Calls that kept their padding, whatever it would have saved.
+        self.declined_calls = 0
+        # A trial of the loss runs this backbone frozen, in the place of a training step.
+        self.is_rehearsing = False
+
+    def options(self) -> dict[str, object]:
+        return {"method": self.wanted}
+
+    @property
+    def method(self) -> Method | None:
+        """That of the latest call."""
+        return None if self.support is None else self.support.method
 
     @only_callees_compiled
-    def __call__(self, *args: object, **kwargs: object) -> Any:
-        if not self.active:
-            return self.stock(*args, **kwargs)
-        with upstream.lock_of(self.module.config), torch.no_grad() if directions.current().frozen else nullcontext():
-            args, kwargs, unpadded = self._prepare(args, kwargs)
-            if unpadded is None:
-                output, layout = self.stock(*args, **kwargs), None
-            else:
-                try:
-                    outputs = []
-                    with unpadded.job.setting:
-                        for arguments in unpadded.job.passes:
-                            with self._around(arguments, unpadded.layout):
-                                outputs.append(self.stock(**arguments))
-                    output, layout = self._finish(unpadded, outputs), unpadded.layout
-                except (RuntimeError, IndexError, ValueError) as error:
-                    output, layout = self._recover(error, unpadded), None
-        return self._changed(output, layout)
+    def run(self, module: nn.Module, args: tuple[object, ...], kwargs: Arguments) -> Any:
+        route = self._route(module, args, kwargs)
+        if (unpadded := route.unpadded) is None:
+            return _hand_over(route, self.stock(module, *route.args, **route.kwargs))
+        output = self._first_look(module, route, unpadded)
+        if output is None:
+            passes, outputs = self._passes(module, unpadded), []
+            for arguments in passes.arguments:
+                outputs.append(self.stock(passes.module, **arguments))
+            output = self._padded(module, unpadded, outputs)
+        return _hand_over(route, self._as_asked(module, route, unpadded, output))
 
     @uncompiled
-    def _prepare(
-        self, args: tuple[object, ...], kwargs: Arguments
-    ) -> tuple[tuple[object, ...], Arguments, _Unpadded | None]:
+    def _route(self, module: nn.Module, args: tuple[object, ...], kwargs: Arguments) -> _Route:
         args = tuple(value.made if isinstance(value, DeferredCache) else value for value in args)
-        kwargs = {name: value.made if isinstance(value, DeferredCache) else value for name, value in kwargs.items()}
+        kwargs = {
+            name: x.made if isinstance(x, DeferredCache) else x for name, x in kwargs.items() if name != LOSS_ONLY
+        }
         arguments = self.by_name(args, kwargs)
-        if arguments is None or is_recording():
-            return args, kwargs, None
-        return args, kwargs, self._unpadded(arguments)
+        if arguments is None or is_tracing():
+            return _Route(args, kwargs)
+        route = _Route(args, kwargs, reading_on(arguments.get("attention_mask")))
+        if route.reading.is_implied:
+            route.args, route.kwargs = (), arguments | {"attention_mask": None}
+        if reason := self._try_unpadding(module, arguments, route):
+            self.declined_calls += 1
+            if isinstance(reason, str):
+                self.warn_once(f"{self.name} keeps its padding{reason}.")
+        return route
 
-    def _unpadded(self, arguments: Arguments) -> _Unpadded | None:
-        state, told, config = self.state, directions.current(), self.module.config
-        call, as_tuple = self._call_of(arguments, told)
+    def _try_unpadding(self, module: nn.Module, arguments: Arguments, route: _Route) -> str | bool:
+        """Fills the route in. If the call must keep its padding, gives True, or the end of a warning that says why."""
+        reading, training = route.reading, module.training or self.is_rehearsing
+        call, as_tuple = call_of(arguments, self.module.config)
         if call is None:
-            self._note_unfit(arguments.get("attention_mask"), told)
-            return None
-        if call.options.get("use_cache") and not self.module.training and not told.frozen:
-            return None
+            is_given_masks = training and isinstance(arguments.get("attention_mask"), Mapping)
+            return ", because it is given ready-made attention masks" if is_given_masks else True
+        if reading.needs_padding or (arguments.get("use_cache") and not training):
+            return True
         # Before anything that depends on the batch: ranks that share weights must all make the check's passes.
-        verdict = self._verdict(call, as_tuple)
-        if verdict.method is None or state.given_up:
-            return None
+        support = self._supports.support(self.module, module, self.stock, call, as_tuple)
+        if isinstance(support, str):
+            return f" {support}"
+        if (method := self._method_of(support)) is None:
+            return f", because {support.reason}"
+        if support.cache is not None and upstream.is_replica(module):  # nn.DataParallel can join only real caches.
+            if not training or arguments.get("use_cache"):
+                return True
+            route.args, route.kwargs = (), arguments | {"use_cache": False}
 
-        wanted = call.masks
-        fetched = [told.fetched[id(mask)][1] for mask in wanted if id(mask) in told.fetched]
-        mask, *context_mask = fetched if len(fetched) == len(wanted) else on_host(*wanted)
-        layout = self._layout_for(verdict.method, mask, call.inputs.device)
-        if layout is None:
-            return None
-        if not all(permit(state, layout) for permit in told.permits):
-            state.stock_in_trial |= told.frozen
-            return None
-        if layout.width > steady_width(config) and (verdict.method.name != "flat" or not mask[:, -1].any()):
-            state.tell(f"{state.name} keeps the padding of batches so wide that its rotary frequencies depend on it.")
-            return None
-        job = verdict.method.job(self.module, call.without_cache(verdict.cache), layout, *context_mask)
-        return _Unpadded(job, layout, verdict, arguments, as_tuple)
+        mask, context_mask, hides_tokens = self._fetch(call, reading)
+        if (layout := self._layout(method, mask, call.inputs.device)) is None:
+            return False
+        padded = ~mask
+        padded[:, 0] &= method.margin.lead == KEEP_NONE
+        if reading.places is not None and (reading.places.shape != mask.shape or (reading.places & padded).any()):
+            return f" in batches whose loss reads a padded place. {reading.remedy}"
+        if mask.shape[1] > steady_width(self.module.config) and (method.name != "flat" or not mask[:, -1].any()):
+            return " in batches so wide that its rotary frequencies depend on it"
 
-    def _note_unfit(self, mask: Any, told: directions.Directions) -> None:
-        """A user who passes a 4D mask knows it. One whose model turns a plain mask into others does not."""
-        self.state.stock_in_trial |= told.frozen
-        if told.fetched and mask is not None and getattr(mask, "ndim", None) != 2:
-            self.state.tell(f"{self.state.name} keeps its padding, because it is given ready-made attention masks.")
+        if not (reading.is_known and (reading.loss_only or not (reading.returns_places or call.returns_layers))):
+            sides = bool(padded[:, 0].any()), bool(padded[:, -1].any())
+            head = reading.is_known, reading.places is not None
+            caller = Caller(
+                training, torch.is_grad_enabled() or self.is_rehearsing, *sides, (hides_tokens, head, call.kind)
+            )
+            watch = self._watches.setdefault(caller, Watch(self.name, caller, self.warn_once))
+            if watch.has_reader:
+                return True
+            route.look = watch.next_look(padded)
+        route.unpadded = _Unpadded(method, support, call.without_cache(support.cache), layout, context_mask, as_tuple)
+        return False
 
-    def _call_of(self, arguments: Arguments, told: directions.Directions) -> tuple[Call | None, bool]:
-        config, changed = self.module.config, {}
-        if arguments.get("attention_mask") is None and told.implied_mask and told.implied_mask[0] is self.state:
-            changed["attention_mask"] = told.implied_mask[1]
-        if arguments.get("output_attentions") is None and getattr(config, "output_attentions", False):
-            return None, False
-        as_dict = arguments.get("return_dict")
-        as_tuple = not (getattr(config, "return_dict", True) if as_dict is None else as_dict)
-        return call_of(arguments | changed | ({"return_dict": True} if as_tuple else {})), as_tuple
+    def _method_of(self, support: Support) -> Method | None:
+        self.support = support
+        if support.method is None and self.wanted != "auto":
+            raise ValueError(f'method="{self.wanted}" cannot serve {self.name}: {support.reason}. Use method="auto".')
+        return support.method
 
-    def tokens_computed(self, mask: HostMask, device: torch.device) -> int:
-        """For a batch with this mask, by the method that was chosen last."""
-        method = self.state.method
-        layout = self._layout_for(method, mask, device) if method is not None and mask.size else None
-        return mask.size if method is None or layout is None else method.computed(layout)
+    def _fetch(self, call: Call, reading: Reading) -> tuple[HostMask, HostMask | None, bool]:
+        """Its mask, the encoder's, and whether the mask hides other ids than the pad's, as in ColBERT's queries."""
+        context, pad = call.context_mask, getattr(self.module.config, "pad_token_id", None)
+        context_mask = reading_on(context).mask
+        if reading.mask is not None and (context is None or context_mask is not None):
+            return reading.mask, context_mask, False
+        others = call.inputs.ne(pad) if "input_ids" in call.tokens and isinstance(pad, int) else call.mask
+        mask, are_others, *contexts = to_host(call.mask, others, *[] if context is None else [context])
+        return mask, next(iter(contexts), None), bool((are_others & ~mask).any())
 
-    def _layout_for(self, method: Method, mask: HostMask, device: torch.device) -> Layout | None:
+    def _layout(self, method: Method, mask: HostMask, device: torch.device) -> Layout | None:
         """None for a batch that is left as it is."""
-        by_name = self.state.wanted != "auto"
-        layout = method.layout(mask, device, worthwhile_share=1 / 4 if by_name else 1)
-        saving = 1 - method.computed(layout) / mask.size
-        return layout if len(layout) and saving > (0 if by_name else _LEAST_SAVING) else None
+        is_auto = self.wanted == "auto"
+        costs = method.costs(device, mask.size if is_auto else mask.size / 4)
+        # DDP and ZeRO take a weight's gradient once a step, and a reentrant checkpoint gives it once a pass.
+        if method.name == "groups" and has_process_group() and upstream.checkpoints_reentrantly(self.module):
+            costs = Costs(_NEVER_CUT, costs.slot, costs.pair)
+        layout = lay_out(mask, method.margin, costs, device)
+        if layout is None or 1 - method.computed(layout) / mask.size <= (_LEAST_SAVING if is_auto else 0):
+            return None
+        return layout
 
-    def _verdict(self, call: Call, as_tuple: bool) -> Verdict:
-        state, key = self.state, self._key(call, as_tuple)
-        if key not in state.verdicts:
-            try:
-                state.verdicts[key] = choose(self.module, self.stock, call, state.wanted, as_tuple)
-            except StockFails as error:
-                state.verdicts[key] = Verdict(None, str(error))
-        state.latest = verdict = state.verdicts[key]
-        if verdict.method is None:
-            state.refuse(verdict.reason)
-        return verdict
-
-    def _key(self, call: Call, as_tuple: bool) -> tuple[object, ...]:
-        """Everything that could change a verdict."""
-        config, device = self.module.config, call.inputs.device
-        settings = vars(config) | call.options
-        return (
-            device,
-            getattr(next(self.module.parameters(), None), "dtype", None),
-            torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
-            upstream.attention_name(config),
-            is_sharded(self.module),
-            as_tuple,
-            frozenset((name, value.ndim) for name, value in (call.tokens | call.context).items()),
-            frozenset(
-                name for name in settings if name.startswith(("output_", "use_cache", "is_c")) and settings[name]
-            ),
-        )
-
-    def check_now(self) -> None:
-        """Checks a plain call at once, if the model can run where it is and is likely to stay there."""
-        weight = next(self.module.parameters(), None)
-        if weight is None or weight.is_meta or (weight.is_cpu and torch.accelerator.is_available()):
-            return
-        if is_sharded(self.module) or type(weight.data) is not torch.Tensor or token_embeddings(self.module) is None:
-            return
-        ones = torch.ones(1, 1, dtype=torch.long, device=weight.device)
-        call, as_tuple = self._call_of({"input_ids": ones, "attention_mask": ones}, directions.Directions())
-        if call is None or (key := self._key(call, as_tuple)) in self.state.verdicts:
-            return
+    @uncompiled
+    def _first_look(self, module: nn.Module, route: _Route, unpadded: _Unpadded) -> Any:
+        """The stock output, if the watch wants it. It is too rare to be worth compiling."""
+        if route.look is None or not route.look.is_stock:
+            return None
         try:
-            with upstream.lock_of(self.module.config):
-                self.state.verdicts[key] = choose(self.module, self.stock, call, self.state.wanted, as_tuple)
-        except StockFails:
-            return  # It needs other inputs, which its first call will bring.
-        self._verdict(call, as_tuple)
+            implied = {"attention_mask": None} if route.reading.is_implied else {}
+            return self.stock(module, **unpadded.call.arguments() | implied)
+        except torch.OutOfMemoryError:
+            if is_sharded(module):
+                raise
+        route.look.do_without_stock()  # The batch may fit only without its padding.
+        return None
 
     @uncompiled
-    def _around(self, arguments: Arguments, layout: Layout) -> AbstractContextManager[object]:
-        setting, width = ExitStack(), arguments["attention_mask"].shape[1]
-        setting.enter_context(upstream.noise_as_if_padded(token_embeddings(self.module), width, layout.width))
-        return setting
+    def _passes(self, module: nn.Module, unpadded: _Unpadded) -> Passes:
+        return unpadded.method.passes(module, unpadded.call, unpadded.layout, unpadded.context_mask)
 
     @uncompiled
-    def _finish(self, unpadded: _Unpadded, outputs: list[Any]) -> Any:
-        output, form = unpadded.job.finish(outputs), unpadded.verdict.cache
-        self._watch(output, unpadded.layout)
-        if form is not None:
-            arguments = unpadded.arguments | {"use_cache": True, "return_dict": True}
-            cache = DeferredCache(form, self._locked_stock, arguments, unpadded.layout.device)
+    def _padded(self, module: nn.Module, unpadded: _Unpadded, outputs: list[Any]) -> Any:
+        return unpadded.method.output(module, unpadded.layout, outputs)
+
+    @uncompiled
+    def _as_asked(self, module: nn.Module, route: _Route, unpadded: _Unpadded, output: Any) -> Any:
+        """With a stand-in for the cache that the stock model would have returned, and as a tuple if that is wanted."""
+        if (form := unpadded.support.cache) is not None and not upstream.is_replica(module):
+            arguments = (self.by_name(route.args, route.kwargs) or {}) | {"use_cache": True, "return_dict": True}
+            cache = DeferredCache(form, partial(self.stock, module), arguments, unpadded.call.inputs.device)
             output = with_fields(output, **{form.field: cache})
         return output.to_tuple() if unpadded.as_tuple else output
 
-    def _locked_stock(self, arguments: Arguments) -> Any:
-        with upstream.lock_of(self.module.config):
-            return self.stock(**arguments)
-
-    @uncompiled
-    def _changed(self, output: Any, layout: Layout | None) -> Any:
-        for change in directions.current().changes:
-            output = change(self.state, output, layout)
-        return output
-
-    @uncompiled
-    def _recover(self, error: Exception, unpadded: _Unpadded) -> Any:
-        """A long line can outgrow a table that the check's short one fitted."""
-        if isinstance(error, torch.OutOfMemoryError) or is_sharded(self.module):
-            raise error
-        output = self.stock(**unpadded.arguments)  # If the inputs are at fault, this says so.
-        reason = f"without it, it raises {type(error).__name__}: {error!s:.200}"
-        self.state.refuse(reason)
-        self.state.given_up = reason
-        return output
-
-    def _watch(self, output: Any, layout: Layout) -> None:
-        """Sees whether the loss reads a padded place. That is a wait for the device, so it gets ever rarer."""
-        state = self.state
-        if not torch.is_grad_enabled():
+    def refresh(self, check: bool) -> None:
+        """Every rank calls this. It checks a plain call at once, if the model can run and is likely to stay here."""
+        module, weight = self.module, next(self.module.parameters(), None)
+        structure = self._supports.refresh(module, on_every_rank=True)
+        if not check or structure.is_sharded or token_embeddings(module) is None:
             return
-        state.watched_passes += 1
-        if state.watched_passes & (state.watched_passes - 1):
+        if weight is None or type(weight.data) is not torch.Tensor or weight.is_meta:
             return
-        for _, tensor in tensors_in(output):
-            if tensor.requires_grad and tensor.ndim > 2:
-                tensor.register_hook(partial(_notice_reading, state, layout))
+        if weight.is_cpu and torch.accelerator.is_available():
+            return
+        ones = torch.ones(1, 1, dtype=torch.long, device=weight.device)
+        call, as_tuple = call_of({"input_ids": ones, "attention_mask": ones}, module.config)
+        support = call and self._supports.support(module, module, self.stock, call, as_tuple)
+        # One that could not be checked needs other inputs, which its first call will bring.
+        if isinstance(support, Support) and support.was_checked and self._method_of(support) is None:
+            self.warn_once(f"{self.name} keeps its padding, because {support.reason}.")
+
+    def tokens_computed(self, mask: HostMask, device: torch.device) -> int:
+        """For a batch with this mask, by the method of the latest call."""
+        method = self.method
+        layout = self._layout(method, mask, device) if method is not None and mask.size else None
+        return mask.size if method is None or layout is None else method.computed(layout)
+
+    def forget_evaluations(self) -> None:
+        """For a trainer, whose next evaluation may hand the outputs to other code."""
+        self._watches = {caller: watch for caller, watch in self._watches.items() if caller.has_gradients}
 
 
-def _notice_reading(state: State, layout: Layout, gradient: torch.Tensor | None) -> None:
-    if gradient is None or state.given_up:
-        return
-    pulled = gradient.flatten(2).ne(0).any(2)
-    # An overflow under float16 spoils every place, and says nothing.
-    if (pulled & layout.left_out.to(pulled.device)).any() and gradient[~layout.left_out].isfinite().all():
-        state.given_up = "the loss reads its outputs at padded places"
-        state.tell(
-            f"the loss reads {state.name}'s outputs at padded places, which were zeros, so the gradient was not the "
-            "stock model's. It keeps its padding from now on. Mask those places in the loss to unpad it."
-        )
+@uncompiled
+def _hand_over(route: _Route, output: Any) -> Any:
+    reading = route.reading
+    if reading.is_known:
+        reading.look = route.look
+    elif route.look is not None:
+        output = route.look.watched(output)
+    return output if reading.pick is None else reading.pick(output)

@@ -1,15 +1,18 @@
 """A backbone's arguments, sorted by what each has an entry for."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
 # What transformers' `forward` methods take and give has no type that says more.
 Arguments = dict[str, Any]
-Forward = Callable[..., Any]
+_SWITCHES = "output_hidden_states", "output_router_logits", "use_cache", "is_causal"
 _BY_ROW = ("encoder_hidden_states", "encoder_attention_mask")
+
+
+class Unsupported(RuntimeError):
+    """The model does something that a method of unpadding cannot follow."""
 
 
 @dataclass(frozen=True)
@@ -19,15 +22,25 @@ class Call:
     # What a decoder attends to.
     context: dict[str, torch.Tensor]
     options: Arguments
+    # Those of the call and of the model's config that are on, and change what it returns or what a query sees.
+    switches: frozenset[str] = frozenset()
+
+    @property
+    def kind(self) -> object:
+        """The same for calls that differ only in their rows."""
+        return self.switches, frozenset((name, value.ndim) for name, value in (self.tokens | self.context).items())
+
+    @property
+    def returns_layers(self) -> bool:
+        return any(name.startswith("output_") for name in self.switches)
 
     @property
     def mask(self) -> torch.Tensor:
         return self.tokens["attention_mask"]
 
     @property
-    def masks(self) -> list[torch.Tensor]:
-        """Its own, then the encoder's if there is one."""
-        return [self.mask, *(value for name, value in self.context.items() if name.endswith("mask"))]
+    def context_mask(self) -> torch.Tensor | None:
+        return self.context.get("encoder_attention_mask")
 
     @property
     def inputs(self) -> torch.Tensor:
@@ -43,10 +56,25 @@ class Call:
         return arguments
 
 
-def call_of(arguments: Arguments) -> Call | None:
-    """None for what only the stock model can run: a cache, a mask over pairs, attention weights, unknown tensors."""
+def call_of(arguments: Arguments, config: object) -> tuple[Call | None, bool]:
+    """The call, which asks for a dict, and whether its caller wants a tuple.
+
+    None for what only the stock model can run: a cache, a mask over pairs, attention weights, unknown tensors.
+    """
+    settings = vars(config) | {
+        name: value for name, value in arguments.items() if value is not None and is_plain(value)
+    }
+    as_tuple = not settings.get("return_dict", True)
+    call = _sorted(arguments | ({"return_dict": True} if as_tuple else {}))
+    if call is None or settings.get("output_attentions", getattr(config, "output_attentions", False)):
+        return None, as_tuple
+    switches = frozenset(name for name, value in settings.items() if name.startswith(_SWITCHES) and value)
+    return replace(call, switches=switches), as_tuple
+
+
+def _sorted(arguments: Arguments) -> Call | None:
     mask = arguments.get("attention_mask")
-    if not isinstance(mask, torch.Tensor) or mask.ndim != 2 or mask.requires_grad or not mask.numel():
+    if not is_padding_mask(mask):
         return None
     call = Call({}, {}, {})
     for name, value in arguments.items():
@@ -66,8 +94,14 @@ def call_of(arguments: Arguments) -> Call | None:
             if value.shape[:2] != mask.shape:
                 return None
             call.tokens[name] = value
-    has_one_input = ("input_ids" in call.tokens) != ("inputs_embeds" in call.tokens)
-    return call if has_one_input and not call.options.get("output_attentions") else None
+    return call if ("input_ids" in call.tokens) != ("inputs_embeds" in call.tokens) else None
+
+
+def is_padding_mask(mask: object) -> TypeGuard[torch.Tensor]:
+    """Whether it says, in values that can be read, which places of a batch are real."""
+    if not isinstance(mask, torch.Tensor) or mask.ndim != 2 or not mask.numel():
+        return False
+    return not mask.requires_grad and mask.untyped_storage().device.type != "meta"
 
 
 def is_plain(value: object) -> bool:

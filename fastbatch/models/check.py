@@ -7,11 +7,11 @@ from torch import nn
 
 from fastbatch.models.call import Call
 from fastbatch.models.kinds import rounding_of
-from fastbatch.models.probe import awakened, disturbed
-from fastbatch.models.traceless import own_graph
+from fastbatch.models.probe import WithoutZeroWeights, disturbed
+from fastbatch.models.scratch import own_graph
 
 # Runs padded rows, and gives their named outputs in padded shapes. The first has an entry for each token.
-Way = Callable[[Call], list[tuple[str, torch.Tensor]]]
+Run = Callable[[Call], list[tuple[str, torch.Tensor]]]
 # What reaches the first layer has gathered next to no rounding, so that an error in it shows in any dtype.
 FIRST_LAYER = "the first layer's input"
 _LEAST_TOLERANCE = 2e-4
@@ -20,9 +20,9 @@ _ROUNDINGS = 16
 
 
 class Check:
-    """Holds ways against the `reference` on the made-up rows of `probe`. Each method says what is wrong, or nothing."""
+    """Holds runs of a scratch model against `reference`, on the made-up rows of `probe`. "" means nothing is wrong."""
 
-    def __init__(self, model: nn.Module, probe: Call, reference: Way) -> None:
+    def __init__(self, model: nn.Module, probe: Call, reference: Run) -> None:
         self._model, self._probe, self.real, device = model, probe, probe.mask.ne(0), probe.inputs.device
         # Also inside the model, as accelerate turns autocast on only within `forward`.
         roundings = [rounding_of(model, device)]
@@ -31,8 +31,8 @@ class Check:
             self._expected = reference(probe)
         self._rounding = max(roundings)
 
-    def difference(self, way: Way) -> str:
-        found = way(self._probe)
+    def difference(self, run: Run) -> str:
+        found = run(self._probe)
         if [(name, x.shape, x.dtype) for name, x in found] != [(name, x.shape, x.dtype) for name, x in self._expected]:
             return "its outputs have other shapes"
         for (name, a), (_, b) in zip(found, self._expected, strict=True):
@@ -41,26 +41,29 @@ class Check:
                 return f"its outputs at real tokens change by {error:.2%}"
         return ""
 
-    def leak(self, way: Way, by_mask: bool = False) -> str:
+    def leak(self, run: Run, by_mask: bool = False) -> str:
         """NaN gets through any weight and needs no backward pass. But it also gets through a mask over pairs."""
         real = self.real
         poisoned = real & (torch.arange(len(real), device=real.device) % 2 == 0)[:, None]
         if by_mask:
-            (leaks,) = self.depends(way, real & ~poisoned, [poisoned])
+            (leaks,) = self.depends(run, real & ~poisoned, [poisoned])
         else:
             with disturbed(self._model, self._probe, (poisoned, torch.tensor(torch.nan))) as call:
-                spoiled = way(call)[0][1].isnan().flatten(2).any(2).to(real.device)
+                spoiled = run(call)[0][1].isnan().flatten(2).any(2).to(real.device)
             if not spoiled[poisoned].any():
                 return "it could not be checked: its outputs do not depend on its token embeddings"
             leaks = bool(spoiled[real & ~poisoned].any())
         return "a row's outputs depend on the rows beside it" if leaks else ""
 
-    def depends(self, way: Way, watched: torch.Tensor, places: Sequence[torch.Tensor]) -> list[bool]:
+    def depends(self, run: Run, watched: torch.Tensor, places: Sequence[torch.Tensor]) -> list[bool]:
         """Whether the watched outputs depend on each set of places. However weakly, the gradient is then not zero."""
-        with own_graph(), awakened(self._model):
+        with own_graph():
             amounts = torch.zeros(len(places), device=self.real.device, requires_grad=True)
-            with disturbed(self._model, self._probe, *zip(places, amounts, strict=True)) as call:
-                outputs = way(call)[0][1]
+            with (
+                disturbed(self._model, self._probe, *zip(places, amounts, strict=True)) as call,
+                WithoutZeroWeights(self._model),
+            ):
+                outputs = run(call)[0][1]
             outputs = outputs[watched.to(outputs.device)]
             pull = torch.randn(outputs.shape, generator=torch.Generator().manual_seed(0)).to(outputs)
             return [slope != 0 for slope in torch.autograd.grad(outputs, amounts, pull)[0].tolist()]

@@ -5,6 +5,8 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from fastbatch.models import upstream
+
 Function = TypeVar("Function", bound=Callable[..., object])
 
 
@@ -22,7 +24,7 @@ def constant(function: Function) -> Function:
     return cast(Function, torch.compiler.assume_constant_result(function))
 
 
-def is_recording() -> bool:
-    """A trace or an export would keep one batch's layout for all."""
-    tracing: Any = torch.jit
-    return bool(tracing.is_tracing() or getattr(torch.compiler, "is_exporting", bool)())
+def is_tracing() -> bool:
+    """A trace or an export would keep one batch's layout for all, and torch.func's tensors have no values to read."""
+    jit: Any = torch.jit
+    return bool(jit.is_tracing() or getattr(torch.compiler, "is_exporting", bool)() or upstream.is_transforming())

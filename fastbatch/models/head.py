@@ -1,170 +1,279 @@
-"""transformers' heads that have a label, or an answer, for each token."""
+"""transformers' heads, and the rules by which they read a backbone's outputs. Any other head is watched."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
+from torch.nn.functional import cross_entropy, pad
 
-from fastbatch._core.overriding import overridden
 from fastbatch.collators.settings import IGNORED_LABEL
-from fastbatch.models import labels as labelling
-from fastbatch.models.call import Arguments, Forward, is_plain
-from fastbatch.models.directions import Directions, directed
+from fastbatch.models.call import Arguments, is_padding_mask, is_plain
+from fastbatch.models.compiling import is_tracing, only_callees_compiled, uncompiled
 from fastbatch.models.kinds import (
     backbones_of,
     has_head,
     is_stock_head,
+    package_of,
     parameters_of,
     rounding_of,
     shifts_labels,
 )
-from fastbatch.models.layout import HostMask, Layout, on_host
-from fastbatch.models.outputs import agree, tensors_in
+from fastbatch.models.layout import to_host
+from fastbatch.models.logits import LabelledOnly, decoder_inputs, implied_mask, targets_of
+from fastbatch.models.outputs import agree, tensors_in, with_fields
+from fastbatch.models.patch import ForwardPatch, wrapped_functions
 from fastbatch.models.probe import made_up_ids
-from fastbatch.models.state import State
-from fastbatch.models.traceless import traceless
+from fastbatch.models.reading import LOSS_ONLY, Reading
+from fastbatch.models.restore import Format1Record
+from fastbatch.models.scratch import scratch
 
-_TRIAL_WIDTH = 6
+Answers = TokenLabels = Format1Record
+
+# Classifiers that read the first column and real tokens, and those that read the last id that is not the pad's.
+# Tests run each.
+FIRST_TOKEN = frozenset(
+    {"albert", "bert", "camembert", "deberta-v2", "distilbert", "electra", "esm", "modernbert", "mpnet", "roberta"}
+    | {"xlm-roberta"}
+)
+LAST_TOKEN = frozenset({"bloom", "falcon", "gpt2", "gpt_neox", "opt"})
+_FOR_EACH_TOKEN = "ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForConditionalGeneration", "ForTokenClassification"
+# A `forward` that these libraries put on a head reads what the stock one does.
+_KNOWN_PACKAGES = "transformers", "trl", "liger_kernel", "accelerate", "torch", "fastbatch"
+_CHECKED_WIDTH = 6
 
 
-class Steering(NamedTuple):
-    """How one call of the stock `forward` is made, and what is done to its output."""
+class _HeadCall(NamedTuple):
+    """The stock `forward`'s arguments, what its backbones are told, and what is done to its output."""
 
     arguments: Arguments
-    directions: Directions
+    reading: Reading | None = None
+    encoder_reading: Reading | None = None
     finish: Callable[[Any], Any] | None = None
 
 
-def head_of(module: Any, backbone: State) -> "Head | None":
-    """`backbone` is the one whose outputs the module's head reads."""
-    if not is_stock_head(module):
+def rule_of(module: Any) -> str | None:
+    if not is_stock_head(module) or not hasattr(module, "config"):
         return None
-    if "start_positions" in parameters_of(module):
-        return Answers(backbone)
+    names = parameters_of(module)
+    if names.keys().isdisjoint(("labels", "start_positions")):
+        return None
+    if not 1 <= len(backbones_of(module)) <= 1 + _is_encoder_decoder(module):
+        return None
+    if "start_positions" in names:
+        return "answers"
+    if has_head(module, "ForSequenceClassification"):
+        is_generic = type(module).forward.__qualname__.startswith("GenericForSequenceClassification")
+        if is_generic or module.config.model_type in LAST_TOKEN:
+            return "last token"
+        return "first token" if module.config.model_type in FIRST_TOKEN else None
     has_vocabulary = module.get_output_embeddings() is not None
-    if "labels" in parameters_of(module) and (has_vocabulary or has_head(module, "ForTokenClassification")):
-        return TokenLabels(backbone, has_vocabulary, shifts_labels(module))
-    return None
+    return "labels" if has_vocabulary or has_head(module, "ForTokenClassification") else None
 
 
-class Head:
-    def __init__(self, backbone: State) -> None:
-        self.backbone = backbone
-
-    def steer(self, module: nn.Module, stock: Forward, arguments: Arguments) -> Steering:
-        raise NotImplementedError
+def _is_encoder_decoder(module: Any) -> bool:
+    return bool(getattr(module.config, "is_encoder_decoder", False))
 
 
-class Answers(Head):
-    """The stock softmax runs over padded places too, so its gradient cannot be had without computing them."""
+class StockHead(ForwardPatch):
+    role = "head"
 
-    def steer(self, module: nn.Module, stock: Forward, arguments: Arguments) -> Steering:
-        mask = arguments.get("attention_mask")
-        if self.backbone.wanted == "auto" or not isinstance(mask, torch.Tensor) or mask.ndim != 2:
-            return Steering(arguments, Directions(permits=(lambda *_: False,)))
-        unanswered, finish = labelling.answers_among_real_tokens(arguments)
-        return Steering(unanswered, Directions(), finish)
+    def __init__(self, module: Any, method: str, keep_logits: bool) -> None:
+        self.rule, self._method, self.keep_logits = rule_of(module), method, keep_logits
+        self.has_vocabulary = self.rule == "labels" and module.get_output_embeddings() is not None
+        self._shifts, self._has_encoder = shifts_labels(module), _is_encoder_decoder(module)
+        is_usual = self.rule != "labels" or has_head(module, *_FOR_EACH_TOKEN)
+        self._is_known = is_usual and all(package_of(f) in _KNOWN_PACKAGES for f in wrapped_functions(module.forward))
+        super().__init__(module)
 
-    def explain(self, name: str) -> None:
-        self.backbone.tell(
-            f'{name} keeps its padding, because its softmax reads padded places. fb.unpad(model, method="flat") or '
-            '"groups" leaves them out, which changes the loss to what each row has alone.'
-            if self.backbone.wanted == "auto"
-            else f"{name} now leaves padded places out of its softmax. Each row has the loss that it has alone, "
-            "which is lower than the stock model's on a padded batch."
-        )
-
-
-class TokenLabels(Head):
-    def __init__(self, backbone: State, has_vocabulary: bool, shifts: bool) -> None:
-        super().__init__(backbone)
-        self.has_vocabulary, self._shifts = has_vocabulary, shifts
-        self.keep_logits = True
+    def forget(self) -> None:
+        super().forget()
         # For each kind of call, whether the head gives its stock loss from the labelled places alone.
         self._can_skip: dict[frozenset[str], bool] = {}
         self.passes_without_logits = 0
 
-    def steer(self, module: Any, stock: Forward, arguments: Arguments) -> Steering:
-        shifted = arguments.get("shift_labels")
+    def options(self) -> dict[str, object]:
+        return {"method": self._method, "keep_logits": self.keep_logits}
+
+    def explain(self) -> None:
+        name = type(self.module).__name__
+        if self.rule == "answers":
+            self.warn_once(
+                f'{name} keeps its padding, because its softmax reads padded places. fb.unpad(model, method="flat") or '
+                '"groups" leaves them out, which changes the loss to what each row has alone.'
+                if self._method == "auto"
+                else f"{name} now leaves padded places out of its softmax. Each row has the loss that it has alone, "
+                "which is lower than the stock model's on a padded batch."
+            )
+
+    @only_callees_compiled
+    def run(self, module: nn.Module, args: tuple[object, ...], kwargs: Arguments) -> Any:
+        args, call = self._prepare(module, args, kwargs)
+        return _finish(call, self.stock(module, *args, **call.arguments))
+
+    @uncompiled
+    def _prepare(
+        self, module: Any, args: tuple[object, ...], kwargs: Arguments
+    ) -> tuple[tuple[object, ...], _HeadCall]:
+        loss_only, arguments = kwargs.pop(LOSS_ONLY, False), self.by_name(args, kwargs)
+        if arguments is None or is_tracing():
+            return args, _HeadCall(kwargs)
+        as_dict = arguments.get("return_dict")
+        as_dict = getattr(module.config, "return_dict", True) if as_dict is None else as_dict
+        # We find the outputs to watch by their names and shapes, which these two change.
+        is_whole = isinstance(keep := arguments.get("logits_to_keep", 0), int) and not keep
+        reading = Reading(is_known=bool(self._is_known and as_dict and is_whole), loss_only=loss_only)
+        if self.rule == "labels":
+            may_skip = as_dict and is_whole and self._wants_no_logits(module, arguments, reading)
+            return (), self._by_labels(module, arguments, reading, may_skip and self._skips_rightly(module, arguments))
+        if not is_padding_mask(mask := arguments.get("attention_mask")):
+            return args, _HeadCall(kwargs)
+        arguments["attention_mask"] = reading.on(mask)
+        if self.rule == "answers":
+            # The stock softmax runs over padded places too, so its gradient cannot be had without computing them.
+            reading.needs_padding, reading.is_known = self._method == "auto", reading.is_known and not self._has_encoder
+            return (), _HeadCall(arguments) if reading.needs_padding else _among_real_tokens(
+                arguments, reading, as_dict
+            )
+        self._note_pooled_places(module, arguments, reading)
+        return (), _HeadCall(arguments, reading)
+
+    def _note_pooled_places(self, module: Any, arguments: Arguments, reading: Reading) -> None:
+        mask, ids = arguments["attention_mask"], arguments.get("input_ids")
+        pad_id = module.config.get_text_config().pad_token_id if self.rule == "last token" else None
+        reading.mask, *counted = to_host(mask, *[] if ids is None or pad_id is None else [ids.ne(pad_id)])
+        rows, width = reading.mask.shape
+        reading.remedy = "Pad on the right" if self.rule == "first token" else "Pad with the config's pad_token_id"
+        columns = (counted[0] * np.arange(counted[0].shape[1])).argmax(1) if counted else width - 1
+        reading.places = np.zeros_like(counted[0] if counted else reading.mask)
+        reading.places[np.arange(rows), columns if self.rule == "last token" else 0] = True
+
+    def _wants_no_logits(self, module: nn.Module, arguments: Arguments, reading: Reading) -> bool:
+        """The rule: only where the loss is known to need no more than the labelled places."""
+        # TRL's fused head returns values at labelled places alone, unless it is given more to score.
+        if reading.is_known and arguments.get("fused_lm_head"):
+            reading.loss_only = True
+            if any(arguments.get(name) is not None for name in ("support_ids", "score_ids")):
+                return False
+        is_asked = (reading.loss_only and reading.is_known) or (not self.keep_logits and module.training)
+        has_labels = _are_token_labels(arguments.get("labels")) and arguments.get("shift_labels") is None
+        mask = arguments.get("decoder_attention_mask" if self._has_encoder else "attention_mask")
+        return self.has_vocabulary and is_asked and has_labels and (mask is None or isinstance(mask, torch.Tensor))
+
+    def _by_labels(self, module: Any, arguments: Arguments, reading: Reading, skips: bool) -> _HeadCall:
+        shifted, arguments = arguments.get("shift_labels"), dict(arguments)
         labels = arguments.get("labels") if shifted is None else shifted
-        if not isinstance(labels, torch.Tensor) or labels.ndim != 2 or labels.is_floating_point() or not labels.numel():
-            return Steering(arguments, Directions())
-        skips = self.has_vocabulary and not self.keep_logits and module.training and shifted is None
-        skips = skips and self._passes_trial(module, stock, arguments, labels)
-        self.passes_without_logits += skips
-        return self._steer(module, arguments, labels, skips)
-
-    def _steer(self, module: Any, arguments: Arguments, labels: torch.Tensor, skips: bool) -> Steering:
-        targets = labelling.targets_of(labels, self._shifts and arguments.get("shift_labels") is None)
-        masks: list[Any] = [arguments.get("attention_mask"), arguments.get("decoder_attention_mask")]
-        implied: tuple[State, torch.Tensor] | None = None
-        decoder_ids = arguments.get("decoder_input_ids")
-        if module.config.is_encoder_decoder and arguments.get("decoder_inputs_embeds") is None:
-            if masks[1] is None and (decoder_ids is None or decoder_ids.shape == labels.shape):
-                mask = labelling.implied_mask(labels, decoder_ids, getattr(module.config, "pad_token_id", None))
-                masks[1], implied = mask, (self.backbone, mask)
-            if skips and decoder_ids is None:
-                arguments = arguments | {"decoder_input_ids": labelling.decoder_inputs(module, labels)}
-        flat_masks = [mask for mask in masks if isinstance(mask, torch.Tensor) and mask.ndim == 2]
-        labelled, *on_hosts = on_host(targets.ne(IGNORED_LABEL), *flat_masks)
-        fetched = {id(mask): (mask, found) for mask, found in zip(flat_masks, on_hosts, strict=True)}
-        permits = (lambda backbone, layout: backbone is not self.backbone or self._is_real(labelled, layout),)
-        if not skips:
-            return Steering(arguments, Directions(fetched, implied, permits))
-        only = labelling.LabelledOnly(self.backbone, targets, labelled, self._shifts)
-        directions = Directions(fetched, implied, permits, (only.picked,))
-        return Steering(arguments | {"labels": only.labels}, directions, only.finish)
-
-    def _is_real(self, labelled: HostMask, layout: Layout) -> bool:
-        if labelled.shape != layout.mask.shape:
-            return False
-        if not (labelled & ~layout.mask).any():
-            return True
+        if labels is not None and not _are_token_labels(labels):
+            return _HeadCall(arguments)
+        reading.returns_places = not skips
         also = ", and also the first token after padding on the left, which a pad predicts" if self._shifts else ""
-        remedy = f"Give padded places the label {IGNORED_LABEL}{also}."
-        self.backbone.tell(
-            f"{self.backbone.name} keeps the padding of batches whose loss reads a padded place. {remedy}"
-        )
-        return False
+        reading.remedy = f"Give padded places the label {IGNORED_LABEL}{also}"
+        name = "decoder_attention_mask" if self._has_encoder else "attention_mask"
+        readings = {name: reading}
+        if self._has_encoder:
+            readings["attention_mask"] = Reading(
+                is_known=reading.is_known, returns_places=True, loss_only=reading.loss_only
+            )
+        finish = None
+        if labels is not None:
+            if (
+                arguments.get(name) is None
+                and (implied := self._implied_mask(module, arguments, labels, skips)) is not None
+            ):
+                arguments[name], reading.is_implied = implied, True
+            targets = targets_of(labels, self._shifts and shifted is None)
+            fetched = [name for name in readings if is_padding_mask(arguments.get(name))]
+            reading.places, *masks = to_host(targets.ne(IGNORED_LABEL), *(arguments[name] for name in fetched))
+            for name, mask in zip(fetched, masks, strict=True):
+                readings[name].mask = mask
+            if skips:
+                if self._has_encoder and all(
+                    arguments.get(f"decoder_{x}") is None for x in ("input_ids", "inputs_embeds")
+                ):
+                    arguments["decoder_input_ids"] = decoder_inputs(module, labels)
+                only = LabelledOnly(targets, reading.places, self._shifts)
+                arguments["labels"], reading.pick, finish = only.labels, only.pick, only.finish
+        for name, told in readings.items():
+            if isinstance(arguments.get(name), torch.Tensor):
+                arguments[name] = told.on(arguments[name])
+        return _HeadCall(arguments, reading, readings["attention_mask"] if self._has_encoder else None, finish)
 
-    def _passes_trial(self, module: Any, stock: Forward, arguments: Arguments, labels: torch.Tensor) -> bool:
+    def _implied_mask(
+        self, module: Any, arguments: Arguments, labels: torch.Tensor, skips: bool
+    ) -> torch.Tensor | None:
+        """A decoder's rows end with their labels. Any other backbone needs a mask only to be told what to pick."""
+        ids, embeds = arguments.get("decoder_input_ids"), arguments.get("decoder_inputs_embeds")
+        if self._has_encoder and embeds is None and (ids is None or ids.shape == labels.shape):
+            return implied_mask(labels, ids, getattr(module.config, "pad_token_id", None))
+        return torch.ones_like(labels) if skips else None
+
+    def _skips_rightly(self, module: Any, arguments: Arguments) -> bool:
         options = {name: value for name, value in arguments.items() if is_plain(value)}
         kind = frozenset(f"{name}={value is not False}" for name, value in options.items())
         if kind not in self._can_skip:
-            # Its decoder gets no mask here, which says nothing of how real batches run.
-            unnoted = overridden(self.backbone, stock_in_trial=False)
-            with unnoted, traceless(module, labels.device, in_eval=module.modules()):
-                self._can_skip[kind] = self._skips_rightly(module, stock, options, arguments, labels.device)
-            if not self._can_skip[kind]:
+            with scratch(module, arguments["labels"].device) as model:
+                self._can_skip[kind] = self._check_skipping(model, options, arguments)
+            if not self._can_skip[kind] and not self.keep_logits:
                 name = type(module).__name__
-                self.backbone.tell(f"{name} keeps its logits, because its loss is not the same from the labels alone.")
+                self.warn_once(f"{name} keeps its logits, because its loss is not the same from the labels alone.")
+        self.passes_without_logits += self._can_skip[kind]
         return self._can_skip[kind]
 
-    def _skips_rightly(
-        self,
-        module: Any,
-        stock: Forward,
-        options: Arguments,
-        given: Arguments,
-        device: torch.device,
-    ) -> bool:
+    def _check_skipping(self, model: Any, options: Arguments, given: Arguments) -> bool:
+        """On made-up rows without padding."""
+        device = given["labels"].device
         try:
-            ids = made_up_ids(backbones_of(module)[-1], (2, _TRIAL_WIDTH)).to(device)
+            ids = made_up_ids(backbones_of(model)[-1], (2, _CHECKED_WIDTH)).to(device)
             labels = ids.flip(1).where(torch.arange(ids.numel(), device=device).view_as(ids) % 4 == 0, IGNORED_LABEL)
             arguments = options | {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
-            if (main := module.main_input_name) != "input_ids":  # Speech or an image, which only a real row has.
+            if (main := model.main_input_name) != "input_ids":  # Speech or an image, which only a real row has.
                 arguments = options | {main: given[main][:1], "labels": labels[:1]}
-            with directed(Directions(permits=(lambda *_: False,))):
-                expected = stock(**arguments)
-                steering = self._steer(module, arguments, arguments["labels"], skips=True)
-                assert steering.finish is not None
-                with directed(steering.directions):
-                    found = steering.finish(stock(**steering.arguments))
-            pairs = zip(tensors_in(found), tensors_in(expected, skip="logits"), strict=True)
-            tolerance = max(1e-5, rounding_of(module, device))
-            return "loss" in found and all(agree(a, b, tolerance) for (_, a), (_, b) in pairs)
+            if self._has_encoder:
+                arguments["decoder_attention_mask"] = torch.ones_like(arguments["labels"])
+            expected, call = self.stock(model, **arguments), self._by_labels(model, arguments, Reading(), skips=True)
+            output = _finish(call, self.stock(model, **call.arguments))
+            pairs = zip(tensors_in(output), tensors_in(expected, skip="logits"), strict=True)
+            tolerance = max(1e-5, rounding_of(model, device))
+            return "loss" in output and all(agree(a, b, tolerance) for (_, a), (_, b) in pairs)
         except (RuntimeError, ValueError, TypeError, IndexError, KeyError, AttributeError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
             return False
+
+
+def _are_token_labels(labels: object) -> bool:
+    return is_padding_mask(labels) and not labels.is_floating_point()
+
+
+@uncompiled
+def _finish(call: _HeadCall, output: Any) -> Any:
+    if call.finish is not None:
+        output = call.finish(output)
+    for reading, of_encoder in ((call.reading, False), (call.encoder_reading, True)):
+        if reading is not None and reading.look is not None:
+            fields = {name: value for name, value in output.items() if name.startswith("encoder_") == of_encoder}
+            output, reading.look = with_fields(output, **reading.look.watched(fields)), None
+    return output
+
+
+def _among_real_tokens(arguments: Arguments, reading: Reading, as_dict: bool) -> _HeadCall:
+    """For question answering: each row's loss as it is alone."""
+    sides, real = ("start", "end"), arguments["attention_mask"].ne(0)
+    answers = [arguments.get(f"{side}_positions") for side in sides]
+
+    def finish(output: Any) -> Any:
+        fields, losses = {}, []
+        for side, answer in zip(sides, answers, strict=True):
+            logits = output[f"{side}_logits"]
+            fields[f"{side}_logits"] = logits = logits.where(real.to(logits.device), torch.finfo(logits.dtype).min)
+            if answer is not None:
+                # As in the stock head, an answer past the row's end is ignored.
+                answer = answer.to(real.device).flatten().clamp(0, real.shape[1])
+                inside = pad(real, (0, 1)).gather(1, answer[:, None]).squeeze(1)
+                losses.append(cross_entropy(logits, answer.where(inside, IGNORED_LABEL).to(logits.device)))
+        output = with_fields(output, **fields, loss=(losses[0] + losses[1]) / 2 if len(losses) == 2 else None)
+        return output if as_dict else output.to_tuple()
+
+    unanswered = arguments | {"start_positions": None, "end_positions": None, "return_dict": True}
+    return _HeadCall(unanswered, reading, finish=finish)

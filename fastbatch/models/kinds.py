@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -74,19 +75,31 @@ def is_stock_head(module: nn.Module) -> bool:
     return _is_pretrained(module) and type(module).forward.__module__.startswith("transformers")
 
 
-def has_other_ranks() -> bool:
-    distributed = torch.distributed
-    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
+def package_of(function: Any) -> str:
+    """Where its code was written, whatever it says it wraps."""
+    while isinstance(function, partial):
+        function = function.func
+    module: str = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
+    return module.partition(".")[0]
 
 
-def is_sharded(module: nn.Module) -> bool:
-    """Whether a pass through the module gathers weights from other ranks, which must then make as many passes."""
-    if not has_other_ranks():
+def has_process_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def has_shards(module: nn.Module) -> bool:
+    """Whether FSDP or ZeRO-3 gathers the module's weights for each pass."""
+    if not has_process_group():
         return False
     from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
     wrapped = any(isinstance(part, (FSDPModule, FullyShardedDataParallel)) for part in module.modules())
     return wrapped or hasattr(next(module.parameters(), None), "ds_id")  # ZeRO-3 marks its weights so.
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Whether a pass through the module gathers weights from other ranks, which must then make as many passes."""
+    return has_shards(module) and torch.distributed.get_world_size() > 1
 
 
 def token_embeddings(backbone: Any) -> Any:

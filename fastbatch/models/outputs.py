@@ -69,19 +69,17 @@ def cache_form(output: Any) -> CacheForm | None:
 class DeferredCache:
     """Made if it is ever read. Without it, a decoding loop would pass None on, and silently lose its prompt."""
 
-    def __init__(
-        self, form: CacheForm, stock: Callable[[Arguments], Any], arguments: Arguments, device: torch.device
-    ) -> None:
+    def __init__(self, form: CacheForm, stock: Callable[..., Any], arguments: Arguments, device: torch.device) -> None:
         self._form, self._stock, self._has_gradients = form, stock, torch.is_grad_enabled()
         # A decoding loop may write the next token into the same tensors.
-        reused = {name: of for name, of in arguments.items() if isinstance(of, torch.Tensor) and of.ndim == 2}
+        reused = {name: x for name, x in arguments.items() if isinstance(x, torch.Tensor) and x.ndim == 2}
         self._arguments = arguments | {name: tensor.clone() for name, tensor in reused.items()}
         self._autocast = device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
 
     @cached_property
     def made(self) -> Any:
         with torch.set_grad_enabled(self._has_gradients), torch.autocast(*self._autocast):
-            return self._stock(self._arguments)[self._form.field]
+            return self._stock(**self._arguments)[self._form.field]
 
     def __getattr__(self, name: str) -> Any:
         # Libraries probe every output for attributes such as `dtype`, which must not cost a pass.

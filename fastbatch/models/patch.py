@@ -1,77 +1,204 @@
-"""Standing in for one module's `forward`."""
+"""Replacing one module's `forward`, so that the module stays an ordinary one to everyone else.
+
+The new `forward` is a bound method, and works on the module that it is called with. That is what `deepcopy`,
+accelerate and nn.DataParallel can bind to a copy. Hooks would not do: PEFT and sentence-transformers call past them.
+"""
 
 import copy
 import inspect
+from collections.abc import Iterator
 from functools import partial
 from types import MethodType
-from typing import TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from torch import nn
 
-from fastbatch.models.call import Arguments, Forward
-from fastbatch.models.upstream import REPLICATE
+from fastbatch._core.telling import warn
+from fastbatch.models import upstream
+from fastbatch.models.call import Arguments
+from fastbatch.models.compiling import only_callees_compiled
+from fastbatch.models.restore import PATCH, patch_on_load
+from fastbatch.models.restore import Format1Patch as Patch  # noqa: F401
+from fastbatch.models.upstream import REPLICATE, Forward
 
-_KEY = "fastbatch_patch"
-SomePatch = TypeVar("SomePatch", bound="Patch")
+SomePatch = TypeVar("SomePatch", bound="ForwardPatch")
 
 
-class Patch:
-    """An attribute of the module, not a closure or a new class, so that the module still copies and pickles.
+class ForwardPatch:
+    """An attribute of `module`. Its shallow copies, such as nn.DataParallel's replicas, share it."""
 
-    Hooks would not do: PEFT and sentence-transformers call `forward` directly.
-    """
+    # What a pickle calls this kind.
+    role: ClassVar[str]
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        self.active = True
-        self._earlier: Forward | None = vars(module).get("forward")
-        parameters = inspect.signature(self.__wrapped__).parameters.values()
-        self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
-        self._install()
+        self.earlier: Forward | None = vars(module).get("forward")
+        signature = inspect.signature(module.forward)
+        self._positional = [p.name for p in signature.parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
+        self.stock = _unbound(self.earlier, module)
+        self.function = self.make_forward(self.stock)
+        _disguise(self.function, "forward", signature, self.earlier and self.stock)
+        self.forget()
+        ours = {"forward": MethodType(self.function, module), REPLICATE: MethodType(_replicate, module)}
+        vars(module).update(ours | {PATCH: self})
 
-    def _install(self) -> None:
-        self._forward = self.as_forward()
-        vars(self.module).update({"forward": self._forward, _KEY: self, REPLICATE: partial(type(self).replica, self)})
+    def forget(self) -> None:
+        """Drops what was learnt of the module and of the code around it, which says nothing of a copy."""
+        self._told: set[str] = set()
 
-    def as_forward(self) -> object:
-        return self
+    def options(self) -> dict[str, object]:
+        """The constructor's keywords."""
+        return {}
+
+    def make_forward(self, stock: Forward) -> Forward:
+        @only_callees_compiled
+        def forward(module: nn.Module, /, *args: object, **kwargs: object) -> Any:
+            patch = module.__dict__.get(PATCH)
+            if patch is None or patch.function is not forward:  # Removed, but another library's wrapper still calls it.
+                return stock(module, *args, **kwargs)
+            return patch.run(module, args, kwargs)
+
+        return forward
+
+    def is_bypassed(self) -> bool:
+        """Whether a `forward` that does not wrap ours has been assigned since. One that is a closure may call ours."""
+        forward = vars(self.module).get("forward")
+        return not is_closure(forward, self.module) and self.function not in wrapped_functions(forward)
 
     def remove(self) -> None:
-        """If another library has wrapped this patch since, it stays there and passes calls on."""
-        self.active = False
         attributes = vars(self.module)
-        if attributes.get("forward") is self._forward:
+        if getattr(attributes.get("forward"), "__func__", None) is self.function:
             del attributes["forward"]
-            if self._earlier is not None:
-                attributes["forward"] = self._earlier
-        del attributes[_KEY], attributes[REPLICATE]
-
-    def replica(self) -> nn.Module:
-        """The copy that nn.DataParallel runs on a device. Its `forward` must not lead back to this module."""
-        twin = copy.copy(self)
-        module: nn.Module = getattr(type(self.module), REPLICATE)(self.module)
-        twin.module = module
-        outermost = vars(self.module).get("forward")
-        twin._install()
-        if outermost is not self._forward:
-            vars(twin.module)["forward"] = outermost
-        return module
-
-    @property
-    def __wrapped__(self) -> Forward:
-        """The stock `forward`, under the name where `inspect.signature` looks for it."""
-        return self._earlier or MethodType(type(self.module).forward, self.module)
-
-    @property
-    def stock(self) -> Forward:
-        """No method, whose one frame torch.compile would compile for every kind of module, up to its limit."""
-        return self._earlier or partial(type(self.module).forward, self.module)
+            if self.earlier is not None:
+                attributes["forward"] = self.earlier
+        del attributes[PATCH], attributes[REPLICATE]
 
     def by_name(self, args: tuple[object, ...], kwargs: Arguments) -> Arguments | None:
         """A call's arguments, or None if they cannot all be named."""
         named = dict(zip(self._positional, args, strict=False))
         return named | kwargs if len(named) == len(args) and named.keys().isdisjoint(kwargs) else None
 
+    def warn_once(self, message: str) -> None:
+        if message not in self._told:
+            self._told.add(message)
+            warn(message)
+
+    def __deepcopy__(self, copies: dict[int, object]) -> "ForwardPatch":
+        twin = copies[id(self)] = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        twin.module, twin.earlier = copy.deepcopy((self.module, self.earlier), copies)
+        twin.forget()
+        return twin
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return patch_on_load, (self.module, self.role, self.options(), self.earlier)
+
+
+class View:
+    """An object with some attributes changed, for one call. Nobody else sees the changes, and writes go through."""
+
+    viewed: Any = None  # torch.compile looks at a view before it is filled.
+
+    def __init__(self, viewed: object, **changes: object) -> None:
+        object.__setattr__(self, "viewed", viewed)
+        for name, value in changes.items():
+            object.__setattr__(self, name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `isinstance` and `super`."""
+        return type(self.viewed)
+
+    def __getattr__(self, name: str) -> Any:
+        return rebound(getattr(self.viewed, name), self.viewed, self)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self.viewed, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.viewed, name)
+
+
+def patch_of(module: nn.Module, kind: type[SomePatch]) -> SomePatch | None:
+    return patch if isinstance(patch := vars(module).get(PATCH), kind) else None
+
+
+def needs_patch(module: nn.Module) -> bool:
+    patch = patch_of(module, ForwardPatch)
+    return patch is None or patch.is_bypassed()
+
 
 def patches_in(model: nn.Module, kind: type[SomePatch]) -> list[SomePatch]:
-    return [patch for module in model.modules() if isinstance(patch := vars(module).get(_KEY), kind)]
+    return [patch for module in model.modules() if (patch := patch_of(module, kind))]
+
+
+def is_closure(forward: object, module: nn.Module) -> bool:
+    return forward is not None and not is_bound(forward, module)
+
+
+def runs_a_closure(module: nn.Module) -> bool:
+    """Whether its `forward`, or the one under our patch, cannot be bound to another module."""
+    patch = patch_of(module, ForwardPatch)
+    if patch is not None and is_closure(patch.earlier, patch.module):
+        return True
+    return upstream.COMPILED not in upstream.children_of(module) and is_closure(vars(module).get("forward"), module)
+
+
+def is_bound(value: object, owner: object) -> bool:
+    """Whether it is a method of `owner`, or a partial that takes it first, as accelerate's hooks make."""
+    if isinstance(value, MethodType):
+        return value.__self__ is owner
+    return isinstance(value, partial) and len(value.args) > 0 and value.args[0] is owner
+
+
+def rebound(value: Any, owner: object, other: object) -> Any:
+    if not is_bound(value, owner):
+        return value
+    if isinstance(value, MethodType):
+        return MethodType(value.__func__, other)
+    return partial(value.func, other, *value.args[1:], **value.keywords)
+
+
+def wrapped_functions(function: Any) -> Iterator[Any]:
+    """The function, and each that it says it wraps."""
+    while function is not None:
+        yield function.func if isinstance(function, partial) else getattr(function, "__func__", function)
+        function = getattr(function, "__wrapped__", None)
+
+
+def _unbound(forward: Any, module: nn.Module) -> Forward:
+    """A module's own `forward`, or else its class's, as a function that takes the module first."""
+    if forward is not None and isinstance(forward, MethodType) and forward.__self__ is module:
+        return forward.__func__
+    if forward is None:
+        return _class_forward
+    if is_bound(forward, module):
+        function, more, options = forward.func, forward.args[1:], forward.keywords
+        return lambda module, /, *args, **kwargs: function(module, *more, *args, **options | kwargs)
+    return lambda _, /, *args, **kwargs: forward(*args, **kwargs)
+
+
+@only_callees_compiled
+def _class_forward(module: nn.Module, /, *args: object, **kwargs: object) -> Any:
+    """Looked up for each call, since libraries replace it on the class."""
+    return module.__class__.forward(module, *args, **kwargs)
+
+
+def _disguise(function: Any, name: str, signature: inspect.Signature, wrapped: Forward | None) -> None:
+    """Trainer reads the signature. accelerate takes its wrapper off by following `__wrapped__` to the end."""
+    first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+    function.__name__ = name
+    function.__signature__ = signature.replace(parameters=[first, *signature.parameters.values()])
+    vars(function).pop("__wrapped__", None)
+    if wrapped is not None:
+        function.__wrapped__ = wrapped
+
+
+def _replicate(module: nn.Module) -> nn.Module:
+    """torch leaves a replica's own methods bound to the original, whose weights they would run."""
+    replica: nn.Module = getattr(type(module), REPLICATE)(module)
+    vars(replica).update({name: rebound(value, module, replica) for name, value in vars(replica).items()})
+    return replica
+
+
+_replicate.__name__ = REPLICATE  # Pickle finds a method again by this.

@@ -3,12 +3,16 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
+from fastbatch.models import upstream
 from fastbatch.models.call import Arguments, Call
 from fastbatch.models.kinds import token_embeddings
+from fastbatch.models.upstream import Forward
 
 _WIDTH = 40
 # The share of the width that each row has, and whether it is padded on the left. The last two share a group.
@@ -49,7 +53,7 @@ def probe_like(backbone: nn.Module, call: Call, both_sides: bool = True) -> Call
 
     # What cannot be made up, such as a token's type or box, is drawn from the real tokens.
     places = call.mask.flatten().ne(0).float().cpu().add(1e-9).multinomial(mask.numel(), True, generator=generator)
-    drawn = {name: of.detach().flatten(0, 1)[places.to(of.device)] for name, of in call.tokens.items()}
+    drawn = {name: x.detach().flatten(0, 1)[places.to(x.device)] for name, x in call.tokens.items()}
     tokens = {name: values.unflatten(0, mask.shape) for name, values in drawn.items()}
     tokens["attention_mask"] = mask.to(call.mask)
     if (given := tokens.get("position_ids")) is not None:
@@ -100,18 +104,21 @@ def disturbed(backbone: nn.Module, call: Call, *changes: tuple[torch.Tensor, tor
         yield replace(call, tokens=call.tokens | {"input_ids": ids})
 
 
-@contextmanager
-def awakened(backbone: nn.Module) -> Iterator[None]:
-    """A gate or an adapter that starts at zero hides a path that training will open."""
-    asleep = [weight.data for weight in backbone.parameters() if weight.requires_grad and not weight.is_meta]
-    asleep = [weight for weight in asleep if not weight.any()]
-    try:
-        for weight in asleep:
-            weight.copy_(torch.randn(weight.shape, generator=torch.Generator().manual_seed(0)) / 50)
-        yield
-    finally:
-        for weight in asleep:
-            weight.zero_()
+class WithoutZeroWeights(TorchFunctionMode):
+    """A gate or an adapter that starts at zero hides a path that training will open. This thread sees noise there."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        trained = (x for x in model.parameters() if x.requires_grad and type(x) is nn.Parameter and not x.is_meta)
+        noise = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+        self._stand_ins = {id(x): noise(x.shape).to(x) / 50 for x in trained if not x.any()}
+
+    def __torch_function__(
+        self, function: Forward, types: object, args: Sequence[object] = (), kwargs: Arguments | None = None
+    ) -> object:
+        leaves, form = upstream.flatten((args, kwargs or {}))
+        args, named = upstream.unflatten([self._stand_ins.get(id(leaf), leaf) for leaf in leaves], form)
+        return function(*args, **named)
 
 
 @contextmanager

@@ -1,28 +1,27 @@
 """Taking the padding out inside a model."""
 
-from contextlib import AbstractContextManager
-from typing import Literal, TypeVar, cast
+from types import MethodType
+from typing import Any, Literal, TypeVar, cast
 
 from torch import nn
 
 from fastbatch._core.arguments import one_of
-from fastbatch._core.overriding import all_overridden
 from fastbatch._core.telling import warn
-from fastbatch.models import upstream
-from fastbatch.models.attention import AttentionPatch
-from fastbatch.models.backbone import BackbonePatch
-from fastbatch.models.head import Answers, TokenLabels, head_of
-from fastbatch.models.kinds import backbones_of, parameters_of, unwrapped, without_wrappers
-from fastbatch.models.outer import OuterPatch
-from fastbatch.models.patch import Patch, patches_in
+from fastbatch.models.attention import FlatAttention
+from fastbatch.models.backbone import UnpaddedBackbone
+from fastbatch.models.head import StockHead, rule_of
+from fastbatch.models.kinds import backbones_of, parameters_of, without_wrappers
+from fastbatch.models.patch import ForwardPatch, needs_patch, patch_of, patches_in
+from fastbatch.models.restore import PATCH
+from fastbatch.models.upstream import REPLICATE
 
 Model = TypeVar("Model", bound=nn.Module)
 Choice = Literal["auto", "flat", "groups", "off"]
 
 
 def unpad(model: Model, *, method: Choice = "auto", keep_logits: bool = True) -> Model:
-    """Makes a model skip its padding, in place, and returns it. Inputs, outputs and gradients stay as they were,
-    but for the hidden states at padded places, which are zeros.
+    """Makes a model skip its padding, in place, and returns it. Inputs, outputs and gradients stay as they were.
+    Code that reads the outputs at padded places is noticed, and gets the stock model's.
 
     "flat" runs all real tokens as one line, and "groups" runs a few groups of like length. "auto" checks the model
     and takes the fastest that is right, or warns and leaves it as it is. "off" undoes the change.
@@ -33,51 +32,49 @@ def unpad(model: Model, *, method: Choice = "auto", keep_logits: bool = True) ->
     one_of("method", method, "auto", "flat", "groups", "off")
     one_of("keep_logits", keep_logits, True, False)
     root = without_wrappers(model)
-    if method == "off" or method_of(root) != method or not _is_patched(root):
+    if any(backbone.wanted != method for backbone in unpadded_backbones(root)) or method == "off":
         _remove(root)
-        if method != "off":
-            try:
-                _install(root, method)
-            except BaseException:
-                _remove(root)
-                raise
-    for head in language_heads(root):
-        head.keep_logits = keep_logits
+    if method != "off":
+        try:
+            _install(root, method, keep_logits)
+        except BaseException:
+            _remove(root)
+            raise
     return model
 
 
 def method_of(model: nn.Module) -> Choice:
     """The method that `unpad` was last asked for."""
-    return cast(Choice, next((patch.state.wanted for patch in patches_in(model, BackbonePatch)), "off"))
+    return cast(Choice, next((backbone.wanted for backbone in unpadded_backbones(model)), "off"))
 
 
-def language_heads(model: nn.Module) -> list[TokenLabels]:
-    heads = (patch.head for patch in patches_in(model, OuterPatch))
-    return [head for head in heads if isinstance(head, TokenLabels) and head.has_vocabulary]
+def unpadded_backbones(model: nn.Module) -> list[UnpaddedBackbone]:
+    return patches_in(model, UnpaddedBackbone)
 
 
-def without_logits(heads: list[TokenLabels]) -> AbstractContextManager[None]:
-    """`keep_logits=False`, for a while."""
-    return all_overridden(heads, keep_logits=False)
+def language_heads(model: nn.Module) -> list[StockHead]:
+    return [head for head in patches_in(model, StockHead) if head.has_vocabulary]
 
 
-def _masked_backbones(root: nn.Module) -> list[nn.Module]:
-    return [backbone for backbone in backbones_of(root) if "attention_mask" in parameters_of(backbone)]
-
-
-def _is_patched(root: nn.Module) -> bool:
-    """It is not, if it was put together from parts that were unpadded one by one, or only some of them."""
-    patched = {id(patch.module) for patch in patches_in(root, Patch)}
-    return all(id(module) in patched for module in (root, *_masked_backbones(root)))
+def patch_loaded(module: nn.Module, role: str, options: dict[str, Any]) -> None:
+    """For a module that pickle has just filled."""
+    attributes = vars(module)
+    del attributes[PATCH], attributes[REPLICATE]
+    if attributes.get("forward") == MethodType(type(module).forward, module):
+        del attributes["forward"]
+    for kind in (UnpaddedBackbone, StockHead, FlatAttention):
+        if kind.role == role:
+            kind(module, **options)
 
 
 def _remove(root: nn.Module) -> None:
-    for patch in patches_in(root, Patch):
+    for patch in patches_in(root, ForwardPatch):
         patch.remove()
 
 
-def _install(root: nn.Module, method: str) -> None:
-    backbones = _masked_backbones(root)
+def _install(root: nn.Module, method: str, keep_logits: bool) -> None:
+    """Leaves the patches that are in working order, with what they have learnt."""
+    backbones = [backbone for backbone in backbones_of(root) if "attention_mask" in parameters_of(backbone)]
     if not backbones:
         reason = "it has no transformers backbone that takes input_ids and an attention_mask"
         if backbones_of(root):
@@ -87,22 +84,13 @@ def _install(root: nn.Module, method: str) -> None:
         warn(f"{type(root).__name__} keeps its padding, because {reason}.")
         return
 
-    patches = {backbone: BackbonePatch(backbone, method) for backbone in backbones}
-    for backbone in backbones if method != "groups" else ():
-        for module in filter(upstream.looks_up_attention, backbone.modules()):
-            if module is not backbone:
-                AttentionPatch(module)
-    heads = {}
+    for backbone in filter(needs_patch, backbones):
+        UnpaddedBackbone(backbone, method)
+    for number, patch in enumerate(unpadded_backbones(root)):
+        patch.refresh(check=not number)
     for module in root.modules():
-        inside = backbones_of(module) if hasattr(module, "get_output_embeddings") and module not in patches else []
-        if inside and inside[-1] in patches and (head := head_of(module, patches[inside[-1]].state)):
-            heads[module] = head
-    # The labels of a stock head show exactly what it reads, and a trial would compute all its logits.
-    is_tried = root not in patches and unwrapped(root) not in (*heads, *patches)
-    for module in dict.fromkeys([*heads, *([] if root in patches else [root])]):
-        OuterPatch(module, heads.get(module), is_tried and module is root)
-
-    patches[backbones[0]].check_now()
-    for module, head in heads.items():
-        if isinstance(head, Answers):
-            head.explain(type(module).__name__)
+        if module not in backbones and rule_of(module) and backbones_of(module)[-1] in backbones:
+            head = None if needs_patch(module) else patch_of(module, StockHead)
+            head = head or StockHead(module, method, keep_logits)
+            head.keep_logits = keep_logits
+            head.explain()

@@ -1,51 +1,37 @@
 """The private names of transformers and torch that models/ leans on. `tests/models/test_upstream.py` pins each."""
 
 import inspect
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from typing import Any
 
+import torch
 from torch import nn
+from torch.utils import _pytree
 
-from fastbatch._core.overriding import all_overridden, overridden
-from fastbatch.models.call import Forward
+Forward = Callable[..., Any]
 
 # nn.DataParallel calls this method of each module to copy it to a device.
 REPLICATE = "_replicate_for_data_parallel"
-# torch.compile's wrapper keeps its model under this name.
-COMPILED = "_orig_mod"
-# The property over it would also change a config's sub-configs.
-_IMPLEMENTATION = "_attn_implementation_internal"
-_LOCKS: dict[int, threading.RLock] = {}
+# torch.compile's wrapper keeps its model under this name, and `Module.compile` its compiled call under that.
+COMPILED, COMPILED_CALL = "_orig_mod", "_compiled_call_impl"
+# A config's attention, by its name in transformers' registries.
+ATTENTION = "_attn_implementation"
 # torch.compile can look into a dict, and not through functools.cache.
 _EAGER: dict[type, Forward] = {}
 
+flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+subclasses_as_tensors = torch._C.DisableTorchFunctionSubclass
+
 
 def attention_name(config: object) -> str:
-    return str(getattr(config, _IMPLEMENTATION, None))
+    return str(getattr(config, ATTENTION, None))
 
 
-def configs_of(backbone: nn.Module) -> list[object]:
-    """The backbone's config, then any other that its parts read their attention from."""
-    configs = (vars(module).get("config") for module in backbone.modules())
-    return list({id(config): config for config in configs if hasattr(config, _IMPLEMENTATION)}.values())
-
-
-def lock_of(config: object) -> threading.RLock:
-    """Held while a config's attention is, or might be, switched: threads and models can share a config."""
-    return _LOCKS.setdefault(id(config), threading.RLock())
-
-
-@contextmanager
-def attention_named(name: str, configs: Sequence[object]) -> Iterator[None]:
-    with lock_of(configs[0]), all_overridden(configs, **{_IMPLEMENTATION: name}):
-        yield
-
-
-def looks_up_attention(module: nn.Module) -> bool:
-    """Whether the module takes its attention function from transformers' registry."""
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return hasattr(module, "config") and "ALL_ATTENTION_FUNCTIONS" in getattr(code, "co_names", ())
+def may_look_up_attention(module: nn.Module) -> bool:
+    """Whether the module may take its attention function from transformers' registry. The check shows if it does."""
+    if "config" not in vars(module) or "Attention" not in type(module).__name__:
+        return False
+    return "ALL_ATTENTION_FUNCTIONS" in getattr(inspect.unwrap(type(module).forward), "__globals__", ())
 
 
 def eager_attention_of(kind: type[nn.Module]) -> Forward:
@@ -55,13 +41,36 @@ def eager_attention_of(kind: type[nn.Module]) -> Forward:
     return _EAGER[kind]
 
 
-def without_child(module: nn.Module, name: str) -> AbstractContextManager[None]:
-    """Takes a submodule away for a while, without the checks and hooks of setting an attribute."""
-    return overridden(module, _modules=module._modules | {name: None})
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """The module's own table, not a copy."""
+    return module._modules
 
 
-def noise_as_if_padded(embeddings: object, width: int, padded_width: int) -> AbstractContextManager[None]:
-    """For a look-up of tokens that is `width` wide. NEFTune's hook divides its noise by the root of that."""
-    if (strength := getattr(embeddings, "__dict__", {}).get("neftune_noise_alpha")) is None:
-        return nullcontext()
-    return overridden(embeddings, neftune_noise_alpha=strength * (width / padded_width) ** 0.5)
+def hooks_of(module: nn.Module) -> tuple[dict[int, Forward], ...]:
+    """Its own tables of the hooks before and after `forward`."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def is_replica(module: nn.Module) -> bool:
+    return "_is_replica" in vars(module)
+
+
+def checkpoints_reentrantly(model: nn.Module) -> bool:
+    """transformers binds the user's options to torch's function, which is reentrant unless it is told not to be."""
+    parts = [part for part in model.modules() if vars(part).get("gradient_checkpointing")]
+    functions = (vars(part).get("_gradient_checkpointing_func") for part in parts)
+    return any(getattr(function, "keywords", {}).get("use_reentrant") is not False for function in functions)
+
+
+def is_transforming() -> bool:
+    """Inside `grad`, `vmap` or another transform of torch.func."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def keep_out_of_graphs(kind: type[torch.Tensor]) -> None:
+    """torch.compile then runs whatever meets such a tensor uncompiled."""
+    torch._dynamo.config.nontraceable_tensor_subclasses.add(kind)

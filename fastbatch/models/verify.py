@@ -14,7 +14,7 @@ from fastbatch.models.call import Arguments, Call
 from fastbatch.models.check import Check
 from fastbatch.models.kinds import takes_any_backward_for_a_step, unwrapped
 from fastbatch.models.probe import made_up_ids
-from fastbatch.models.traceless import traceless
+from fastbatch.models.scratch import scratch
 from fastbatch.table.row_source import Collate
 
 # The last is longer than the common attention windows' halves.
@@ -28,7 +28,13 @@ def verify_packing(model: nn.Module, collator: Collate) -> None:
 
     It runs a few short, made-up rows, and leaves the model and its gradients as they were.
     """
-    inner, device, packer = unwrapped(model), next(model.parameters()).device, parts_of(collator).packer
+    device, packer = next(model.parameters()).device, parts_of(collator).packer
+    with scratch(model, device) as model, overridden(packer, masker=None) if packer else nullcontext():
+        _verify(model, collator, device)
+
+
+def _verify(model: nn.Module, collator: Collate, device: torch.device) -> None:
+    inner = unwrapped(model)
     limit = (getattr(getattr(inner, "config", None), "max_position_embeddings", None) or 512) - 2
     limit = max(min(limit, (getattr(collator, "capacity", None) or 2 * limit) // 2), 1)
     mask = torch.arange(min(limit, max(_LENGTHS))) < torch.tensor(_LENGTHS)[:, None]
@@ -42,13 +48,12 @@ def verify_packing(model: nn.Module, collator: Collate) -> None:
         outputs, places = _outputs(model, batch), _places(batch["input_ids"].reshape(-1).tolist(), _rows(call))
         return [("", pad_sequence([outputs[place] for place in places], True))]
 
-    with traceless(model, device, model.modules()), overridden(packer, masker=None) if packer else nullcontext():
-        check = Check(inner, probe, alone)
-        if difference := check.difference(packed):
-            raise ValueError(f"Packing leaks or shifts positions: against each row alone, {difference}. {_REMEDY}")
-        can_derive = hasattr(inner, "get_input_embeddings") and not takes_any_backward_for_a_step(model)
-        if can_derive and (leak := check.leak(packed, by_mask=True)):
-            raise ValueError(f"Packing leaks: {leak}. {_REMEDY}")
+    check = Check(inner, probe, alone)
+    if difference := check.difference(packed):
+        raise ValueError(f"Packing leaks or shifts positions: against each row alone, {difference}. {_REMEDY}")
+    can_derive = hasattr(inner, "get_input_embeddings") and not takes_any_backward_for_a_step(model)
+    if can_derive and (leak := check.leak(packed, by_mask=True)):
+        raise ValueError(f"Packing leaks: {leak}. {_REMEDY}")
 
 
 def _rows(call: Call) -> list[list[int]]:

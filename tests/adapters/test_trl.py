@@ -43,7 +43,8 @@ def test_the_reference_model_is_unpadded_too_until_another_strategy_is_attached(
     trainer, shapes = made("DPO"), []
     (line,) = update_of(trainer, strategy="unpadded")[2]
     assert "the models beside it are unpadded too" in line
-    trainer.ref_model.model.layers[0].mlp.register_forward_pre_hook(lambda _, args: shapes.append(len(args[0])))
+    layer = trainer.ref_model.model.layers[0].mlp  # The check runs a copy of it.
+    layer.register_forward_pre_hook(lambda module, args: shapes.append(len(args[0])) if module is layer else None)
     trainer.train()
     assert set(shapes) == {1}
     fb.attach(trainer)

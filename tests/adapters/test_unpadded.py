@@ -2,6 +2,7 @@
 
 import re
 from collections import deque
+from types import MethodType
 
 import datasets
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 import transformers
 from toys import Recorder, Stream, named_rows
 from trainer_runs import TASKS, VERSION_5, task_rows, tiny, trainer_of, weights_of
-from unpadded_runs import against_random, logged_lines, smoothed, tokens_trained, update_of
+from unpadded_runs import AddsIfItCan, against_random, logged_lines, smoothed, tokens_trained, update_of
 
 import fastbatch as fb
 
@@ -71,13 +72,14 @@ def logits_computed(trainer):
     return sum(places) / sum(len(row["labels"]) for row in trainer.train_dataset)
 
 
-def test_logits_are_skipped_only_if_nothing_reads_them(tmp_path):
+def test_logits_are_skipped_only_for_a_loss_that_is_known(tmp_path):
     def trainer(**arguments):
         return trainer_of(tmp_path, TASKS["causal"](), skewed_rows("causal"), **ARGUMENTS, **arguments)
 
     assert logits_computed(trainer()) <= 1
     assert logits_computed(trainer(extras={"compute_loss_func": smoothed})) > 2
     assert logits_computed(trainer(label_smoothing_factor=0.1)) > 2
+    assert logits_computed(trainer(kind=AddsIfItCan)) > 2
 
 
 def test_logits_are_back_for_predictions_and_after_training(tmp_path):
@@ -85,7 +87,9 @@ def test_logits_are_back_for_predictions_and_after_training(tmp_path):
     trainer.model.config.use_cache = False
     fb.attach(trainer, strategy="unpadded")
     trainer.train()
-    assert trainer.predict(trainer.train_dataset).predictions.shape == (24, 120, 60)
+    assert trainer.evaluate(trainer.train_dataset)["eval_loss"] > 0
+    with pytest.warns(UserWarning, match="keeps its padding without gradients"):  # They are handed out whole.
+        assert trainer.predict(trainer.train_dataset).predictions.shape == (24, 120, 60)
     assert trainer.model.train()(**fb.Collator(pad_token_id=0)(rows)).logits.shape == (24, 120, 60)
 
 
@@ -185,7 +189,10 @@ def test_neftune_adds_as_much_noise_as_on_a_padded_batch(tmp_path, method):
     arguments = {"neftune_noise_alpha": 5.0, "per_device_train_batch_size": 24, "num_train_epochs": 1}
     trainer, seen = trainer_of(tmp_path, fb.unpad(model, method=method), skewed_rows("causal"), **arguments), []
     fb.attach(trainer, strategy="unpadded")
-    model.model.layers[0].register_forward_pre_hook(lambda _, args: seen.append(args[0].detach().abs().max()))
+    layer = model.model.layers[0]  # The check runs a copy of it.
+    layer.register_forward_pre_hook(
+        lambda own, args: seen.append(args[0].detach().abs().max()) if own is layer else None
+    )
     trainer.train()
     assert [float(noise) for noise in seen] == pytest.approx([5 / (120 * 16) ** 0.5] * max(len(seen), 1), rel=0.03)
 
@@ -281,10 +288,77 @@ def test_a_loss_that_reads_padded_places_is_found_before_the_first_step(tmp_path
         return trainer_of(tmp_path, model, skewed_rows("causal"), extras={"compute_loss_func": careless}, **ARGUMENTS)
 
     ours, before = make(), weights_of(TASKS["causal"]())
-    with pytest.warns(UserWarning, match="the loss reads its outputs at padded places"):
+    with pytest.warns(UserWarning, match="code reads its outputs at padded places"):
         fb.attach(ours, strategy="unpadded")
     ours.train()
     assert agree(weights_of(ours.model) - before, update_of(make(), strategy="random")[0])
+
+
+class Normalizing(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.scores = tiny("", "llama"), torch.nn.Linear(16, 3, bias=False)
+
+    def forward(self, input_ids, attention_mask, labels):
+        scores = self.scores(self.encoder(input_ids, attention_mask)[0])
+        pooled = (scores / scores.norm(dim=2, keepdim=True) * attention_mask[..., None]).sum(1)
+        return {"loss": torch.nn.functional.cross_entropy(pooled, labels)}
+
+
+def test_a_head_that_divides_by_each_tokens_norm_and_then_masks(tmp_path):
+    found = against_random(lambda: trainer_of(tmp_path, Normalizing(), skewed_rows(), **ARGUMENTS))
+    assert found["error"] < 1e-5
+    assert found["tokens"] < 0.5 * found["padded"]
+
+
+def test_a_forward_that_is_assigned_after_attach_keeps_the_rule_of_its_labels(tmp_path):
+    def fused(model, input_ids, attention_mask, labels, **options):
+        logits = model.lm_head(model.model(input_ids, attention_mask)[0])
+        return {"loss": model.loss_function(logits, labels, 60, **options)}
+
+    def update(strategy):
+        collator = fb.Collator(pad_token_id=0, padding_side="left")
+        trainer = trainer_of(tmp_path, model := TASKS["causal"](), skewed_rows("causal"), collator, **ARGUMENTS)
+        fb.attach(trainer, strategy=strategy)
+        model.forward = MethodType(fused, model)
+        return stock_update(trainer)
+
+    with pytest.warns(UserWarning, match="whose loss reads a padded place"):
+        assert agree(update("unpadded"), update("random"))
+
+
+class Quantized(torch.nn.Module):
+    """Keeps its weights as a buffer, as GPTQ does."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+        self.register_buffer("qweight", torch.zeros(2048, 1024, dtype=torch.int32))
+
+    def forward(self, hidden):
+        return self.inner(hidden)
+
+
+@pytest.mark.parametrize("call", ["unpad", "attach", "compare"])
+def test_weights_that_are_buffers_are_not_copied(tmp_path, call):
+    class Sizes(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if torch.is_tensor(result) and result.shape == weights.shape and result.data_ptr() != weights.data_ptr():
+                copies.append(function)
+            return result
+
+    model, copies = TASKS["causal"](), []
+    model.model.layers[0].mlp = Quantized(model.model.layers[0].mlp)
+    trainer, weights = (
+        trainer_of(tmp_path, model, skewed_rows("causal", 8), **ARGUMENTS),
+        model.model.layers[0].mlp.qweight,
+    )
+    calls = {"unpad": lambda: fb.unpad(model), "compare": lambda: fb.compare(trainer, steps=1)}
+    with Sizes():
+        calls.get(call, lambda: fb.attach(trainer, strategy="unpadded"))()
+        weights.clone()
+    assert copies == [torch.Tensor.clone]
 
 
 def test_what_cannot_go_together_is_refused(tmp_path):

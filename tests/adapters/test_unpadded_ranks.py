@@ -48,8 +48,8 @@ def test_a_loss_that_counts_rows_alike_is_not_weighted_by_labels(results_of, red
     assert max(results_of(runs.by_rows, reduction)) < 1e-5
 
 
-def test_ranks_try_a_module_at_the_same_calls(two_ranks):
-    assert [rank["gathering",] for rank in two_ranks] == [[18] * 7 + [11] * 2, [11] * 9]
+def test_each_rank_looks_at_its_own_first_padded_batch_and_none_waits(two_ranks):
+    assert [rank["gathering",] for rank in two_ranks] == [[18] * 2 + [11] * 7, [18] + [11] * 8]
 
 
 def test_gradient_checkpointing(results_of):

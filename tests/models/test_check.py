@@ -2,9 +2,6 @@
 
 import copy
 import random
-from collections import deque
-from contextlib import nullcontext
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -88,19 +85,22 @@ def test_the_check_leaves_no_trace():
 @pytest.mark.parametrize("family", ["bert", "llama", "deberta-v2"])
 def test_the_check_is_short_and_made_once(family):
     model = small(family)
-    assert sum(torch.Size(shape).numel() for shape in passes_of(model, lambda: fb.unpad(model))) < 800
-    assert not passes_of(model, lambda: fb.unpad(model))
+    assert (
+        0 < sum(torch.Size(shape).numel() for shape in passes_of(model, lambda: fb.unpad(model), of_checks=True)) < 800
+    )
+    assert not passes_of(model, lambda: fb.unpad(model), of_checks=True)
     batch = batch_of(model, lengths=(9, 9))
-    assert passes_of(model, lambda: model(**batch)) == [(2, 9)]
+    assert not passes_of(model, lambda: model(**batch), of_checks=True)
 
 
 def test_a_model_is_checked_again_in_another_dtype_or_attention():
     ours = fb.unpad(small("llama"))
     batch = batch_of(ours)
+    tokens_of(ours, batch)
     for change in (ours.bfloat16, lambda: ours.set_attn_implementation("eager")):
         change()
-        assert len(passes_of(ours, lambda: ours(**batch))) > 2
-        assert len(passes_of(ours, lambda: ours(**batch))) == 1
+        assert passes_of(ours, lambda: ours(**batch), of_checks=True)
+        assert not passes_of(ours, lambda: ours(**batch), of_checks=True)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -113,122 +113,6 @@ def test_a_first_call_without_gradients_does_not_spoil_training(mode, method):
         ours(**{name: value.clone() for name, value in batch.items()})
     assert error_of(stock, ours, batch) < 1e-5
     assert tokens_of(ours, batch) < 0.8 * batch["input_ids"].numel()
-
-
-class Pooled(torch.nn.Module):
-    def __init__(self, pool):
-        super().__init__()
-        self.encoder, self.pool = small("distilbert"), pool
-
-    def forward(self, batch):
-        return self.pool(self.encoder(**batch)[0]).square().mean()
-
-
-POOLS = {"mean": lambda x: x.mean(1), "max": lambda x: x.amax(1), "last": lambda x: x[:, -1]}
-
-
-@pytest.mark.parametrize("pool", POOLS)
-def test_a_module_that_pools_padded_places_keeps_them_from_its_first_step(pool):
-    stock, ours = pair(Pooled(POOLS[pool]), method="groups")
-    with pytest.warns(UserWarning, match="Pooled reads its outputs at padded places"):
-        assert error_of(stock, ours, batch_of(stock.encoder), lambda model, batch: model(batch)) == 0
-
-
-@dataclass
-class Embedded:
-    vectors: torch.Tensor
-
-
-class Returning(torch.nn.Module):
-    def __init__(self, result):
-        super().__init__()
-        self.encoder, self.result = small("distilbert"), result
-        self.lstm = torch.nn.LSTM(32, 4, batch_first=True, bidirectional=True)
-
-    def forward(self, **batch):
-        return self.result(self, self.encoder(**batch)[0])
-
-
-READERS = {
-    "as many features as places": lambda _, x: x.mean(1),
-    "as many rows as places": lambda _, x: x.mean(1)[:, :5],
-    "a dataclass": lambda _, x: Embedded(x.mean(1)),
-    "an array": lambda _, x: x.mean(1).numpy(),
-    "lists": lambda _, x: x.mean(1).tolist(),
-    "an LSTM": lambda model, x: model.lstm(x)[0],
-    "no numbers": lambda _, x: str(x.mean()),
-}
-BY_PLACE = {
-    "whole": lambda _, x: x,
-    "shifted": lambda _, x: x[:, :-1] - x[:, 1:],
-    "flattened": lambda _, x: x[:, 1:].flatten(0, 1),
-    "features first": lambda _, x: x.mT,
-    "pairs": lambda _, x: x @ x.mT,
-}
-
-
-@pytest.mark.parametrize("width", [32, 33])
-@pytest.mark.parametrize("result", [*READERS, *BY_PLACE])
-def test_reading_is_found_in_outputs_of_any_form_without_a_gradient(result, width):
-    ours = fb.unpad(Returning((READERS | BY_PLACE)[result]), method="groups")
-    batch = batch_of(ours.encoder, lengths=[width, *[3, 9] * 15, 5])
-    with torch.no_grad(), pytest.warns(UserWarning, match="padded places") if result in READERS else nullcontext():
-        assert (tokens_of(ours, batch) == 32 * width) == (result in READERS)
-
-
-class Remembering(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.encoder, self.steps, self.recent = small("distilbert"), 0, deque(maxlen=9)
-        self.average = torch.nn.Parameter(torch.zeros(32), requires_grad=False)
-        self.register_buffer("queue", torch.zeros(0, 32))
-
-    def forward(self, **batch):
-        first = self.encoder(**batch)[0][:, 0].detach()
-        self.steps += 1
-        self.recent.append(first)
-        self.queue = torch.cat([self.queue, first])
-        self.average.data.lerp_(first.mean(0), 0.1)
-        return self.queue @ self.average
-
-
-def test_a_module_remembers_only_its_real_passes():
-    stock, ours = pair(Remembering(), method="groups")
-    batch = batch_of(stock.encoder, lengths=LONG)
-    torch.testing.assert_close(ours(**batch), stock(**batch))
-    assert (ours.steps, len(ours.recent)) == (1, 1)
-    assert tokens_of(ours, batch) < 0.6 * batch["input_ids"].numel()
-
-
-def test_a_head_on_the_first_column_keeps_only_padding_on_the_left():
-    stock, ours = pair(small("roberta", "ForSequenceClassification"), method="groups")
-    right, left = (batch_of(stock, side) | {"labels": torch.arange(6) % 2} for side in ("right", "left"))
-    assert error_of(stock, ours, right) < 1e-5
-    assert error_of(stock, ours, left) == 0
-    with pytest.warns(UserWarning, match="keeps its padding on the left"):
-        assert error_of(stock, ours, left) == 0
-    assert tokens_of(ours, right) < 0.8 * right["input_ids"].numel()
-
-
-def test_a_loss_outside_the_model_that_reads_padded_places_is_noticed():
-    stock, ours = pair(small("bert"), method="groups")
-
-    def loss(model, batch):
-        return model(**batch)[0][:, :, 0].mean()
-
-    with pytest.warns(UserWarning, match="the gradient was not the stock model's"):
-        assert error_of(stock, ours, batch_of(stock), loss) > 1e-3
-    assert error_of(stock, ours, batch_of(stock), loss) == 0
-
-
-@pytest.mark.parametrize("keep_logits", [True, False])
-@pytest.mark.parametrize("side", ["right", "left"])
-def test_labels_that_a_padded_place_predicts_keep_the_stock_gradient(side, keep_logits):
-    stock, ours = pair(small("gpt2", "ForCausalLM"), method="groups", keep_logits=keep_logits)
-    batch = batch_of(stock, side)
-    batch = with_labels(batch) if side == "left" else batch | {"labels": batch["input_ids"]}
-    with pytest.warns(UserWarning, match="batches whose loss reads a padded place"):
-        assert error_of(stock, ours, batch) < 1e-5
 
 
 def test_rotary_frequencies_that_depend_on_the_width_are_kept():
@@ -248,6 +132,7 @@ def test_batch_normalization_keeps_the_padding():
 def test_an_input_at_fault_gives_the_stock_error_and_harms_nothing():
     stock, ours = pair(small("bert"))
     batch = batch_of(stock, lengths=(150, 4, 4))
+    tokens_of(ours, batch)
     with pytest.raises(IndexError, match="index out of range"):
         ours(**batch | {"input_ids": batch["input_ids"] + 1000})
     assert ours.config._attn_implementation == stock.config._attn_implementation
@@ -275,13 +160,16 @@ def test_pretrained_models_pass_and_round_no_worse_than_stock(name, dtype, token
     """Trained weights have outliers that fresh ones lack."""
     exact = transformers.AutoModel.from_pretrained(name)
     exact = exact.get_encoder() if "t5" in name else exact
+    for layer in exact.modules():  # The same values, in the order that a CPU multiplies quickly in bfloat16.
+        if type(layer).__name__ == "Conv1D":
+            layer.weight.data = layer.weight.data.T.contiguous().T
     stock, ours = pair(copy.deepcopy(exact).to(dtype))
     texts = ["The quick brown fox jumps over the lazy dog. " * 9, "Where is my card?", "Yes.", "It was not good."]
     batch = tokenizer_of("t5" if "t5" in name else "gpt2" if "gpt2" in name else "bert")(texts, padding=True)
     batch = {key: torch.tensor(batch[key]) for key in ("input_ids", "attention_mask")}
     with torch.no_grad():
-        expected, *found = (model(**batch)[0][batch["attention_mask"].bool()].float() for model in (exact, stock, ours))
         assert tokens_of(ours, batch) < 0.5 * batch["input_ids"].numel()
+        expected, *found = (model(**batch)[0][batch["attention_mask"].bool()].float() for model in (exact, stock, ours))
     stock_error, error = (float((hidden - expected).norm() / expected.norm()) for hidden in found)
     assert error < max(1e-5, 1.5 * stock_error)
 

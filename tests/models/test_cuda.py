@@ -106,7 +106,7 @@ def test_the_variable_length_kernel_gets_the_real_tokens_and_is_right(family, ke
     stock, ours = pair(small(family).cuda())
     batch = cuda_batch(stock)
     assert rounds_no_worse_than_stock(stock, ours, batch, dtype)
-    assert kernel_calls(partial(gradient, ours, batch, dtype)) == [(sum(LONG), key_heads, 8)] * 4
+    assert kernel_calls(partial(gradient, ours, batch, dtype, steps=1)) == [(sum(LONG), key_heads, 8)] * 4
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -124,7 +124,7 @@ def test_gradient_checkpointing_with_two_passes_before_one_backward(family, reen
         return gradient_of(model)
 
     exact = of_both(stock)
-    assert relative(of_both(ours), exact) < 1e-5
+    assert max(relative(of_both(ours), exact) for _ in range(2)) < 1e-5  # The first step is a stock one.
     assert relative(of_both(ours, torch.bfloat16), exact) < 1.5 * relative(of_both(stock, torch.bfloat16), exact) < 0.1
     assert tokens_of(ours, batches[0]) < 0.6 * batches[0]["input_ids"].numel()
 
@@ -142,7 +142,7 @@ def test_compiled_graphs_are_right_and_settle(family, dtype):
                 assert error_of(stock, compiled, batch, loss_on_real_tokens) < 1e-5
             else:
                 assert rounds_no_worse_than_stock(stock, compiled, batch, dtype)
-    tokens = [shape[0] for shape in kernel_calls(partial(gradient, compiled, batch, dtype))]
+    tokens = [shape[0] for shape in kernel_calls(partial(gradient, compiled, batch, dtype, steps=1))]
     assert tokens == ([] if dtype is None else [int(batch["attention_mask"].sum())] * 2)
 
 
@@ -164,9 +164,7 @@ def test_a_batch_waits_for_the_device_once(family, head, method, autocast):
             loss = ours(**batch).loss
         loss.backward()
 
-    # The checks are over by then, and the gradient is next watched in pass 8.
-    for _ in range(5):
-        step()
+    step()  # This one has the checks.
     waits = waits_in(step)
     assert [path.is_relative_to(Path(fb.__file__).parent) for path in waits].count(True) == 1
     assert method == "groups" or len(waits) == 1

@@ -130,15 +130,17 @@ def test_a_batch_with_little_padding_or_an_empty_row_is_left_alone():
 
 def test_dropout_is_applied():
     ours = fb.unpad(small("bert", attention_probs_dropout_prob=0.5))
-    batch = batch_of(ours)
-    assert not torch.equal(ours(**batch)[0], ours(**batch)[0])
-    assert torch.equal(ours.eval()(**batch)[0], ours(**batch)[0])
+    batch = batch_of(ours, lengths=LONG)
+    for training in (True, False):
+        assert tokens_of(ours.train(training), batch) < 0.6 * batch["input_ids"].numel()
+        assert (loss_on_real_tokens(ours, batch) != loss_on_real_tokens(ours, batch)) == training
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 def test_no_tensor_grows_with_the_square_of_the_line(attention):
     ours = fb.unpad(small("mistral", attention=attention))
     batch = batch_of(ours, lengths=[200, *[20, 30] * 60])
+    loss_on_real_tokens(ours, batch).backward()
     with torch.profiler.profile(profile_memory=True) as profile:
         loss_on_real_tokens(ours, batch).backward()
     line = int(batch["attention_mask"].sum())

@@ -1,5 +1,6 @@
 """Heads and losses, stock and the user's own, on an unpadded backbone."""
 
+import warnings
 from functools import partial
 
 import families
@@ -11,6 +12,7 @@ from torch.nn.functional import cross_entropy, normalize
 from torchcrf import CRF
 
 import fastbatch as fb
+from fastbatch.models.head import FIRST_TOKEN, LAST_TOKEN
 
 pytestmark = pytest.mark.filterwarnings("error:fastbatch")
 both_methods = pytest.mark.parametrize("method", ["auto", "groups"])
@@ -213,3 +215,32 @@ def test_question_answering_by_a_named_method_has_each_rows_loss_alone():
         )
 
     assert error_of(stock, ours, batch_of(stock) | ANSWERS, loss) < 1e-5
+
+
+@pytest.mark.parametrize("family", [*sorted(FIRST_TOKEN | LAST_TOKEN), "llama"])
+def test_a_known_classifier_gains_from_its_first_batch_and_its_rule_holds_for_every_batch(family):
+    stock, ours = pair(small(family, "ForSequenceClassification", num_labels=3))
+    right, left = (batch_of(stock, side) | {"labels": CLASSES} for side in ("right", "left"))
+    assert sum(torch.Size(shape).numel() for shape in passes_of(ours, lambda: ours(**right))) < 0.6 * 6 * 150
+    with_other_pads = right | {"input_ids": right["input_ids"].where(right["attention_mask"].bool(), 9)}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fastbatch: .* whose loss reads a padded place")
+        assert max(error_of(stock, ours, batch) for batch in (right, left, with_other_pads)) < 1e-5
+
+
+@pytest.mark.parametrize("keep_logits", [True, False])
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_labels_that_a_padded_place_predicts_keep_the_stock_gradient_in_any_batch(side, keep_logits):
+    stock, ours = pair(small("gpt2", "ForCausalLM"), keep_logits=keep_logits)
+    batch = with_labels(batch_of(stock, side))
+    unread = batch | {"labels": batch["labels"].where(batch["attention_mask"].cumsum(1) > 1, -100)}
+    assert_same_and_less_work(stock, ours, unread)
+    with pytest.warns(UserWarning, match="batches whose loss reads a padded place"):
+        assert error_of(stock, ours, batch if side == "left" else batch | {"labels": batch["input_ids"]}) < 1e-5
+
+
+def test_logits_are_skipped_without_an_attention_mask_too():
+    stock, ours = pair(small("llama", "ForCausalLM"), keep_logits=False)
+    batch = sparse_labels(batch_of(stock, lengths=(9, 9))) | {"attention_mask": None}
+    assert error_of(stock, ours, batch) < 1e-5
+    assert passes_of(ours, lambda: ours(**batch), ours.lm_head) == [(1, 7)]

@@ -4,6 +4,7 @@ import copy
 import inspect
 import warnings
 from contextlib import nullcontext
+from functools import partial
 
 import plain_kernels
 import pytest
@@ -16,6 +17,10 @@ from transformers import modeling_flash_attention_utils as flash_utils
 
 import fastbatch as fb
 from fastbatch.models import varlen
+from fastbatch.models.attention import LineMask, attend
+from fastbatch.models.layout import Layout
+from fastbatch.models.patch import View
+from fastbatch.models.window import UNLIMITED, Window
 
 pytestmark = pytest.mark.filterwarnings("error:fastbatch")
 needs_version_5 = pytest.mark.skipif(not VERSION_5, reason="the stand-in is for transformers 5's flash path")
@@ -159,6 +164,7 @@ def test_flash_attention_that_loses_the_rows_bounds_is_not_used(use_flash, monke
     stock, batch = with_flash(plain).bfloat16(), batch_of(plain, lengths=LENGTHS)
     ours, exact = fb.unpad(copy.deepcopy(stock), method="flat"), gradient(plain, batch)
     stock_error = relative(gradient(stock, batch), exact)
+    gradient(ours, batch)
     calls.clear()
     assert relative(gradient(ours, batch), exact) < 1.5 * stock_error < 0.1
     assert sum(LENGTHS) not in calls
@@ -202,3 +208,20 @@ def test_packs_under_flash_attention_are_checked_once_the_model_is_prepared(use_
         assert not calls
         trainer.train()
     assert trainer.state.global_step == (not leaks and not too_old)
+
+
+@pytest.mark.parametrize("kernel", [False, True])
+def test_attention_follows_a_layout_in_which_rows_share_tokens(use_varlen, kernel):
+    """Two rows of 5 and 4 tokens, of which the first 3 are the same."""
+    calls, places = use_varlen(), torch.tensor([[0, 1, 2, 3, 4], [0, 1, 2, 5, 5]])
+    real, offsets = torch.arange(5) < torch.tensor([[5], [4]]), partial(torch.tensor, dtype=torch.int32)
+    layout = Layout(
+        torch.tensor([0, 1, 2, 3, 4, 8]), places, offsets([0, 5, 6]), offsets([0, 5, 9]), 5, 5, places[real], None
+    )
+    mask = LineMask(layout, Window(UNLIMITED, 0), real, False, kernel, (), {})
+    parts = torch.randn(3, 1, 2, 6, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
+    found = attend(View(small("llama").layers[0].self_attn), *parts, mask)[0]
+    by_row = (part[0][:, places].transpose(0, 1).float() for part in parts)
+    expected = torch.nn.functional.scaled_dot_product_attention(*by_row, is_causal=True).transpose(1, 2)
+    assert relative(layout.scatter(found[0])[real], expected[real]) < 0.01
+    assert (6 in calls) == kernel

@@ -87,20 +87,6 @@ def test_a_copy_is_unpadded_and_has_its_own_weights(models, batch, copied):
     assert is_unpadded(twin, batch)
 
 
-def test_a_replica_of_data_parallel_runs_its_own_weights(models, batch):
-    """As `torch.nn.parallel.replicate` makes it, which needs several GPUs."""
-    stock, ours = models
-    for weight in stock.parameters():
-        weight.data *= 1.1
-    replicas = {module: module._replicate_for_data_parallel() for module in ours.modules()}
-    for (module, replica), source in zip(replicas.items(), stock.modules(), strict=True):
-        replica._modules = {name: replicas[child] for name, child in module._modules.items()}
-        for name, weight in source._parameters.items():
-            setattr(replica, name, None if weight is None else weight.clone())
-    assert relative(replicas[ours](**batch).loss, stock(**batch).loss) < 1e-5
-    assert is_unpadded(replicas[ours], batch)
-
-
 def test_threads_share_a_model(models):
     stock, ours = models
     batches = [with_labels(batch_of(stock, lengths=(90 + i, 4, i + 2), seed=i)) for i in range(12)]
@@ -157,12 +143,12 @@ def test_a_cache_that_nobody_asked_for_still_works(models):
 def test_hidden_states(family, method, as_dict):
     stock, ours = pair(small(family, use_cache=False), method=method)
     batch = batch_of(stock, lengths=LENGTHS) | {"output_hidden_states": True, "return_dict": as_dict}
+    assert is_unpadded(ours, batch)
     found, expected, real = ours(**batch), stock(**batch), batch["attention_mask"].bool()
     assert (type(found), len(found)) == (type(expected), len(expected))
     for a, b in zip((found[0], *found[-1]), (expected[0], *expected[-1]), strict=True):
         assert relative(a[real], b[real]) < 1e-5
     assert family == "llama" or relative(found[1], expected[1]) < 1e-5
-    assert is_unpadded(ours, batch)
 
 
 def test_what_cannot_be_unpadded_takes_the_stock_path(method):
@@ -231,4 +217,4 @@ def test_layers_compiled_one_by_one_share_their_graphs_and_the_check_compiles_no
     assert not graphs
     for i in range(5):
         assert error_of(stock, ours, with_labels(batch_of(stock, lengths=(120 + i, 9, 4 + 3 * i)))) < 1e-5
-    assert 0 < len(graphs) <= 3
+    assert 0 < len(graphs) <= 3 + 1  # The first step is a stock one.

@@ -9,18 +9,13 @@ from families import VERSION_5, small
 from fastbatch.models import upstream
 
 
-def test_a_config_keeps_its_attentions_name_where_we_switch_it():
-    model = small("llama", attention="eager")
-    assert upstream.attention_name(model.config) == "eager"
-    assert upstream.configs_of(model) == [model.config]
-    with upstream.attention_named("sdpa", [model.config]):
-        assert model.config._attn_implementation == "sdpa"
-    assert model.config._attn_implementation == "eager"
+def test_a_config_names_its_attention_where_we_look():
+    assert upstream.attention_name(small("llama", attention="eager").config) == "eager"
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", *(["bert"] if VERSION_5 else [])])
 def test_attention_modules_are_found_with_their_eager_function(family):
-    found = list(filter(upstream.looks_up_attention, small(family).modules()))
+    found = list(filter(upstream.may_look_up_attention, small(family).modules()))
     assert len(found) == 2
     parameters = list(inspect.signature(upstream.eager_attention_of(type(found[0]))).parameters)
     assert parameters[:5] == ["module", "query", "key", "value", "attention_mask"]
@@ -28,17 +23,38 @@ def test_attention_modules_are_found_with_their_eager_function(family):
 
 def test_data_parallel_copies_a_module_by_the_method_that_we_replace():
     assert upstream.REPLICATE in torch.nn.parallel.replicate.__code__.co_names
-    assert isinstance(getattr(torch.nn.Linear(1, 1), upstream.REPLICATE)(), torch.nn.Linear)
+    layer = torch.nn.Linear(1, 1)
+    assert upstream.is_replica(getattr(layer, upstream.REPLICATE)())
+    assert not upstream.is_replica(layer)
 
 
-def test_a_child_can_be_taken_away_for_a_while():
-    model = small("bert")
-    pooler = model.pooler
-    with upstream.without_child(model, "pooler"):
-        assert model.pooler is None
-    assert model.pooler is pooler
+def test_a_modules_tables_are_its_own():
+    model = torch.nn.Sequential()
+    children, (before, after) = upstream.children_of(model), upstream.hooks_of(model)
+    model.append(layer := torch.nn.Identity())
+    model.register_forward_pre_hook(print), model.register_forward_hook(repr)
+    assert [*children.values(), *before.values(), *after.values()] == [layer, print, repr]
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_reentrant_checkpointing_is_seen(reentrant):
+    model = small("deberta-v2")
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert upstream.checkpoints_reentrantly(model) == reentrant
+    model.gradient_checkpointing_disable()
+    assert not upstream.checkpoints_reentrantly(model)
+
+
+def test_transforms_and_backward_passes_are_seen():
+    seen, x = [], torch.ones((), requires_grad=True)
+    x.register_hook(lambda _: seen.append(upstream.is_in_backward()))
+    x.backward()
+    torch.func.grad(lambda x: seen.append(upstream.is_transforming()) or x)(x.detach())
+    assert [*seen, upstream.is_in_backward(), upstream.is_transforming()] == [True, True, False, False]
 
 
 def test_a_compiled_model_keeps_its_own_where_we_look():
     model = torch.nn.Linear(1, 1)
     assert getattr(torch.compile(model, backend="eager"), upstream.COMPILED) is model
+    model.compile(backend="eager")
+    assert vars(model)[upstream.COMPILED_CALL]

@@ -89,21 +89,24 @@ def relative(found, expected):
 
 
 def error_of(stock, ours, batch, loss=own_loss):
-    """The larger relative error, of the loss and of the gradient."""
+    """The largest relative error of the loss and the gradient, in a first step, which may be watched, and a second."""
     results = []
-    for model in (ours, stock):
+    for model in (stock, ours, ours):
         model.zero_grad()
         value = loss(model, batch)
         value.backward()
         results.append((value, gradient_of(model)))
-    return max(relative(found, expected) for found, expected in zip(*results, strict=True))
+    expected, *steps = results
+    return float(torch.tensor([relative(*pair) for step in steps for pair in zip(step, expected, strict=True)]).max())
 
 
-def gradient(model, batch, dtype=None):
-    model.zero_grad()
-    with torch.autocast(batch["input_ids"].device.type, dtype, enabled=dtype is not None):
-        loss = loss_on_real_tokens(model, batch)
-    loss.backward()
+def gradient(model, batch, dtype=None, steps=2):
+    """That of the last step, since a model's first may be a stock one."""
+    for _ in range(steps):
+        model.zero_grad()
+        with torch.autocast(batch["input_ids"].device.type, dtype, enabled=dtype is not None):
+            loss = loss_on_real_tokens(model, batch)
+        loss.backward()
     return gradient_of(model).float()
 
 
@@ -116,16 +119,24 @@ def pair(model, **options):
     return model, fb.unpad(copy.deepcopy(model), **options)
 
 
-def passes_of(model, run, layer=None):
-    """The (rows, width) of each pass through a layer: by default, the first linear one."""
+def passes_of(model, run, layer=None, of_checks=False):
+    """The (rows, width) of each pass through a layer: by default, the first linear one. A check runs a copy of it."""
     layer = layer or next(m for m in model.modules() if type(m).__name__.endswith(("Linear", "Conv1D")))
-    shapes = []
-    with layer.register_forward_pre_hook(lambda _, args: shapes.append(tuple(args[0].shape[:-1]))):
+    with layer.register_forward_pre_hook(note_pass):
+        PASSES.clear()
         run()
-    return shapes
+    return [shape for module, shape in PASSES if (module is layer) != of_checks]
+
+
+PASSES = []
+
+
+def note_pass(module, args):
+    """One function for all calls, as each new hook is checked."""
+    PASSES.append((module, tuple(args[0].shape[:-1])))
 
 
 def tokens_of(model, batch, layer=None):
-    """How many tokens a call computes, once the model has been checked."""
-    model(**batch)
-    return sum(torch.Size(shape).numel() for shape in passes_of(model, lambda: model(**batch), layer))
+    """How many tokens a call computes, once the first look at its readers is over."""
+    *_, shapes = (passes_of(model, lambda: model(**batch), layer) for _ in range(3))
+    return sum(torch.Size(shape).numel() for shape in shapes)

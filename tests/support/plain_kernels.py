@@ -9,24 +9,27 @@ def attend_by_row(query, key, value, bounds, key_bounds, longest, scale, window,
     """(tokens, heads, size) tensors. A side of the window is -1 where it has no limit."""
     assert query.dtype == key.dtype == value.dtype and query.dtype in (torch.float16, torch.bfloat16)
     assert query.ndim == 3 and all(part.stride(-1) == 1 for part in (query, key, value))
-    assert bounds.dtype == torch.int32 and bounds.is_contiguous() and torch.equal(bounds, key_bounds)
-    assert (bounds[0], bounds[-1]) == (0, len(query)) and longest >= bounds.diff().max()
-    left, right = (len(query) if side == -1 else side for side in window)
+    for offsets, part, most in zip((bounds, key_bounds), (query, key), longest, strict=True):
+        assert offsets.dtype == torch.int32 and offsets.is_contiguous()
+        assert (offsets[0], offsets[-1]) == (0, len(part)) and most >= offsets.diff().max()
+    left, right = (len(key) if side == -1 else side for side in window)
     key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
     rows = []
-    for start, end in pairwise(bounds.tolist()):
-        q, k, v = (part[start:end].transpose(0, 1).float() for part in (query, key, value))
+    for queries, keys in zip(pairwise(bounds.tolist()), pairwise(key_bounds.tolist()), strict=True):
+        q, k, v = (
+            x[slice(*ends)].transpose(0, 1).float() for x, ends in ((query, queries), (key, keys), (value, keys))
+        )
         scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
         scores = (scores / softcap).tanh() * softcap if softcap else scores
-        distance = torch.arange(end - start) - torch.arange(end - start)[:, None]
+        distance = torch.arange(k.shape[1]) - torch.arange(k.shape[1])[-q.shape[1] :, None]  # The ends are aligned.
         weights = scores.masked_fill((distance < -left) | (distance > right), -torch.inf).softmax(-1)
         rows.append((weights @ v.to(weights.dtype)).transpose(0, 1))
     return torch.cat(rows).to(query.dtype)
 
 
 def varlen_attn(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale, window_size, enable_gqa):
-    assert max_q == max_k and (enable_gqa or query.shape[1] == key.shape[1])
-    return attend_by_row(query, key, value, cu_seq_q, cu_seq_k, max_q, scale, window_size)
+    assert enable_gqa or query.shape[1] == key.shape[1]
+    return attend_by_row(query, key, value, cu_seq_q, cu_seq_k, (max_q, max_k), scale, window_size)
 
 
 def flash_attn_varlen_func(
@@ -43,9 +46,11 @@ def flash_attn_varlen_func(
     window_size=(-1, -1),
     softcap=0.0,
 ):
-    assert max_seqlen_q == max_seqlen_k and not dropout_p
+    assert not dropout_p
     window = window_size[0], 0 if causal else window_size[1]
-    return attend_by_row(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, softmax_scale, window, softcap)
+    return attend_by_row(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, (max_seqlen_q, max_seqlen_k), softmax_scale, window, softcap
+    )
 
 
 def flash_attn_func(q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0):

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from fastbatch.models.backbone import BackbonePatch
+from fastbatch.models.backbone import UnpaddedBackbone
 from fastbatch.models.kinds import backbones_of, with_head
-from fastbatch.models.labels import implied_mask
-from fastbatch.models.patch import patches_in
+from fastbatch.models.logits import implied_mask
+from fastbatch.models.unpad import unpadded_backbones
 from fastbatch.training.steps import MicroBatches
 
 
@@ -33,7 +33,7 @@ class TokenCounter:
         self._device = device
         self._has_decoder = getattr(getattr(with_head(model), "config", None), "is_encoder_decoder", False)
         decoders = backbones_of(model)[-1:] if self._has_decoder else []
-        patches = patches_in(model, BackbonePatch)
+        patches = unpadded_backbones(model)
         self._of_inputs = next((patch for patch in patches if patch.module not in decoders), None)
         self._of_decoder = next((patch for patch in patches if patch.module in decoders), None)
 
@@ -57,8 +57,8 @@ class TokenCounter:
             step.computed += sum(self._computed(mask, patch) for mask in masks)
         return step
 
-    def _computed(self, mask: torch.Tensor, patch: BackbonePatch | None) -> int:
-        if patch is None or patch.state.stock_in_trial:
+    def _computed(self, mask: torch.Tensor, patch: UnpaddedBackbone | None) -> int:
+        if patch is None or patch.declined_calls:
             return mask.numel()
         return patch.tokens_computed(mask.reshape(-1, mask.shape[-1]).numpy(), self._device)
 

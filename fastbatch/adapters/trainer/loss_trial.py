@@ -1,8 +1,6 @@
 """Trying a trainer's loss on real rows, to see what may be done to its batches without changing its gradient."""
 
 import copy
-import inspect
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -15,22 +13,21 @@ from accelerate.utils import gather_object
 from transformers import TrainerState
 
 from fastbatch._core.overriding import overridden
+from fastbatch.adapters.trainer.gains import Gains
 from fastbatch.adapters.trainer.habits import Habits
 from fastbatch.adapters.trainer.loaders import collating
 from fastbatch.adapters.trainer.steps import items_argument, loss_items
+from fastbatch.adapters.trainer.traceless import gradients_preserved, memory_preserved, preserved, traceless
 from fastbatch.adapters.trainer.upstream import AUTOCAST_MARK, Trainer, as_inputs
 from fastbatch.collators.kinds import parts_of
 from fastbatch.models import upstream
-from fastbatch.models.gains import Gains
 from fastbatch.models.kinds import backbones_of, is_sharded, rounding_of, takes_any_backward_for_a_step
 from fastbatch.models.outputs import agree
-from fastbatch.models.traceless import gradients_preserved, memory_preserved, preserved, traceless
-from fastbatch.models.unpad import language_heads, without_logits
 from fastbatch.table.row_source import Row
 from fastbatch.training.calls import Calls
 from fastbatch.training.loading import TrainingDraws, is_stream
 from fastbatch.training.placing import with_tensors
-from fastbatch.training.trial_rows import length_of, trial_rows
+from fastbatch.training.trial_rows import trial_rows
 
 Loss = Callable[..., Any]
 _ASSUMED_STEPS = 1000
@@ -41,7 +38,6 @@ class Findings:
     """The defaults are what is safe when nothing is known."""
 
     is_mean: bool = False
-    skips_logits: bool = False
     # Each row counts alike, however many labels it has.
     by_rows: bool = False
     # Whether the trial came to an end, and whether it showed that the loss is no mean.
@@ -52,9 +48,8 @@ class Findings:
 
     def __and__(self, other: "Findings") -> "Findings":
         is_mean = self.is_mean and other.is_mean and self.by_rows == other.by_rows
-        both = self.skips_logits and other.skips_logits, self.by_rows and other.by_rows
         either = self.is_no_mean or other.is_no_mean, self.gathers_rows or other.gathers_rows
-        return Findings(is_mean, *both, self.was_tried and other.was_tried, *either)
+        return Findings(is_mean, self.by_rows and other.by_rows, self.was_tried and other.was_tried, *either)
 
     def require_even_ranks(self, draws: TrainingDraws | None) -> None:
         if self.gathers_rows and draws is not None and not draws.ranks_have_equal_rows():
@@ -81,7 +76,7 @@ def findings_of(habits: Habits, compute_loss: Loss) -> Findings:
 
 def _try_loss(habits: Habits, compute_loss: Loss, dataset: object) -> Findings:
     """Leaves no trace on the model, the trainer or its collator. A loss that fails here fails in training too."""
-    trainer, model, found = habits.trainer, habits.trainer.model, Findings()
+    trainer, model = habits.trainer, habits.trainer.model
     backbones = backbones_of(model)
     still = [part for backbone in backbones for part in backbone.modules()]
     still += [part for part in model.modules() if "Dropout" in type(part).__name__]
@@ -107,17 +102,15 @@ def _try_loss(habits: Habits, compute_loss: Loss, dataset: object) -> Findings:
         try:
             rows, telling = trial_rows(dataset, trainer.args.train_batch_size)
             trial = _Trial(habits, compute_loss, rows)
-            found = Findings(skips_logits=not _names_logits(trainer, compute_loss) and trial.skips_logits())
-            with without_logits(language_heads(model) if found.skips_logits else []):
-                forms = {trial.form()}
-                if trainer.args.world_size > 1 and own_code(trainer, compute_loss):
-                    with overridden(trainer, state=_near_the_end(trainer)):  # A term may warm up.
-                        forms.add(trial.form())
+            forms = {trial.form()}
+            if trainer.args.world_size > 1 and own_code(trainer, compute_loss):
+                with overridden(trainer, state=_near_the_end(trainer)):  # A term may warm up.
+                    forms.add(trial.form())
             is_mean = telling and forms in ({"mean over labels"}, {"mean over rows"})
             by_rows, is_no_mean = forms in ({"mean over rows"}, {"sum"}), bool(forms & {"sum", "other"})
-            return Findings(is_mean, found.skips_logits, by_rows, "random" not in forms, is_no_mean, trial.gathers_rows)
+            return Findings(is_mean, by_rows, "random" not in forms, is_no_mean, trial.gathers_rows)
         except Exception:
-            return found
+            return Findings()
 
 
 def _repeated(trainer: Trainer, mine: torch.Tensor) -> torch.Tensor:
@@ -131,16 +124,6 @@ def own_code(trainer: Trainer, compute_loss: Loss) -> list[Callable[..., object]
     parts = compute_loss, trainer.compute_loss_func, *inherited
     libraries = "transformers.", "trl."
     return [part for part in parts if part and not str(getattr(part, "__module__", "")).startswith(libraries)]
-
-
-def _names_logits(trainer: Trainer, compute_loss: Loss) -> bool:
-    """A loss that reads them only in some steps, or only if there are any, would pass the trial."""
-
-    def names(code: object) -> bool:
-        constants = getattr(code, "co_consts", ())
-        return "logits" in getattr(code, "co_names", ()) + constants or any(map(names, constants))
-
-    return any(names(getattr(inspect.unwrap(part), "__code__", None)) for part in own_code(trainer, compute_loss))
 
 
 def _near_the_end(trainer: Trainer) -> TrainerState:
@@ -177,31 +160,13 @@ class _Trial:
             tolerance = max(1e-4, 4 * rounding_of([*backbones_of(model), model][0], device))
         return found.keys() == expected.keys() and all(agree(found[k], v, tolerance) for k, v in expected.items())
 
-    def skips_logits(self) -> bool:
-        """On the shortest rows: all logits of a whole batch may take more memory than training ever will."""
-        if not (heads := language_heads(self._trainer.model)):
-            return False
-        try:
-            batch = self._collated(sorted(self._rows, key=length_of)[:2])
-            batch = batch if self._items.count(batch) else self._collated(self._rows)
-            expected, before = self._slopes(batch), [head.passes_without_logits for head in heads]
-            with warnings.catch_warnings(), without_logits(heads):
-                warnings.simplefilter("ignore")
-                found = self._slopes(batch)
-            return self._agree(found, expected) and before != [head.passes_without_logits for head in heads]
-        except Exception:
-            return False
-
     def form(self) -> Literal["mean over labels", "mean over rows", "sum", "other", "random"]:
         """By the weights with which uneven parts add up to the whole. `attach` weights batches by labels otherwise.
         Nothing can be said of a loss that is "random", as with random masks, or of too few rows.
-
-        A backbone whose padded places the loss turns out to read keeps its padding from here on.
         """
         rows, batch = self._rows, self._collated(self._rows)
         with Calls() as of_all:
             whole, total = self._slopes(batch), self._items.count(batch)
-        self._gains.give_up_where_padding_is_read()
         if self._trainer.args.world_size > 1:
             with Calls() as of_one:
                 self._slopes(self._collated(rows[:1]))

@@ -15,11 +15,11 @@ from transformers import TrainerControl
 from fastbatch.adapters.trainer.attach import detach
 from fastbatch.adapters.trainer.engines import updates_in_backward
 from fastbatch.adapters.trainer.loss_trial import is_prepared_later
+from fastbatch.adapters.trainer.traceless import gradients_preserved, memory_preserved, own_copy, preserved, traceless
 from fastbatch.adapters.trainer.upstream import AUTOCAST_MARK, Trainer
 from fastbatch.collators.kinds import parts_of
 from fastbatch.collators.lineage import Lineage
 from fastbatch.models.kinds import without_wrappers
-from fastbatch.models.traceless import gradients_preserved, memory_preserved, own_copy, preserved, traceless
 from fastbatch.models.unpad import unpad
 
 # For a loss that changes as training goes on.

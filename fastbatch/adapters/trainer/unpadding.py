@@ -1,10 +1,12 @@
 """strategy="unpadded": an unpadded model, and whatever else the trainer's loss is shown to allow."""
 
-import copy
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import wraps
 
 import numpy as np
 import torch
+from transformers import Trainer as StockTrainer
 from transformers import TrainerCallback
 
 from fastbatch._core.telling import tell
@@ -13,10 +15,12 @@ from fastbatch.adapters.trainer.loaders import TrainingLoader
 from fastbatch.adapters.trainer.loss_trial import Findings, Loss, findings_of, is_prepared_later
 from fastbatch.adapters.trainer.steps import loss_items
 from fastbatch.collators.kinds import parts_of
-from fastbatch.models.backbone import BackbonePatch
-from fastbatch.models.kinds import is_sharded, without_wrappers
-from fastbatch.models.patch import patches_in
-from fastbatch.models.unpad import language_heads, method_of, unpad, without_logits
+from fastbatch.models.backbone import UnpaddedBackbone
+from fastbatch.models.head import StockHead
+from fastbatch.models.kinds import unwrapped
+from fastbatch.models.patch import patch_of
+from fastbatch.models.reading import LOSS_ONLY
+from fastbatch.models.unpad import language_heads, method_of, unpad, unpadded_backbones
 from fastbatch.planning.batches import BatchSpec
 from fastbatch.planning.cost import padding_of
 from fastbatch.training.describing import counted
@@ -47,6 +51,7 @@ class Unpadding(TrainerCallback):
         """Unpads the model, and returns what stands in for `compute_loss`."""
         trainer = self._trainer
         self._stock_loss: Loss = trainer.compute_loss
+        self._compute_loss = self._telling_the_head(self._stock_loss)
         self._unpad()
         if not is_prepared_later(trainer):
             self._settle()
@@ -62,14 +67,21 @@ class Unpadding(TrainerCallback):
         if self._trainer.args.world_size > 1 or self._settled_for != self._subjects():
             self._settle()
 
-    def _loss(self) -> Loss:
-        own: Loss = self._trainer.compute_loss
-        return self._stock_loss if own == self._compute_loss else own
+    def on_evaluate(self, *_: object, **__: object) -> None:
+        for backbone in unpadded_backbones(self._trainer.model):
+            backbone.forget_evaluations()
+
+    on_predict = on_evaluate
 
     def _subjects(self) -> tuple[object, ...]:
         trainer = self._trainer
-        patches = patches_in(trainer.model, BackbonePatch)
-        return self._loss(), trainer.compute_loss_func, trainer.data_collator, patches, self._training.draws
+        backbones = unpadded_backbones(trainer.model)
+        return self._loss(), trainer.compute_loss_func, trainer.data_collator, backbones, self._training.draws
+
+    def _loss(self) -> Loss:
+        """Ours is not yet on the trainer during `attach`."""
+        loss: Loss = self._trainer.compute_loss
+        return self._compute_loss if loss == self._stock_loss else loss
 
     def _unpad(self) -> None:
         for model in (self._trainer.model, *self._habits.companions()):
@@ -80,12 +92,13 @@ class Unpadding(TrainerCallback):
             unpad(model, method="auto" if method == "off" else method, keep_logits=keep_logits)
 
     def _settle(self) -> None:
-        trainer, backbones = self._trainer, patches_in(self._trainer.model, BackbonePatch)
-        found = Findings()
-        for patch in backbones:
-            patch.state.stock_in_trial = False
-        if backbones:
-            found = findings_of(self._habits, self._loss())
+        trainer, backbones = self._trainer, unpadded_backbones(self._trainer.model)
+        heads = language_heads(trainer.model)
+        for backbone in backbones:
+            backbone.declined_calls = 0
+        for head in heads:
+            head.passes_without_logits = 0
+        found = findings_of(self._habits, self._loss()) if backbones else Findings()
         if self._settled_for == self._subjects():  # The first trial was before mixed precision, and so the sharper.
             found &= self.found
         self.found, self._settled_for = found, self._subjects()
@@ -96,44 +109,47 @@ class Unpadding(TrainerCallback):
             tell(line)
             self._line = line
 
-    def _compute_loss(self, model: torch.nn.Module, inputs: object, *args: object, **kwargs: object) -> object:
-        if self.found.skips_logits and self._trainer.model.training:
-            try:
-                with without_logits(language_heads(self._trainer.model)):
-                    return self._stock_loss(model, copy.copy(inputs), *args, **kwargs)
-            except (AttributeError, TypeError, KeyError, IndexError) as error:
-                if is_sharded(self._trainer.model):  # A second pass on one rank would wait for ever.
-                    raise RuntimeError(
-                        "The loss failed in a pass without logits. If it reads them in some steps only, use "
-                        'fb.unpad(model) and attach(trainer, strategy="random").'
-                    ) from error
-                # It reads them in some steps only. If something else is wrong, the call below says so.
-                self.found = replace(self.found, skips_logits=False)
-                # DDP's own pass waits for the other ranks, and has been made.
-                model = without_wrappers(model) if self._trainer.args.world_size > 1 else model
-        return self._stock_loss(model, inputs, *args, **kwargs)
+    def _telling_the_head(self, compute_loss: Loss) -> Loss:
+        """Trainer's own `compute_loss` takes nothing but the loss from a stock head, which then needs no logits."""
+        trainer, is_stock = self._trainer, getattr(compute_loss, "__func__", None) is StockTrainer.compute_loss
 
-    def _described(self, backbones: list[BackbonePatch]) -> str:
+        @wraps(compute_loss)
+        def telling(model: torch.nn.Module, inputs: object, *args: object, **kwargs: object) -> object:
+            wants_outputs = args[0] if args else kwargs.get("return_outputs")
+            reads_logits = trainer.compute_loss_func is not None or trainer.label_smoother is not None
+            head = patch_of(unwrapped(trainer.model), StockHead)
+            if (
+                is_stock
+                and head
+                and not (wants_outputs or reads_logits or head.is_bypassed())
+                and isinstance(inputs, Mapping)
+            ):
+                inputs = {**inputs, LOSS_ONLY: True}
+            return compute_loss(model, inputs, *args, **kwargs)
+
+        return telling
+
+    def _described(self, backbones: list[UnpaddedBackbone]) -> str:
         draws = self._training.draws
         parts = ["fastbatch: the trainer's own batches" if draws is None else counted(draws.sampler.plan(0))]
-        backbones = [patch for patch in backbones if not patch.state.stock_in_trial]
-        served = [(patch, method) for patch in backbones if (method := patch.state.method) is not None]
+        backbones = [patch for patch in backbones if not patch.declined_calls]
+        served = [(patch, method) for patch in backbones if (method := patch.method) is not None]
         if not served:
-            unchecked = any(patch.state.latest is None for patch in backbones)
+            unchecked = any(patch.support is None for patch in backbones)
             parts.append("the model is checked at its first step" if unchecked else "the model keeps its padding")
         else:
             names = " and ".join(dict.fromkeys(f'"{method.name}"' for _, method in served))
             parts.append(f"unpadded by {names}{'' if draws is None else self._saving(served[0][0], draws)}")
-        if any(patches_in(model, BackbonePatch) for model in self._habits.companions()):
+        if any(unpadded_backbones(model) for model in self._habits.companions()):
             parts.append("the models beside it are unpadded too")
-        if self.found.skips_logits:
+        if any(head.passes_without_logits for head in language_heads(self._trainer.model)):
             parts.append("logits only where there is a label")
         if draws is not None and draws.planner.world_size > 1:
             otherwise = "ranks keep their random batches, as the loss was not shown to be a mean over rows or labels"
             parts.append("ranks get like numbers of tokens" if self.found.is_mean else otherwise)
         return "; ".join(parts)
 
-    def _saving(self, backbone: BackbonePatch, draws: TrainingDraws) -> str:
+    def _saving(self, backbone: UnpaddedBackbone, draws: TrainingDraws) -> str:
         if self._training.parts is None:
             return ""
         plan, cost, inputs = draws.sampler.plan(0), padding_of(self._trainer.data_collator), self._training.parts[0]

@@ -3,42 +3,37 @@
 import copy
 import random
 from collections import deque
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
 from torch import nn
 
-from fastbatch._core.randomness import random_state_preserved
-from fastbatch.models.kinds import backbones_of, is_sharded
+from fastbatch.models.kinds import backbones_of, is_sharded, is_stock_head
+from fastbatch.models.scratch import random_state_kept
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 @contextmanager
-def traceless(model: nn.Module, device: torch.device, in_eval: Iterable[nn.Module] = ()) -> Iterator[None]:
+def traceless(model: nn.Module, device: torch.device) -> Iterator[None]:
     """Runs without gradients. Modes, buffers and random state are put back afterwards."""
-    modes = [(module, module.training) for module in model.modules()]
-    buffers = [(module, name, buffer) for module, _ in modes for name, buffer in module.named_buffers(recurse=False)]
-    values = [buffer.clone() for _, _, buffer in buffers]
-    caches_casts = torch.is_autocast_cache_enabled()
-    # A weight that autocast cast without a gradient would get none in the real pass either.
-    torch.set_autocast_cache_enabled(False)
-    for module in in_eval:
-        module.training = False
-    try:
-        devices = [] if device.type == "cpu" else [device]
+    with ExitStack() as restoring:
+        # A matrix that a stock model keeps as a buffer is a table, or a quantized weight. No pass writes to those.
+        stock = {part for module in model.modules() if is_stock_head(module) for part in module.modules()}
+        for module in model.modules():
+            restoring.callback(setattr, module, "training", module.training)
+            for buffer in module.buffers(recurse=False):
+                if not buffer.is_inference() and (buffer.ndim < 2 or module not in stock):
+                    # Through `data`, or a backward pass that is still due would object.
+                    restoring.callback(buffer.data.copy_, buffer.clone())
+        # A weight that autocast cast without a gradient would get none in the real pass either.
+        restoring.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
         eager = torch.compiler.set_stance("force_eager")  # A trial's shapes would use up a layer's recompilations.
-        with random_state_preserved(), torch.random.fork_rng(devices, device_type=device.type), torch.no_grad(), eager:
+        with random_state_kept(device), torch.no_grad(), eager:
             yield
-    finally:
-        torch.set_autocast_cache_enabled(caches_casts)
-        for module, training in modes:
-            module.training = training
-        for (module, name, buffer), value in zip(buffers, values, strict=True):
-            if getattr(module, name) is buffer and not buffer.is_inference():
-                buffer.data.copy_(value)  # Through `data`, or a backward pass that is still due would object.
 
 
 @contextmanager
@@ -107,11 +102,3 @@ def own_copy(value: object) -> object:
             copied[key] = own_copy(item)
         return copied
     return copy.copy(value) if isinstance(value, (list, set, deque)) or type(value) is np.ndarray else value
-
-
-@contextmanager
-def own_graph() -> Iterator[None]:
-    """Records gradients, also inside the caller's `no_grad`, `inference_mode` or checkpoint, and apart from them."""
-    past_checkpoints = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
-    with torch.inference_mode(False), torch.enable_grad(), past_checkpoints:
-        yield

@@ -1,0 +1,65 @@
+"""The method "groups": a few passes of the stock backbone, each over rows of like length."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastbatch.models.call import Call, Unsupported
+from fastbatch.models.kinds import token_embeddings
+from fastbatch.models.layout import Costs, Groups, HostMask, Layout, select
+from fastbatch.models.method import Method, Passes
+
+
+@dataclass(frozen=True)
+class Grouped(Method):
+    name = "groups"
+    # Looking tokens up once for all groups spares each a dense gradient for the whole vocabulary.
+    embeds_once: bool
+
+    def costs(self, device: torch.device, dearest_pass: float) -> Costs:
+        # In tokens: each pass reads all weights, and writes all their gradients.
+        return Costs(min(64 if device.type == "cpu" else 2000, dearest_pass), 1, 5e-4)
+
+    def computed(self, layout: Layout) -> int:
+        return len(_groups_of(layout).slot_places)
+
+    def passes(self, backbone: Any, call: Call, layout: Layout, context_mask: HostMask | None = None) -> Passes:
+        groups, padded = _groups_of(layout), self.padded_inputs(backbone, call)
+        by_slot = {name: select(value.flatten(0, 1), groups.slot_places) for name, value in padded.items()}
+        if self.embeds_once:
+            by_slot["inputs_embeds"] = token_embeddings(backbone)(by_slot.pop("input_ids")[None]).squeeze(0)
+        by_group = {name: groups.split(value) for name, value in by_slot.items()}
+        arguments = [
+            Call({name: parts[i] for name, parts in by_group.items()}, context, call.options).arguments()
+            for i, context in enumerate(_contexts(call, groups, context_mask))
+        ]
+        return Passes(backbone, arguments)
+
+    def scatter(self, layout: Layout, name: str, parts: list[torch.Tensor]) -> torch.Tensor:
+        groups = _groups_of(layout)
+        pairs, slots = list(zip(parts, groups.shapes, strict=True)), layout.scatter(groups.token_slots)
+        if all(part.ndim > 2 and part.shape[:2] == (group.rows, group.width) for part, group in pairs):
+            return select(torch.cat([part.flatten(0, 1) for part in parts]), slots)
+        if "router" in name and all(len(part) == group.rows * group.width for part, group in pairs):
+            return select(torch.cat(parts), slots.flatten())
+        if name == "pooler_output":
+            return select(torch.cat(parts), groups.order.argsort())
+        raise Unsupported(f"its output {name} has no entry for each token")
+
+
+def _groups_of(layout: Layout) -> Groups:
+    assert layout.groups is not None
+    return layout.groups
+
+
+def _contexts(call: Call, groups: Groups, context_mask: HostMask | None) -> list[dict[str, torch.Tensor]]:
+    """Each group's rows of the encoder's outputs, up to the last real token among them."""
+    sizes = [group.rows for group in groups.shapes]
+    by_group = {name: select(value, groups.order).split(sizes) for name, value in call.context.items()}
+    ends: list[int | None] = [None] * len(sizes)
+    if context_mask is not None:
+        row_ends = context_mask.shape[1] - context_mask[groups.order_on_host, ::-1].argmax(1)
+        ends = np.maximum.reduceat(row_ends, np.cumsum([0, *sizes[:-1]])).tolist()
+    return [{name: parts[i][:, :end].contiguous() for name, parts in by_group.items()} for i, end in enumerate(ends)]

@@ -1,0 +1,68 @@
+"""Computing a language model's logits only at the places that have a label."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.functional import pad
+
+from fastbatch.collators.settings import IGNORED_LABEL
+from fastbatch.models.layout import HostMask, select, to_device
+from fastbatch.models.outputs import mapped, with_fields
+
+
+def targets_of(labels: torch.Tensor, shifts: bool) -> torch.Tensor:
+    """The label that each place's output is compared with."""
+    return pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL) if shifts else labels
+
+
+def decoder_inputs(model: Any, labels: torch.Tensor) -> torch.Tensor:
+    """M2M100 and Blenderbot have no method for it. The check of the head shows whether the usual rule is theirs."""
+    if hasattr(model, "prepare_decoder_input_ids_from_labels"):
+        return torch.as_tensor(model.prepare_decoder_input_ids_from_labels(labels))
+    shifted = pad(labels[:, :-1], (1, 0), value=model.config.decoder_start_token_id)
+    return shifted.where(shifted != IGNORED_LABEL, model.config.pad_token_id)
+
+
+def implied_mask(labels: torch.Tensor, decoder_ids: torch.Tensor | None, pad_id: int | None) -> torch.Tensor:
+    """A decoder's rows end at their last label, or at their last input if that is later."""
+    used = labels.ne(IGNORED_LABEL)
+    if decoder_ids is not None:
+        used = used | decoder_ids.to(used.device).ne(IGNORED_LABEL if pad_id is None else pad_id)
+    used[:, 0] = True
+    return used.flip(1).cumsum(1).flip(1).ne(0).long()
+
+
+class LabelledOnly:
+    """Hands the stock head one line of the labelled places, so that its scaling, capping and loss stay its own."""
+
+    def __init__(self, targets: torch.Tensor, labelled: HostMask, shifts: bool) -> None:
+        self._shape, self._shifts = labelled.shape, shifts
+        self._places = to_device(np.flatnonzero(labelled), targets.device)
+        # One more place, without a label, gives a causal head room to shift and every head a place to run on.
+        sides = (1, 0) if shifts else (0, 1)
+        self.labels = pad(select(targets.flatten(), self._places), sides, value=IGNORED_LABEL)[None]
+
+    def pick(self, output: Any) -> Any:
+        """From the backbone's output."""
+        hidden = output.last_hidden_state
+        if hidden.shape[:2] != self._shape:
+            raise ValueError(
+                f"The labels have shape {self._shape} and the tokens {tuple(hidden.shape[:2])}. Give each a label."
+            )
+        # The first place again, which is as sure to be finite as any.
+        places = torch.cat([self._places, self._places[:1] if len(self._places) else self._places.new_zeros(1)])
+        return with_fields(output, last_hidden_state=select(hidden.flatten(0, 1), places)[None])
+
+    def finish(self, output: Any) -> Any:
+        """Drops the logits. What else has an entry for each label, such as TRL's log-probabilities, goes back."""
+
+        def put_back(name: str, values: torch.Tensor) -> torch.Tensor:
+            if "hidden_state" in name or not self._shifts or values.shape[:2] != (1, len(self._places)):
+                return values
+            zeros: torch.Tensor = values.new_zeros(self._shape[0] * self._shape[1], *values.shape[2:])
+            return zeros.index_copy(0, self._places.to(values.device), values[0]).view(*self._shape, *zeros.shape[1:])[
+                :, :-1
+            ]
+
+        return mapped(with_fields(output, logits=None) if "logits" in output else output, put_back)

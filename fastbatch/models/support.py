@@ -1,0 +1,177 @@
+"""Which method of unpadding is right for a backbone: the fastest that passes the check."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from typing import Any
+
+import torch
+from torch import nn
+
+from fastbatch._core.layout import KEEP_FIRST, KEEP_LEFT, KEEP_NONE
+from fastbatch.models import upstream, varlen
+from fastbatch.models.call import Call, Unsupported
+from fastbatch.models.check import FIRST_LAYER, Check, Run
+from fastbatch.models.flat import Flat
+from fastbatch.models.groups import Grouped
+from fastbatch.models.kinds import has_pooler, is_sharded, parameters_of
+from fastbatch.models.layout import Margin, lay_out, to_host
+from fastbatch.models.method import POSITIONS, Method
+from fastbatch.models.outputs import CacheForm, cache_form, tensors_in
+from fastbatch.models.probe import first_layer_inputs, probe_like
+from fastbatch.models.scratch import scratch
+from fastbatch.models.upstream import Forward
+
+
+@dataclass(frozen=True)
+class Support:
+    """What the check found for one kind of call."""
+
+    method: Method | None
+    # Why there is none.
+    reason: str = ""
+    # Whether the stock model ran on made-up rows at all.
+    was_checked: bool = True
+    # The cache that the stock model returns.
+    cache: CacheForm | None = None
+
+
+def find_support(backbone: nn.Module, stock: Forward, call: Call, wanted: str, as_tuple: bool, noisy: bool) -> Support:
+    """`wanted` is a method's name or "auto". A `noisy` model has NEFTune's hook."""
+    if obstacle := _obstacle(backbone):
+        return Support(None, obstacle)
+    with scratch(backbone, call.inputs.device) as model:
+        try:
+            search = _Search(model, stock, call, as_tuple, noisy and "input_ids" in call.tokens)
+        except Exception as error:
+            return Support(None, f"it could not be checked: on made-up rows {_described(error)}", was_checked=False)
+        candidates = {"flat": search.flat_candidates, "groups": search.groups_candidates}
+        for name in candidates if wanted == "auto" else [wanted]:
+            faults = []
+            try:
+                for method in candidates[name]():
+                    if not (fault := search.fault_of(method)):
+                        return Support(method, cache=search.cache)
+                    faults.append(fault)
+            except Unsupported as error:
+                faults.append(str(error))
+    return Support(None, faults[0])  # That of the likeliest candidate.
+
+
+def _obstacle(backbone: nn.Module) -> str:
+    """What ties a row to its batch only in training, or only in rows longer than a check can afford."""
+    for part in backbone.modules():
+        if isinstance(part, (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm)):
+            return "its batch normalization reads the padding"
+        if getattr(part, "expert_capacity", None):
+            return "its experts drop tokens by a capacity, which padding counts against"
+        if getattr(part, "attention_type", None) == "block_sparse" or hasattr(part, "num_hashes"):
+            return "its sparse attention depends on the width of the batch"
+    return ""
+
+
+def _counts_columns(backbone: nn.Module) -> bool:
+    """Llama 4 scales a query by its column, whatever its position, but only past a column that no check reaches."""
+    return any(getattr(part, "attn_temperature_tuning", False) for part in backbone.modules())
+
+
+def _described(error: Exception) -> str:
+    if isinstance(error, torch.OutOfMemoryError):
+        raise error
+    return str(error) if isinstance(error, Unsupported) else f"it raises {type(error).__name__}: {error!s:.200}"
+
+
+class _Search:
+    def __init__(self, backbone: Any, stock: Forward, call: Call, as_tuple: bool, embeds_padded: bool) -> None:
+        self._backbone, self._stock, self._call, self._embeds_padded = backbone, stock, call, embeds_padded
+        self._parameters = parameters_of(backbone)
+        # A pooler reads column 0, also where that is padding.
+        self._lead = KEEP_FIRST if has_pooler(backbone) else KEEP_NONE
+        probe = probe_like(backbone, call)
+        self._check = Check(backbone, probe, self._run_stock)
+        self._has_gaps = as_tuple and len(stock(backbone, **probe.arguments() | {"return_dict": False})) != self._fields
+
+    def _run_stock(self, call: Call) -> list[tuple[str, torch.Tensor]]:
+        with first_layer_inputs(self._backbone) as inputs:
+            output = self._stock(self._backbone, **call.arguments())
+        self.cache, self._fields = cache_form(output), len(output)
+        first = [x for x in inputs[:1] if torch.is_tensor(x) and x.ndim == 3 and x.shape[:2] == call.mask.shape]
+        self._shows_first_layer = bool(first)
+        return [*tensors_in(output, skip=self.cache and self.cache.field), *tensors_in(first, FIRST_LAYER)]
+
+    def _position_rules(self) -> list[str | None]:
+        if "position_ids" in self._call.tokens or "position_ids" not in self._parameters:
+            return [None]
+        positions = getattr(getattr(self._backbone, "embeddings", None), "position_embeddings", None)
+        rules: list[str | None] = list(POSITIONS)
+        return rules if getattr(positions, "padding_idx", None) is None else rules[::-1]  # The likeliest first.
+
+    def flat_candidates(self) -> Iterator[Method]:
+        backbone, device = self._backbone, self._call.inputs.device
+        if not any(map(upstream.may_look_up_attention, backbone.modules())):
+            raise Unsupported("it has no attention that can be replaced")
+        if "position_ids" not in self._parameters or self._call.context:
+            raise Unsupported("it attends to an encoder" if self._call.context else "it takes no position_ids")
+        if _counts_columns(backbone):
+            raise Unsupported("it scales its queries by their columns")
+        has_kernel = device.type in varlen.DEVICES or "flash" in upstream.attention_name(backbone.config)
+        for use_kernel, positions in product([True, False] if has_kernel else [False], self._position_rules()):
+            yield Flat(positions, Margin(self._lead), self._embeds_padded, use_kernel)
+
+    def groups_candidates(self) -> Iterator[Method]:
+        if is_sharded(self._backbone):
+            raise Unsupported('it cannot run flat, and ranks that share its weights would wait for ever under "groups"')
+        reads_left, reads_next, reads_right = self._reads_padding()
+        if reads_right:
+            raise Unsupported("its outputs at real tokens depend on the padding")
+        may_embed = "input_ids" in self._call.tokens and "inputs_embeds" in self._parameters
+        embeds_once = [True, False] if may_embed and not self._embeds_padded else [False]
+        if not reads_left and not _counts_columns(self._backbone):
+            for positions, once in product(self._position_rules(), embeds_once):
+                yield Grouped(positions, Margin(self._lead, reads_next), self._embeds_padded, once)
+        yield from (Grouped(None, Margin(KEEP_LEFT, reads_next), self._embeds_padded, once) for once in embeds_once)
+
+    def _reads_padding(self) -> list[bool]:
+        """On the left, right after a row (as MobileBERT's trigrams do), and further right."""
+        real = self._check.real
+        left = real.cumsum(1) == 0
+        following = real.roll(1, 1) & ~real & ~left
+        try:
+            return self._check.depends(self._run_stock, real, [left, following, ~(real | left | following)])
+        except Exception as error:
+            raise Unsupported(f"it could not be checked: {_described(error)}") from error
+
+    def fault_of(self, method: Method) -> str:
+        """Why the method is wrong for this model, or nothing."""
+        try:
+            fault = self._fault(self._check, partial(self._run, method))
+            if not fault and isinstance(method, Flat) and method.use_kernel and method.margin.lead != KEEP_NONE:
+                # No kernel serves a line that keeps a padded place.
+                probe = probe_like(self._backbone, self._call, both_sides=False)
+                fault = self._fault(Check(self._backbone, probe, self._run_stock), partial(self._run, method))
+        except Unsupported:
+            raise
+        except Exception as error:
+            return _described(error)
+        return fault
+
+    def _fault(self, check: Check, run: Run) -> str:
+        if difference := check.difference(run):
+            return f"{difference} without the padding"
+        return "it returns a tuple with gaps; pass return_dict=True" if self._has_gaps else check.leak(run)
+
+    def _run(self, method: Method, call: Call) -> list[tuple[str, torch.Tensor]]:
+        mask, *context_mask = to_host(call.mask, *[] if call.context_mask is None else [call.context_mask])
+        device = call.inputs.device
+        # The short row that is padded on the right must be trimmed, also where the others keep their width.
+        layout = lay_out(mask, method.margin, method.costs(device, mask.size / 8), device)
+        assert layout is not None
+        passes = method.passes(self._backbone, call.without_cache(self.cache), layout, *context_mask)
+        outputs, first = [], []
+        for arguments in passes.arguments:
+            with first_layer_inputs(self._backbone) as inputs:
+                outputs.append(self._stock(passes.module, **arguments))
+            first += inputs[:1]
+        first = [method.scatter(layout, "", first)] if self._shows_first_layer else []
+        return [*tensors_in(method.output(self._backbone, layout, outputs)), *tensors_in(first, FIRST_LAYER)]

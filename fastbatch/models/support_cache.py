@@ -1,0 +1,104 @@
+"""A backbone's `Support` for each kind of call, kept for as long as its modules, their `forward`s and hooks are."""
+
+from collections import deque
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from fastbatch.models import upstream
+from fastbatch.models.attention import patch_attention
+from fastbatch.models.call import Call
+from fastbatch.models.kinds import is_sharded, package_of, token_embeddings
+from fastbatch.models.support import Support, find_support
+from fastbatch.models.upstream import Forward
+
+# Their hooks gather weights, record outputs or add noise, and none moves values between tokens.
+_HARMLESS_HOOKS = "torch", "transformers", "accelerate", "deepspeed"
+# A hook that comes and goes costs one check.
+_STRUCTURES_KEPT = 4
+
+
+class Structure:
+    """What a check is true of. The backbone's own `forward` and hooks are no part of it: they see the padded batch."""
+
+    def __init__(self, backbone: nn.Module) -> None:
+        self.modules = list(backbone.modules())
+        inner = self.modules[1:]
+        self._tables: list[dict[Any, Any]] = [upstream.children_of(part) for part in self.modules]
+        self._tables += [table for part in self.modules for table in upstream.hooks_of(part)]
+        self._attributes = list(map(vars, inner))
+        self._as_it_was = [dict(table) for table in self._tables], self._own_forwards()
+
+        hooks = [(part, hook) for part in inner for table in upstream.hooks_of(part) for hook in table.values()]
+        hooks = [(part, hook) for part, hook in hooks if package_of(hook) not in _HARMLESS_HOOKS]
+        # Beside the modules, all that could change what a check finds.
+        self.code = [getattr(part.forward, "__func__", part.forward) for part in inner], hooks
+        # So PEFT hands its layers an adapter's name, or an offset, for each row of the call that is under way.
+        self.has_row_arguments = any(isinstance(hook, partial) and package_of(hook) == "peft" for _, hook in hooks)
+        self.is_sharded = is_sharded(backbone)
+        self.adds_noise = hasattr(token_embeddings(backbone), "neftune_noise_alpha")
+
+    def has_changed(self) -> bool:
+        """Asked in every pass, so it compares tables and walks no modules."""
+        return (self._tables, self._own_forwards()) != self._as_it_was
+
+    def _own_forwards(self) -> list[object]:
+        return [attributes.get("forward") for attributes in self._attributes]
+
+
+class SupportCache:
+    def __init__(self, wanted: str) -> None:
+        self._wanted = wanted
+        self._structure: Structure | None = None
+        self._supports: deque[tuple[object, dict[object, Support]]] = deque(maxlen=_STRUCTURES_KEPT)
+        # Those of the present structure, or why a call cannot have any.
+        self._present: dict[object, Support] | str = {}
+
+    def refresh(self, backbone: nn.Module, on_every_rank: bool = False) -> Structure:
+        """`backbone` is the patched module itself, and no replica of it."""
+        before = self._structure
+        if before is not None and not before.has_changed() and not on_every_rank:
+            return before
+        if self._wanted != "groups":
+            patch_attention(backbone)
+        structure = Structure(backbone)
+        if before is None or (before.modules, before.is_sharded) != (structure.modules, structure.is_sharded):
+            self._supports.clear()
+            was_checked_sharded = before is not None and before.is_sharded and self._present != {}
+        else:
+            was_checked_sharded = structure.is_sharded and any(supports for _, supports in self._supports)
+        known = next((supports for code, supports in self._supports if code == structure.code), None)
+        if structure.has_row_arguments:
+            self._present = "in calls that give its layers an argument for each row"
+        elif known is not None:
+            self._present = known
+        elif was_checked_sharded and not on_every_rank:  # A check on one rank alone would wait for ever.
+            self._present = "since its layers or hooks have changed. Call fb.unpad again on every rank"
+        else:
+            self._present = {}
+            self._supports.append((structure.code, self._present))
+        self._structure = structure
+        return structure
+
+    def support(
+        self, backbone: nn.Module, module: nn.Module, stock: Forward, call: Call, as_tuple: bool
+    ) -> Support | str:
+        """`module` is the backbone or the replica that is called. A text says why no check can be made now."""
+        structure, supports = self.refresh(backbone), self._present
+        if isinstance(supports, str):
+            return supports
+        device = call.inputs.device
+        kind = (
+            device,
+            getattr(next(backbone.parameters(), None), "dtype", None),
+            torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
+            upstream.attention_name(backbone.config),
+            structure.adds_noise,
+            as_tuple,
+            call.kind,
+        )
+        if kind not in supports:
+            supports[kind] = find_support(module, stock, call, self._wanted, as_tuple, structure.adds_noise)
+        return supports[kind]
