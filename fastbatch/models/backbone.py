@@ -37,6 +37,12 @@ class _Unpadded(NamedTuple):
     as_tuple: bool
 
 
+class _Declined(NamedTuple):
+    """The call must keep its padding. `why` ends a warning, if one is due."""
+
+    why: str = ""
+
+
 @dataclass
 class _Route:
     """How one call is run. `args` and `kwargs` are those of its stock pass."""
@@ -78,14 +84,14 @@ class UnpaddedBackbone(ForwardPatch):
     def run(self, module: nn.Module, args: tuple[object, ...], kwargs: Arguments) -> Any:
         route = self._route(module, args, kwargs)
         if (unpadded := route.unpadded) is None:
-            return _hand_over(route, self.stock(module, *route.args, **route.kwargs))
-        output = self._first_look(module, route, unpadded)
+            return _watch_and_pick(route, self.stock(module, *route.args, **route.kwargs))
+        output = self._stock_pass_for_watch(module, route, unpadded)
         if output is None:
             passes, outputs = self._passes(module, unpadded), []
             for arguments in passes.arguments:
                 outputs.append(self.stock(passes.module, **arguments))
             output = self._padded(module, unpadded, outputs)
-        return _hand_over(route, self._as_asked(module, route, unpadded, output))
+        return _watch_and_pick(route, self._as_asked(module, route, unpadded, output))
 
     @uncompiled
     def _route(self, module: nn.Module, args: tuple[object, ...], kwargs: Arguments) -> _Route:
@@ -99,43 +105,46 @@ class UnpaddedBackbone(ForwardPatch):
         route = _Route(args, kwargs, reading_on(arguments.get("attention_mask")))
         if route.reading.is_implied:
             route.args, route.kwargs = (), arguments | {"attention_mask": None}
-        if reason := self._try_unpadding(module, arguments, route):
+        verdict = self._decide(module, arguments, route)
+        if isinstance(verdict, _Declined):
             self.declined_calls += 1
-            if isinstance(reason, str):
-                self.warn_once(f"{self.name} keeps its padding{reason}.")
+            if verdict.why:
+                self.warn_once(f"{self.name} keeps its padding{verdict.why}.")
+        else:
+            route.unpadded = verdict
         return route
 
-    def _try_unpadding(self, module: nn.Module, arguments: Arguments, route: _Route) -> str | bool:
-        """Fills the route in. If the call must keep its padding, gives True, or the end of a warning that says why."""
+    def _decide(self, module: nn.Module, arguments: Arguments, route: _Route) -> _Unpadded | _Declined | None:
+        """None where too little would be saved. The route is given the watch's look, if there is one."""
         reading, training = route.reading, module.training or self.is_rehearsing
         call, as_tuple = call_of(arguments, self.module.config)
         if call is None:
             is_given_masks = training and isinstance(arguments.get("attention_mask"), Mapping)
-            return ", because it is given ready-made attention masks" if is_given_masks else True
+            return _Declined(", because it is given ready-made attention masks" if is_given_masks else "")
         if reading.needs_padding or (arguments.get("use_cache") and not training):
-            return True
+            return _Declined()
         # Before anything that depends on the batch: ranks that share weights must all make the check's passes.
         support = self._supports.support(self.module, module, self.stock, call, as_tuple)
         if isinstance(support, str):
-            return f" {support}"
+            return _Declined(f" {support}")
         if (method := self._method_of(support)) is None:
-            return f", because {support.reason}"
+            return _Declined(f", because {support.reason}")
         if support.cache is not None and upstream.is_replica(module):  # nn.DataParallel can join only real caches.
             if not training or arguments.get("use_cache"):
-                return True
+                return _Declined()
             route.args, route.kwargs = (), arguments | {"use_cache": False}
 
         mask, context_mask, hides_tokens = self._fetch(call, reading)
         if (layout := self._layout(method, mask, call.inputs.device)) is None:
-            return False
+            return None
         padded = ~mask
         padded[:, 0] &= method.margin.lead == KEEP_NONE
         if reading.places is not None and (reading.places.shape != mask.shape or (reading.places & padded).any()):
-            return f" in batches whose loss reads a padded place. {reading.remedy}"
+            return _Declined(f" in batches whose loss reads a padded place. {reading.remedy}")
         if mask.shape[1] > steady_width(self.module.config) and (method.name != "flat" or not mask[:, -1].any()):
-            return " in batches so wide that its rotary frequencies depend on it"
+            return _Declined(" in batches so wide that its rotary frequencies depend on it")
 
-        if not (reading.is_known and (reading.loss_only or not (reading.returns_places or call.returns_layers))):
+        if reading.needs_watch(call.returns_layers):
             sides = bool(padded[:, 0].any()), bool(padded[:, -1].any())
             head = reading.is_known, reading.places is not None
             caller = Caller(
@@ -143,10 +152,9 @@ class UnpaddedBackbone(ForwardPatch):
             )
             watch = self._watches.setdefault(caller, Watch(self.name, caller, self.warn_once))
             if watch.has_reader:
-                return True
+                return _Declined()
             route.look = watch.next_look(padded)
-        route.unpadded = _Unpadded(method, support, call.without_cache(support.cache), layout, context_mask, as_tuple)
-        return False
+        return _Unpadded(method, support, call.without_cache(support.cache), layout, context_mask, as_tuple)
 
     def _method_of(self, support: Support) -> Method | None:
         self.support = support
@@ -177,7 +185,7 @@ class UnpaddedBackbone(ForwardPatch):
         return layout
 
     @uncompiled
-    def _first_look(self, module: nn.Module, route: _Route, unpadded: _Unpadded) -> Any:
+    def _stock_pass_for_watch(self, module: nn.Module, route: _Route, unpadded: _Unpadded) -> Any:
         """The stock output, if the watch wants it. It is too rare to be worth compiling."""
         if route.look is None or not route.look.is_stock:
             return None
@@ -236,7 +244,7 @@ class UnpaddedBackbone(ForwardPatch):
 
 
 @uncompiled
-def _hand_over(route: _Route, output: Any) -> Any:
+def _watch_and_pick(route: _Route, output: Any) -> Any:
     reading = route.reading
     if reading.is_known:
         reading.look = route.look

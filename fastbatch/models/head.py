@@ -126,16 +126,18 @@ class StockHead(ForwardPatch):
         reading = Reading(is_known=bool(self._is_known and as_dict and is_whole), loss_only=loss_only)
         if self.rule == "labels":
             may_skip = as_dict and is_whole and self._wants_no_logits(module, arguments, reading)
-            return (), self._by_labels(module, arguments, reading, may_skip and self._skips_rightly(module, arguments))
+            skips = bool(may_skip and self._can_skip_logits(module, arguments))
+            self.passes_without_logits += skips
+            return (), self._by_labels(module, arguments, reading, skips)
         if not is_padding_mask(mask := arguments.get("attention_mask")):
             return args, _HeadCall(kwargs)
         arguments["attention_mask"] = reading.on(mask)
         if self.rule == "answers":
             # The stock softmax runs over padded places too, so its gradient cannot be had without computing them.
             reading.needs_padding, reading.is_known = self._method == "auto", reading.is_known and not self._has_encoder
-            return (), _HeadCall(arguments) if reading.needs_padding else _among_real_tokens(
-                arguments, reading, as_dict
-            )
+            if reading.needs_padding:
+                return (), _HeadCall(arguments)
+            return (), _among_real_tokens(arguments, reading, as_dict)
         self._note_pooled_places(module, arguments, reading)
         return (), _HeadCall(arguments, reading)
 
@@ -208,7 +210,7 @@ class StockHead(ForwardPatch):
             return implied_mask(labels, ids, getattr(module.config, "pad_token_id", None))
         return torch.ones_like(labels) if skips else None
 
-    def _skips_rightly(self, module: Any, arguments: Arguments) -> bool:
+    def _can_skip_logits(self, module: Any, arguments: Arguments) -> bool:
         options = {name: value for name, value in arguments.items() if is_plain(value)}
         kind = frozenset(f"{name}={value is not False}" for name, value in options.items())
         if kind not in self._can_skip:
@@ -217,7 +219,6 @@ class StockHead(ForwardPatch):
             if not self._can_skip[kind] and not self.keep_logits:
                 name = type(module).__name__
                 self.warn_once(f"{name} keeps its logits, because its loss is not the same from the labels alone.")
-        self.passes_without_logits += self._can_skip[kind]
         return self._can_skip[kind]
 
     def _check_skipping(self, model: Any, options: Arguments, given: Arguments) -> bool:

@@ -38,6 +38,12 @@ class Reading:
     # The backbone's answer, if a known head is to have its own outputs watched.
     look: Look | None = None
 
+    def needs_watch(self, returns_layers: bool) -> bool:
+        """Whether a value for each place, such as logits or a layer's outputs, reaches code that we do not know."""
+        if not self.is_known:
+            return True
+        return not self.loss_only and (self.returns_places or returns_layers)
+
     def on(self, mask: torch.Tensor) -> torch.Tensor:
         """The same mask as a tensor of its own, so that the caller's is not changed."""
         carrier = mask.view_as(mask)

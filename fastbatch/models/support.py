@@ -90,7 +90,8 @@ class _Search:
         self._lead = KEEP_FIRST if has_pooler(backbone) else KEEP_NONE
         probe = probe_like(backbone, call)
         self._check = Check(backbone, probe, self._run_stock)
-        self._has_gaps = as_tuple and len(stock(backbone, **probe.arguments() | {"return_dict": False})) != self._fields
+        as_stock_tuple = stock(backbone, **probe.arguments() | {"return_dict": False}) if as_tuple else None
+        self._tuple_differs = as_stock_tuple is not None and len(as_stock_tuple) != self._fields
 
     def _run_stock(self, call: Call) -> list[tuple[str, torch.Tensor]]:
         with first_layer_inputs(self._backbone) as inputs:
@@ -159,7 +160,7 @@ class _Search:
     def _fault(self, check: Check, run: Run) -> str:
         if difference := check.difference(run):
             return f"{difference} without the padding"
-        return "it returns a tuple with gaps; pass return_dict=True" if self._has_gaps else check.leak(run)
+        return "it returns a tuple with gaps; pass return_dict=True" if self._tuple_differs else check.leak(run)
 
     def _run(self, method: Method, call: Call) -> list[tuple[str, torch.Tensor]]:
         mask, *context_mask = to_host(call.mask, *[] if call.context_mask is None else [call.context_mask])
