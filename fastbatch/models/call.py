@@ -77,8 +77,10 @@ def _sorted(arguments: Arguments) -> Call | None:
     if not is_padding_mask(mask):
         return None
     call = Call({}, {}, {})
+    # ModernBERT's heads in transformers 4 restate the shape, which an unpadded pass does not have.
+    shape = dict(zip(("batch_size", "seq_len"), mask.shape, strict=True))
     for name, value in arguments.items():
-        if value is None:
+        if value is None or (isinstance(value, int) and shape.get(name) == value):
             continue
         if is_plain(value):
             call.options[name] = value

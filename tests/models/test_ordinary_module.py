@@ -15,6 +15,7 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import compile_regions
 from families import (
     LONG,
+    VERSION_5,
     batch_of,
     error_of,
     gradient_of,
@@ -283,7 +284,8 @@ def test_a_pass_changes_nothing_that_others_can_see():
 
 
 def test_llama_4_past_the_column_at_which_it_scales_its_queries():
-    options = {"attention_chunk_size": None, "layer_types": ["full_attention"] * 2, "no_rope_layers": [1, 0]}
+    chunk = None if VERSION_5 else 8192  # transformers 4 needs one, even if no layer uses it.
+    options = {"attention_chunk_size": chunk, "layer_types": ["full_attention"] * 2, "no_rope_layers": [1, 0]}
     stock, ours = pair(small("llama4_text", floor_scale=100, attn_scale=1.0, **options))
     for side in ("left", "right"):
         batch = batch_of(stock, side, LONG)
