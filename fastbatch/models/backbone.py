@@ -151,9 +151,9 @@ class UnpaddedBackbone(ForwardPatch):
                 training, torch.is_grad_enabled() or self.is_rehearsing, *sides, (hides_tokens, head, call.kind)
             )
             watch = self._watches.setdefault(caller, Watch(self.name, caller, self.warn_once))
+            route.look = None if watch.has_reader else watch.next_look(padded)
             if watch.has_reader:
                 return _Declined()
-            route.look = watch.next_look(padded)
         return _Unpadded(method, support, call.without_cache(support.cache), layout, context_mask, as_tuple)
 
     def _method_of(self, support: Support) -> Method | None:
@@ -211,7 +211,7 @@ class UnpaddedBackbone(ForwardPatch):
         """With a stand-in for the cache that the stock model would have returned, and as a tuple if that is wanted."""
         if (form := unpadded.support.cache) is not None and not upstream.is_replica(module):
             arguments = (self.by_name(route.args, route.kwargs) or {}) | {"use_cache": True, "return_dict": True}
-            cache = DeferredCache(form, partial(self.stock, module), arguments, unpadded.call.inputs.device)
+            cache = DeferredCache(form, partial(self.stock, module), arguments, output[0], unpadded.call.mask)
             output = with_fields(output, **{form.field: cache})
         return output.to_tuple() if unpadded.as_tuple else output
 

@@ -1,4 +1,4 @@
-"""transformers' heads, and the rules by which they read a backbone's outputs. Any other head is watched."""
+"""Running one of transformers' heads, and telling its backbone which places it reads. Any other head is watched."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,19 +11,12 @@ from torch.nn.functional import cross_entropy, pad
 from fastbatch.collators.settings import IGNORED_LABEL
 from fastbatch.models.call import Arguments, is_padding_mask, is_plain
 from fastbatch.models.compiling import is_tracing, only_callees_compiled, uncompiled
-from fastbatch.models.kinds import (
-    backbones_of,
-    has_head,
-    is_stock_head,
-    package_of,
-    parameters_of,
-    rounding_of,
-    shifts_labels,
-)
+from fastbatch.models.head_rules import HeadCode, is_encoder_decoder, rule_of
+from fastbatch.models.kinds import backbones_of, rounding_of, shifts_labels
 from fastbatch.models.layout import to_host
 from fastbatch.models.logits import LabelledOnly, decoder_inputs, implied_mask, targets_of
 from fastbatch.models.outputs import agree, tensors_in, with_fields
-from fastbatch.models.patch import ForwardPatch, wrapped_functions
+from fastbatch.models.patch import ForwardPatch
 from fastbatch.models.probe import made_up_ids
 from fastbatch.models.reading import LOSS_ONLY, Reading
 from fastbatch.models.restore import Format1Record
@@ -31,16 +24,6 @@ from fastbatch.models.scratch import scratch
 
 Answers = TokenLabels = Format1Record
 
-# Classifiers that read the first column and real tokens, and those that read the last id that is not the pad's.
-# Tests run each.
-FIRST_TOKEN = frozenset(
-    {"albert", "bert", "camembert", "deberta-v2", "distilbert", "electra", "esm", "modernbert", "mpnet", "roberta"}
-    | {"xlm-roberta"}
-)
-LAST_TOKEN = frozenset({"bloom", "falcon", "gpt2", "gpt_neox", "opt"})
-_FOR_EACH_TOKEN = "ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForConditionalGeneration", "ForTokenClassification"
-# A `forward` that these libraries put on a head reads what the stock one does.
-_KNOWN_PACKAGES = "transformers", "trl", "liger_kernel", "accelerate", "torch", "fastbatch"
 _CHECKED_WIDTH = 6
 
 
@@ -53,42 +36,18 @@ class _HeadCall(NamedTuple):
     finish: Callable[[Any], Any] | None = None
 
 
-def rule_of(module: Any) -> str | None:
-    if not is_stock_head(module) or not hasattr(module, "config"):
-        return None
-    names = parameters_of(module)
-    if names.keys().isdisjoint(("labels", "start_positions")):
-        return None
-    if not 1 <= len(backbones_of(module)) <= 1 + _is_encoder_decoder(module):
-        return None
-    if "start_positions" in names:
-        return "answers"
-    if has_head(module, "ForSequenceClassification"):
-        is_generic = type(module).forward.__qualname__.startswith("GenericForSequenceClassification")
-        if is_generic or module.config.model_type in LAST_TOKEN:
-            return "last token"
-        return "first token" if module.config.model_type in FIRST_TOKEN else None
-    has_vocabulary = module.get_output_embeddings() is not None
-    return "labels" if has_vocabulary or has_head(module, "ForTokenClassification") else None
-
-
-def _is_encoder_decoder(module: Any) -> bool:
-    return bool(getattr(module.config, "is_encoder_decoder", False))
-
-
 class StockHead(ForwardPatch):
     role = "head"
 
     def __init__(self, module: Any, method: str, keep_logits: bool) -> None:
         self.rule, self._method, self.keep_logits = rule_of(module), method, keep_logits
         self.has_vocabulary = self.rule == "labels" and module.get_output_embeddings() is not None
-        self._shifts, self._has_encoder = shifts_labels(module), _is_encoder_decoder(module)
-        is_usual = self.rule != "labels" or has_head(module, *_FOR_EACH_TOKEN)
-        self._is_known = is_usual and all(package_of(f) in _KNOWN_PACKAGES for f in wrapped_functions(module.forward))
+        self._shifts, self._has_encoder = shifts_labels(module), is_encoder_decoder(module)
         super().__init__(module)
 
     def forget(self) -> None:
         super().forget()
+        self._code: HeadCode | None = None
         # For each kind of call, whether the head gives its stock loss from the labelled places alone.
         self._can_skip: dict[frozenset[str], bool] = {}
         self.passes_without_logits = 0
@@ -117,15 +76,19 @@ class StockHead(ForwardPatch):
         self, module: Any, args: tuple[object, ...], kwargs: Arguments
     ) -> tuple[tuple[object, ...], _HeadCall]:
         loss_only, arguments = kwargs.pop(LOSS_ONLY, False), self.by_name(args, kwargs)
-        if arguments is None or is_tracing():
+        code = self._present_code()
+        if arguments is None or is_tracing() or not code.has_stock_forward:
             return args, _HeadCall(kwargs)
         as_dict = arguments.get("return_dict")
         as_dict = getattr(module.config, "return_dict", True) if as_dict is None else as_dict
         # We find the outputs to watch by their names and shapes, which these two change.
         is_whole = isinstance(keep := arguments.get("logits_to_keep", 0), int) and not keep
-        reading = Reading(is_known=bool(self._is_known and as_dict and is_whole), loss_only=loss_only)
+        is_known = bool(code.is_stock and not code.is_observed and as_dict and is_whole)
+        # TRL's fused head returns values at labelled places alone.
+        loss_only = code.is_stock and (loss_only or bool(arguments.get("fused_lm_head")))
+        reading = Reading(is_known=is_known, loss_only=loss_only)
         if self.rule == "labels":
-            may_skip = as_dict and is_whole and self._wants_no_logits(module, arguments, reading)
+            may_skip = as_dict and is_whole and self._wants_no_logits(module, arguments, loss_only)
             skips = bool(may_skip and self._can_skip_logits(module, arguments))
             self.passes_without_logits += skips
             return (), self._by_labels(module, arguments, reading, skips)
@@ -141,6 +104,16 @@ class StockHead(ForwardPatch):
         self._note_pooled_places(module, arguments, reading)
         return (), _HeadCall(arguments, reading)
 
+    def _present_code(self) -> HeadCode:
+        before = self._code
+        if before is not None and not before.has_changed():
+            return before
+        code = self._code = HeadCode(self.module, self.rule, self.earlier)
+        if before is not None and code.checked != before.checked:
+            # A check on one rank alone would wait for ever.
+            self._can_skip = dict.fromkeys(self._can_skip, False) if before.is_sharded else {}
+        return code
+
     def _note_pooled_places(self, module: Any, arguments: Arguments, reading: Reading) -> None:
         mask, ids = arguments["attention_mask"], arguments.get("input_ids")
         pad_id = module.config.get_text_config().pad_token_id if self.rule == "last token" else None
@@ -151,14 +124,11 @@ class StockHead(ForwardPatch):
         reading.places = np.zeros_like(counted[0] if counted else reading.mask)
         reading.places[np.arange(rows), columns if self.rule == "last token" else 0] = True
 
-    def _wants_no_logits(self, module: nn.Module, arguments: Arguments, reading: Reading) -> bool:
+    def _wants_no_logits(self, module: nn.Module, arguments: Arguments, loss_only: bool) -> bool:
         """The rule: only where the loss is known to need no more than the labelled places."""
-        # TRL's fused head returns values at labelled places alone, unless it is given more to score.
-        if reading.is_known and arguments.get("fused_lm_head"):
-            reading.loss_only = True
-            if any(arguments.get(name) is not None for name in ("support_ids", "score_ids")):
-                return False
-        is_asked = (reading.loss_only and reading.is_known) or (not self.keep_logits and module.training)
+        if any(arguments.get(name) is not None for name in ("support_ids", "score_ids")):  # More for TRL to score.
+            return False
+        is_asked = loss_only or (not self.keep_logits and module.training)
         has_labels = _are_token_labels(arguments.get("labels")) and arguments.get("shift_labels") is None
         mask = arguments.get("decoder_attention_mask" if self._has_encoder else "attention_mask")
         return self.has_vocabulary and is_asked and has_labels and (mask is None or isinstance(mask, torch.Tensor))

@@ -33,13 +33,13 @@ def has_head(model: object, *suffixes: str) -> bool:
 def with_head(model: nn.Module) -> Any:
     """The outermost transformers model inside any wrapper, or else the model. Some wrappers pass attributes on."""
     inner = unwrapped(model)
-    return next(filter(_is_pretrained, inner.modules()), inner)
+    return next(filter(is_pretrained, inner.modules()), inner)
 
 
 def is_seq2seq(model: nn.Module) -> bool:
     """Whether its labels are a sequence of their own, which a decoder reads."""
     inner = with_head(model)
-    return _is_pretrained(inner) and getattr(inner.config, "is_encoder_decoder", False) and inner.can_generate()
+    return is_pretrained(inner) and getattr(inner.config, "is_encoder_decoder", False) and inner.can_generate()
 
 
 def shifts_labels(model: object) -> bool:
@@ -50,7 +50,7 @@ def shifts_labels(model: object) -> bool:
     return has_head(model, "ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
-def _is_pretrained(module: nn.Module) -> bool:
+def is_pretrained(module: nn.Module) -> bool:
     """By name, since the collators use this file and need no transformers."""
     return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
 
@@ -64,7 +64,7 @@ def parameters_of(module: nn.Module) -> Mapping[str, inspect.Parameter]:
 def backbones_of(module: nn.Module) -> list[nn.Module]:
     """The innermost transformers models that turn tokens into hidden states: an encoder, a decoder or both."""
     found = [backbone for child in module.children() for backbone in backbones_of(child)]
-    if not found and _is_pretrained(module):
+    if not found and is_pretrained(module):
         names = parameters_of(module)
         return [module] if "input_ids" in names and "input_features" not in names and "labels" not in names else []
     return list(dict.fromkeys(found))
@@ -72,7 +72,7 @@ def backbones_of(module: nn.Module) -> list[nn.Module]:
 
 def is_stock_head(module: nn.Module) -> bool:
     """Whether transformers wrote the module's `forward`, so that its labels mean what they usually do."""
-    return _is_pretrained(module) and type(module).forward.__module__.startswith("transformers")
+    return is_pretrained(module) and type(module).forward.__module__.startswith("transformers")
 
 
 def package_of(function: Any) -> str:

@@ -1,7 +1,7 @@
 """What a model returns: walking over it, and standing in for a cache that nobody asked for."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -52,6 +52,8 @@ def agree(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool
 
 
 _FIELDS = ("cache", "past_key_values", "cache_params")
+# How far the hidden states of one model may differ with and without padding: in float32, and with fewer digits.
+_SAME_PASS, _SAME_PASS_ROUNDED = 2e-4, 0.1
 
 
 class CacheForm(NamedTuple):
@@ -69,17 +71,32 @@ def cache_form(output: Any) -> CacheForm | None:
 class DeferredCache:
     """Made if it is ever read. Without it, a decoding loop would pass None on, and silently lose its prompt."""
 
-    def __init__(self, form: CacheForm, stock: Callable[..., Any], arguments: Arguments, device: torch.device) -> None:
+    def __init__(
+        self, form: CacheForm, stock: Callable[..., Any], arguments: Arguments, hidden: torch.Tensor, mask: torch.Tensor
+    ) -> None:
+        """`hidden` is what the pass gave, by which a model that has changed since is known."""
         self._form, self._stock, self._has_gradients = form, stock, torch.is_grad_enabled()
+        self._hidden, self._real = hidden.detach(), mask.ne(0)
         # A decoding loop may write the next token into the same tensors.
         reused = {name: x for name, x in arguments.items() if isinstance(x, torch.Tensor) and x.ndim == 2}
         self._arguments = arguments | {name: tensor.clone() for name, tensor in reused.items()}
-        self._autocast = device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
+        device = mask.device.type
+        self._autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
 
     @cached_property
     def made(self) -> Any:
         with torch.set_grad_enabled(self._has_gradients), torch.autocast(*self._autocast):
-            return self._stock(**self._arguments)[self._form.field]
+            output, real = self._stock(**self._arguments), self._real.to(self._hidden.device)
+            is_exact = self._hidden.element_size() > 2 and not self._autocast[2] and self._hidden.is_cpu
+            tolerance = _SAME_PASS if is_exact else _SAME_PASS_ROUNDED
+            is_same = partial(agree, expected=output[0][real], tolerance=tolerance)
+            # Under dropout no two passes agree, and any is as good as another.
+            if not is_same(self._hidden[real]) and is_same(self._stock(**self._arguments)[0][real]):
+                raise RuntimeError(
+                    "An unpadded model makes its cache when that is first read, but its weights or adapters have "
+                    "changed since the pass. Call it in evaluation mode with use_cache=True."
+                )
+        return output[self._form.field]
 
     def __getattr__(self, name: str) -> Any:
         # Libraries probe every output for attributes such as `dtype`, which must not cost a pass.

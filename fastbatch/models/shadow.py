@@ -6,6 +6,7 @@ A difference that becomes one number, is written into another tensor or leaves t
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import product
 from typing import Any, Protocol, cast
 
 import torch
@@ -34,6 +35,11 @@ class Witness(Protocol):
     @property
     def is_decided(self) -> bool: ...
 
+    def was_used(self, tensor: torch.Tensor) -> None: ...
+
+    def was_made(self, tensor: torch.Tensor) -> None:
+        """It is the one result of a call, and has a shadow."""
+
     def was_masked(self) -> None: ...
 
     def was_read(self, how: str) -> None: ...
@@ -51,8 +57,9 @@ class Shadowed(torch.Tensor):
     ) -> Any:
         with upstream.subclasses_as_tensors():
             call = _TorchCall(function, args, kwargs or {})
-            if not call.witnesses or call.is_blind or upstream.is_in_backward():
+            if not call.witnesses or is_blind(function) or upstream.is_in_backward():
                 return call.run()
+            call.note_use()
             if call.is_cast_of_unused():
                 return call.run_cast()
             if call.name not in _ACTIONS and not str(getattr(function, "__module__", "")).startswith(_COLLECTIVES):
@@ -71,6 +78,19 @@ def shadowed(tensor: torch.Tensor, shadow: torch.Tensor | Forward, *witnesses: W
     return tensor
 
 
+def is_blind(function: Forward) -> bool:
+    """Whether a torch call makes no use of a tensor's values."""
+    name = _name_of(function)
+    if getattr(function, "__name__", "") == "__get__":
+        return name not in _VIEWS
+    return name.startswith(("new_", "is_")) or name.endswith("_like") or name in _BLIND
+
+
+def _name_of(function: Any) -> str:
+    name: str = getattr(function, "__name__", "")
+    return getattr(function.__self__, "__name__", "") if name == "__get__" else name
+
+
 def _make_plain(tensor: torch.Tensor) -> None:
     if isinstance(tensor, Shadowed):
         del tensor.shadow, tensor.witnesses
@@ -83,18 +103,16 @@ class _TorchCall:
         self._leaves, self._form = upstream.flatten((args, kwargs))
         self._shadowed = [leaf for leaf in self._leaves if isinstance(leaf, Shadowed)]
         self.witnesses = {witness for x in self._shadowed for witness in x.witnesses if not witness.is_decided}
-        self.name: str = getattr(function, "__name__", "")
-        if self.name == "__get__":
-            self.name = getattr(function.__self__, "__name__", "")
-            self.is_blind = self.name not in _VIEWS
-        else:
-            is_by_shape = self.name.startswith(("new_", "is_")) or self.name.endswith("_like")
-            self.is_blind = is_by_shape or self.name in _BLIND
+        self.name = _name_of(function)
 
     def run(self) -> Any:
         if self.name not in ("__repr__", "__format__", "__reduce_ex__", "__deepcopy__"):
             return self._function(*self._args, **self._kwargs)
         return self._run_on([x.as_subclass(torch.Tensor) if isinstance(x, Shadowed) else x for x in self._leaves])
+
+    def note_use(self) -> None:
+        for witness, tensor in product(self.witnesses, self._shadowed):
+            witness.was_used(tensor)
 
     def is_cast_of_unused(self) -> bool:
         first, *others = self._shadowed
@@ -144,6 +162,14 @@ class _TorchCall:
             for number, (tensor, shadow) in enumerate(zip(results, shadows, strict=True)):
                 if tensor is not None:
                     self._follow(tensor, shadow, number)
+        return self._handed_out(result)
+
+    def _handed_out(self, result: Any) -> Any:
+        if isinstance(result, Shadowed):
+            for witness in self.witnesses:
+                witness.was_made(result)
+        elif type(result) is torch.Tensor and not result.requires_grad and upstream.is_view_of(result, Shadowed):
+            return result.detach()  # A masked view would keep its base alive, which would then count as held.
         return result
 
     def _follow(self, tensor: torch.Tensor, shadow: torch.Tensor, number: int) -> None:

@@ -22,6 +22,7 @@ from fastbatch.models.outputs import CacheForm, cache_form, tensors_in
 from fastbatch.models.probe import first_layer_inputs, probe_like
 from fastbatch.models.scratch import scratch
 from fastbatch.models.upstream import Forward
+from fastbatch.models.user_code import hooks_observed, training_branch
 
 
 @dataclass(frozen=True)
@@ -41,11 +42,16 @@ def find_support(backbone: nn.Module, stock: Forward, call: Call, wanted: str, a
     """`wanted` is a method's name or "auto". A `noisy` model has NEFTune's hook."""
     if obstacle := _obstacle(backbone):
         return Support(None, obstacle)
-    with scratch(backbone, call.inputs.device) as model:
+    training = backbone.training
+    with scratch(backbone, call.inputs.device) as model, hooks_observed(model) as readers:
         try:
             search = _Search(model, stock, call, as_tuple, noisy and "input_ids" in call.tokens)
         except Exception as error:
             return Support(None, f"it could not be checked: on made-up rows {_described(error)}", was_checked=False)
+        if readers:
+            return Support(None, f"a hook reads the values of its {readers[0]}. Use output_hidden_states=True instead")
+        if training and (obstacle := training_branch(model, partial(stock, model, **search.probe.arguments()))):
+            return Support(None, obstacle)
         candidates = {"flat": search.flat_candidates, "groups": search.groups_candidates}
         for name in candidates if wanted == "auto" else [wanted]:
             faults = []
@@ -88,7 +94,7 @@ class _Search:
         self._parameters = parameters_of(backbone)
         # A pooler reads column 0, also where that is padding.
         self._lead = KEEP_FIRST if has_pooler(backbone) else KEEP_NONE
-        probe = probe_like(backbone, call)
+        self.probe = probe = probe_like(backbone, call)
         self._check = Check(backbone, probe, self._run_stock)
         as_stock_tuple = stock(backbone, **probe.arguments() | {"return_dict": False}) if as_tuple else None
         self._tuple_differs = as_stock_tuple is not None and len(as_stock_tuple) != self._fields

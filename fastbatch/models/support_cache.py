@@ -2,7 +2,6 @@
 
 from collections import deque
 from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
@@ -11,41 +10,30 @@ from fastbatch.models import upstream
 from fastbatch.models.attention import patch_attention
 from fastbatch.models.call import Call
 from fastbatch.models.kinds import is_sharded, package_of, token_embeddings
+from fastbatch.models.snapshot import Snapshot, user_hooks
 from fastbatch.models.support import Support, find_support
 from fastbatch.models.upstream import Forward
+from fastbatch.models.user_code import user_layers
 
-# Their hooks gather weights, record outputs or add noise, and none moves values between tokens.
-_HARMLESS_HOOKS = "torch", "transformers", "accelerate", "deepspeed"
 # A hook that comes and goes costs one check.
 _STRUCTURES_KEPT = 4
 
 
-class Structure:
+class Structure(Snapshot):
     """What a check is true of. The backbone's own `forward` and hooks are no part of it: they see the padded batch."""
 
     def __init__(self, backbone: nn.Module) -> None:
-        self.modules = list(backbone.modules())
+        super().__init__(list(backbone.modules()))
         inner = self.modules[1:]
-        self._tables: list[dict[Any, Any]] = [upstream.children_of(part) for part in self.modules]
-        self._tables += [table for part in self.modules for table in upstream.hooks_of(part)]
-        self._attributes = list(map(vars, inner))
-        self._as_it_was = [dict(table) for table in self._tables], self._own_forwards()
-
-        hooks = [(part, hook) for part in inner for table in upstream.hooks_of(part) for hook in table.values()]
-        hooks = [(part, hook) for part, hook in hooks if package_of(hook) not in _HARMLESS_HOOKS]
+        hooks = user_hooks(inner)
         # Beside the modules, all that could change what a check finds.
-        self.code = [getattr(part.forward, "__func__", part.forward) for part in inner], hooks
+        of_classes = [type(part).forward for part in self.modules]
+        self.code = of_classes, [getattr(part.forward, "__func__", part.forward) for part in inner], hooks
+        self.has_user_layers = bool(user_layers(backbone))
         # So PEFT hands its layers an adapter's name, or an offset, for each row of the call that is under way.
         self.has_row_arguments = any(isinstance(hook, partial) and package_of(hook) == "peft" for _, hook in hooks)
         self.is_sharded = is_sharded(backbone)
         self.adds_noise = hasattr(token_embeddings(backbone), "neftune_noise_alpha")
-
-    def has_changed(self) -> bool:
-        """Asked in every pass, so it compares tables and walks no modules."""
-        return (self._tables, self._own_forwards()) != self._as_it_was
-
-    def _own_forwards(self) -> list[object]:
-        return [attributes.get("forward") for attributes in self._attributes]
 
 
 class SupportCache:
@@ -96,6 +84,7 @@ class SupportCache:
             torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
             upstream.attention_name(backbone.config),
             structure.adds_noise,
+            structure.has_user_layers and module.training,
             as_tuple,
             call.kind,
         )

@@ -9,7 +9,8 @@ from fastbatch._core.arguments import one_of
 from fastbatch._core.telling import warn
 from fastbatch.models.attention import FlatAttention
 from fastbatch.models.backbone import UnpaddedBackbone
-from fastbatch.models.head import StockHead, rule_of
+from fastbatch.models.head import StockHead
+from fastbatch.models.head_rules import rule_of
 from fastbatch.models.kinds import backbones_of, parameters_of, without_wrappers
 from fastbatch.models.patch import ForwardPatch, needs_patch, patch_of, patches_in
 from fastbatch.models.restore import PATCH

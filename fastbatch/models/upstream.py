@@ -16,6 +16,8 @@ REPLICATE = "_replicate_for_data_parallel"
 COMPILED, COMPILED_CALL = "_orig_mod", "_compiled_call_impl"
 # A config's attention, by its name in transformers' registries.
 ATTENTION = "_attn_implementation"
+# Where a model keeps a loss function that was assigned to it.
+LOSS_FUNCTION = "_loss_function"
 # torch.compile can look into a dict, and not through functools.cache.
 _EAGER: dict[type, Forward] = {}
 
@@ -65,6 +67,10 @@ def checkpoints_reentrantly(model: nn.Module) -> bool:
 def is_transforming() -> bool:
     """Inside `grad`, `vmap` or another transform of torch.func."""
     return torch._C._are_functorch_transforms_active()
+
+
+def is_view_of(tensor: torch.Tensor, kind: type[torch.Tensor]) -> bool:
+    return isinstance(tensor._base, kind)
 
 
 def is_in_backward() -> bool:

@@ -12,6 +12,7 @@ import torch
 
 from fastbatch.models.layout import HostMask, select, to_device
 from fastbatch.models.outputs import mapped
+from fastbatch.models.patch import View
 from fastbatch.models.shadow import shadowed
 
 # A round of looks covers one step. Without a backward pass to end it, that is taken to be two passes, as of a query
@@ -41,6 +42,8 @@ class Watch:
         # What the present round has seen.
         self.has_seen_backward = self.has_seen_masking = False
         self._round: list[weakref.ref[Look]] = []
+        # Results that have pooled padded places, and that no torch call has taken up since.
+        self.dead_ends: list[weakref.ref[torch.Tensor]] = []
         self._stock_passes = 0
         # Unpadded passes: all so far, and those up to the end of the last round that found nothing.
         self.unpadded_passes = self.clean_passes = 0
@@ -49,6 +52,9 @@ class Watch:
     def next_look(self, padded: HostMask) -> "Look | None":
         """Counts a pass. None if it runs unpadded, and nobody looks."""
         if self._round and self._round_is_over():
+            if self.dead_ends:  # `torch.tensor` and assigning to `data` take a tensor without a call that we see.
+                self.found_reader("a pooled result", self.clean_passes)
+                return None
             # Outputs that nobody has used show nothing, so the next pass is looked at as well.
             self._gap += _GAP_GROWTH * (self.has_seen_backward or self.has_seen_masking)
             self._round, self.clean_passes, self._is_first_round = [], self.unpadded_passes, False
@@ -67,17 +73,19 @@ class Watch:
     def _round_is_over(self) -> bool:
         if not self._is_first_round and len(self._round) >= _MOST_LOOKS:
             return True
-        first_looks = (reference() for reference in self._round[:_FEWEST_LOOKS])
-        is_open = any(look is not None and not look.is_settled for look in first_looks)
-        return not is_open and (self.has_seen_backward or len(self._round) >= _FEWEST_LOOKS)
+        looks = [reference() for reference in self._round]
+        is_open = any(look is not None and not look.is_settled for look in looks[:_FEWEST_LOOKS])
+        are_collected = self._is_first_round and all(look is not None and look.is_held for look in looks)
+        return not (is_open or are_collected) and (self.has_seen_backward or len(self._round) >= _FEWEST_LOOKS)
 
     def found_reader(self, how: str, clean_passes: int) -> None:
         self.has_reader, touched = True, self.unpadded_passes - clean_passes
         if touched:
             raise RuntimeError(
                 f"Code has begun to read {self._name}'s outputs at padded places (seen in {how}), which fb.unpad does "
-                f"not compute. It may have touched the last {touched:,} steps at most, counting each forward pass as "
-                'one. Go back to before them, and mask those places or call fb.unpad(model, method="off").'
+                f"not compute. It may have touched the last {touched:,} steps, counting each forward pass as one, or "
+                f"any of the {self.unpadded_passes:,} unpadded ones if it runs only now and then. Go back to before "
+                'them, and mask those places or call fb.unpad(model, method="off").'
             )
         caller = self._caller
         where = (" on the left" if caller.pads_left else "") + ("" if caller.has_gradients else " without gradients")
@@ -95,6 +103,12 @@ class Look:
         self.is_stock = is_stock
         # Whether the pass's step is over: by its backward pass, or without one as soon as its outputs were masked.
         self.is_settled = self._has_gradients = False
+        self._witness: Callable[[], object] = lambda: None
+
+    @property
+    def is_held(self) -> bool:
+        """Whether a watched tensor is alive, and not just the graph."""
+        return self._witness() is not None
 
     @property
     def is_decided(self) -> bool:
@@ -108,29 +122,38 @@ class Look:
         self._watch.has_seen_masking = True
         self.is_settled |= not self._has_gradients
 
+    def was_used(self, tensor: torch.Tensor) -> None:
+        self._watch.dead_ends = [end for end in self._watch.dead_ends if end() is not tensor]
+
+    def was_made(self, tensor: torch.Tensor) -> None:
+        if {self._padded.shape[1], self._padded.size}.isdisjoint(tensor.shape):
+            self._watch.dead_ends.append(weakref.ref(tensor))
+
     def was_read(self, how: str) -> None:
         self._watch.found_reader(how, self._clean_passes)
 
     def watched(self, output: Any) -> Any:
         """The output, with a shadow on each tensor that has an entry for each place."""
         done: dict[int, torch.Tensor] = {}
+        witness: Any = View(self)  # This look, as an object that only the tensors keep alive.
+        self._witness = weakref.ref(witness)
 
         def once(_: str, values: torch.Tensor) -> torch.Tensor:
             by_place = values.ndim > 2 and values.shape[:2] == self._padded.shape
             is_flattened = values.ndim == 2 and len(values) == self._padded.size  # As router logits are.
             if id(values) not in done and values.is_floating_point() and (by_place or is_flattened):
-                done[id(values)] = self._watch_tensor(values)
+                done[id(values)] = shadowed(self._with_hooks(values), self._disturbed, witness)
             return done.get(id(values), values)
 
         return mapped(output, once)
 
-    def _watch_tensor(self, values: torch.Tensor) -> torch.Tensor:
+    def _with_hooks(self, values: torch.Tensor) -> torch.Tensor:
         handed_out = values.view_as(values)
         if values.requires_grad:
             self._has_gradients = True
             values.register_hook(self._end_step)
             handed_out.register_hook(self._look_at_gradient)
-        return shadowed(handed_out, self._disturbed, self)
+        return handed_out
 
     def _end_step(self, _: torch.Tensor | None) -> None:
         self.is_settled = self._watch.has_seen_backward = True

@@ -178,7 +178,7 @@ def test_evaluation_computes_no_padding(tmp_path):
     trainer.predict(trainer.train_dataset)
     counts = []
     layer = trainer.model.bert.encoder.layer[0].intermediate
-    layer.register_forward_pre_hook(lambda _, args: counts.append(args[0].shape[:-1].numel()))
+    layer.register_forward_pre_hook(lambda own, args: counts.append(args[0].shape[:-1].numel() * (own is layer)))
     np.testing.assert_allclose(trainer.predict(trainer.train_dataset).predictions, expected.predictions, atol=1e-5)
     assert sum(counts) < 0.5 * 24 * 120
 

@@ -277,7 +277,9 @@ def test_ctrl_c_anywhere_in_a_check_or_a_pass_leaves_no_trace(method):
 def test_a_pass_changes_nothing_that_others_can_see():
     ours, seen = fb.unpad(small("bert", "ForSequenceClassification")), set()
     ours.bert.encoder.layer[0].output.register_forward_pre_hook(
-        lambda *_: seen.add((ours.config._attn_implementation, ours.bert.pooler is None, ours.bert.training))
+        lambda _, args: (
+            seen.add((ours.config._attn_implementation, ours.bert.pooler is None, ours.bert.training)) or args
+        )
     )
     assert len(passes_of(ours, lambda: ours(**batch_of(ours, lengths=LONG)), of_checks=True)) > 1
     assert seen == {("sdpa", False, True)}

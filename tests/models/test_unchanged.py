@@ -138,6 +138,15 @@ def test_a_cache_that_nobody_asked_for_still_works(models):
     assert relative(*found) < 1e-5
 
 
+def test_a_cache_that_is_first_read_after_the_weights_have_changed_is_refused():
+    ours = fb.unpad(small("llama").eval())
+    with torch.no_grad():
+        cache = ours(**batch_of(ours, "left", LENGTHS)).past_key_values
+        ours.embed_tokens.weight.neg_()
+    with pytest.raises(RuntimeError, match=r"changed since the pass.*use_cache=True"):
+        cache.get_seq_length()
+
+
 @pytest.mark.parametrize("as_dict", [True, False])
 @pytest.mark.parametrize("family", ["bert", "llama"])
 def test_hidden_states(family, method, as_dict):

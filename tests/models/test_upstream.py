@@ -53,6 +53,14 @@ def test_transforms_and_backward_passes_are_seen():
     assert [*seen, upstream.is_in_backward(), upstream.is_transforming()] == [True, True, False, False]
 
 
+def test_a_views_base_and_an_assigned_loss_function_are_where_we_look():
+    model, weight = small("llama", "ForCausalLM"), torch.nn.Parameter(torch.ones(2))
+    model.loss_function = print
+    assert vars(model)[upstream.LOSS_FUNCTION] is print
+    assert upstream.is_view_of(weight[:1], torch.nn.Parameter)
+    assert not upstream.is_view_of(weight[:1].detach(), torch.nn.Parameter)
+
+
 def test_a_compiled_model_keeps_its_own_where_we_look():
     model = torch.nn.Linear(1, 1)
     assert getattr(torch.compile(model, backend="eager"), upstream.COMPILED) is model

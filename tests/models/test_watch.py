@@ -192,6 +192,54 @@ def test_outputs_that_are_kept_for_later_are_stock_ones():
     assert torch.equal(torch.cat(torch.load(io.BytesIO(file.getvalue()))), torch.cat(expected))
 
 
+@pytest.mark.parametrize("training", [False, True])
+def test_logits_that_are_collected_beside_a_masked_loss_are_stock_ones(training):
+    def epoch(model):
+        kept = []
+        for seed in range(6):
+            batch = batch_of(model, lengths=LONG, seed=seed)
+            with torch.set_grad_enabled(training):
+                logits = model(**batch).logits
+                loss = logits[batch["attention_mask"].bool()].square().mean()
+            if training:
+                loss.backward()
+            kept.append(logits.detach())
+        return torch.from_numpy(torch.cat(kept).numpy())
+
+    stock, ours = pair(small("bert", "ForTokenClassification"))
+    with finds_a_reader():
+        assert torch.equal(epoch(ours), epoch(stock))
+
+
+def test_masked_views_and_losses_that_are_collected_do_not_hold_the_gain_back():
+    ours, kept = fb.unpad(small("llama")), []
+    batch = batch_of(ours, lengths=LONG)
+
+    def step():
+        kept.append(functional.normalize(ours(**batch)[0], dim=2)[:, 0])
+        if kept[-1].requires_grad:
+            kept[-1] = kept[-1].sum()
+            kept[-1].backward()
+
+    assert [tokens_in(ours, step) for _ in range(2)] == [PADDED, sum(LONG)]
+    with torch.no_grad():
+        assert [tokens_in(ours, step) for _ in range(3)] == [PADDED, PADDED, sum(LONG)]
+
+
+def test_a_pooled_result_that_is_taken_without_a_torch_call_is_read():
+    def centre(model):
+        average = torch.zeros(32)
+        for seed in range(5):
+            hidden = model(**batch_of(model, lengths=LONG, seed=seed))[0]
+            average.data = 0.9 * average.data + 0.1 * hidden.mean((0, 1))
+            hidden[:, 0].tolist()
+        return average
+
+    stock, ours = pair(small("bert"))
+    with torch.no_grad(), finds_a_reader():
+        assert torch.equal(centre(ours), centre(stock))
+
+
 @pytest.mark.parametrize("with_own_labels", [False, True])
 def test_a_teacher_and_a_student_under_a_divergence_over_all_places(with_own_labels):
     teachers, students = pair(small("gpt2", "ForCausalLM").eval()), pair(small("llama", "ForCausalLM"))
@@ -282,6 +330,7 @@ def test_looks_grow_rare():
         hidden = ours(**batch)[0]
         looks += [step] * (type(hidden) is not torch.Tensor)
         hidden[:, 0].sum().backward()
+        del hidden
     assert looks == [1, 5, 12, 22, 35, 51, 70, 92]
 
 

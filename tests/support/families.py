@@ -132,8 +132,9 @@ PASSES = []
 
 
 def note_pass(module, args):
-    """One function for all calls, as each new hook is checked."""
+    """One function for all calls, as each new hook is checked. A check would skip one that gives nothing back."""
     PASSES.append((module, tuple(args[0].shape[:-1])))
+    return args
 
 
 def tokens_of(model, batch, layer=None):
