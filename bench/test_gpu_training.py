@@ -13,7 +13,7 @@ from datasets import Dataset
 from models import MINILM, dolly_rows, dolly_tokenizer, large_llama, quiet_trainer, tokenized_set, wait_for_device
 
 import fastbatch as fb
-from fastbatch.training.memory import peak_bytes_added
+from fastbatch.comparing.memory import peak_bytes_added
 
 pytestmark = [pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"), pytest.mark.timeout(1200)]
 

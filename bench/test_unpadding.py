@@ -11,7 +11,7 @@ import torch
 from models import NO_DROPOUT, minilm, small_llama, wait_for_device
 
 import fastbatch as fb
-from fastbatch.training.memory import peak_bytes_added
+from fastbatch.comparing.memory import peak_bytes_added
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # name: (model, lengths, batch size, rounds)

@@ -1,9 +1,8 @@
 from fastbatch.adapters.attach import attach as attach
-from fastbatch.cli.comparison import compare as compare
-from fastbatch.cli.savings import report as report
 from fastbatch.collators.kinds import CausalLMCollator as CausalLMCollator
 from fastbatch.collators.kinds import Collator as Collator
 from fastbatch.collators.kinds import MaskedLMCollator as MaskedLMCollator
+from fastbatch.comparing.comparison import compare as compare
 from fastbatch.mixing.mixture import Mixture as Mixture
 from fastbatch.models.packing import PackingCollator as PackingCollator
 from fastbatch.models.unpad import unpad as unpad
@@ -11,6 +10,7 @@ from fastbatch.models.verify import verify_packing as verify_packing
 from fastbatch.planning.buckets import aspect_buckets as aspect_buckets
 from fastbatch.planning.packs import pack as pack
 from fastbatch.planning.plan import Plan as Plan
+from fastbatch.reporting.savings import report as report
 from fastbatch.samplers.kinds import BatchSampler as BatchSampler
 from fastbatch.samplers.kinds import PackingSampler as PackingSampler
 from fastbatch.samplers.kinds import ShapeSampler as ShapeSampler
@@ -23,5 +23,5 @@ from fastbatch.table.joining import concat as concat
 from fastbatch.table.lengths import lengths_of as lengths_of
 from fastbatch.table.ragged import Ragged as Ragged
 from fastbatch.table.table import Table as Table
-from fastbatch.training.applying import apply as apply
+from fastbatch.training.apply import apply as apply
 from fastbatch.training.loader import Loader as Loader

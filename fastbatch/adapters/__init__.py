@@ -1,1 +1,1 @@
-"""One module or folder for each framework that trains."""
+"""`attach`, for transformers' Trainer and its subclasses."""

@@ -1,35 +1,27 @@
 """The one line that puts fastbatch into a trainer."""
 
-from importlib import import_module
-
-from fastbatch.samplers.base import PlannedSampler
+from fastbatch._core.arguments import one_of
+from fastbatch.adapters.choice import Choice
+from fastbatch.samplers.base import PlannedSampler, planner_of
 from fastbatch.table.lengths import Measure, names_in
-
-# A trainer's class, or the package of one, and the module here whose `attach` serves it. The nearest base decides.
-ADAPTERS = {
-    "transformers.trainer.Trainer": "trainer.attach",
-    "trl": "trl",
-    "sentence_transformers": "sentence_transformers",
-}
 
 
 def attach(
-    trainer: object, sampler: PlannedSampler | None = None, *, column: Measure = "input_ids", **sampler_options: object
+    trainer: object,
+    sampler: PlannedSampler | None = None,
+    *,
+    column: Measure = "input_ids",
+    balance_ranks: bool = False,
+    **sampler_options: object,
 ) -> None:
-    """Makes a `Trainer`, or a subclass, train and evaluate on batches of like length.
+    """Makes a `Trainer`, or a subclass, compute no padding. Its batches, losses and weights stay as they were.
 
-    Pass one of our samplers, or options for `BatchSampler` (for an iterable dataset, `BatchStream`). The
-    batch size, seed and ranks are the trainer's. With `max_tokens` there is no batch size unless you pass one.
-    `strategy="unpadded"` keeps random batches instead, and takes the padding out inside the model. It alone keeps
-    the batches of a trainer that has its own sampler; any other strategy then warns, or is refused.
-
-    It finds the parts of a row by itself: ids, a decoder's labels, choices, or what the collator makes of raw rows.
-    `column` says what to measure instead, as in `lengths_of`.
+    `strategy="unpadded"` says the same. For other batches, pass one of our samplers, or options for `BatchSampler`
+    (for an iterable dataset, `BatchStream`), such as `strategy="uniform"` or `max_tokens`. The batch size, seed and
+    ranks are then the trainer's. `column` says what to measure in a row, as in `lengths_of`. `balance_ranks=True`
+    unpads, and deals the rows of each random step so that all ranks get about as many tokens.
     """
-    bases = type(trainer).__mro__
-    names = (name for kind in bases for name in (f"{kind.__module__}.{kind.__name__}", kind.__module__.split(".")[0]))
-    adapter = next(filter(None, map(ADAPTERS.get, names)), None)
-    if adapter is None or (adapter in ADAPTERS and not hasattr(trainer, "train_dataset")):
+    if not any(kind.__module__ == "transformers.trainer" for kind in type(trainer).__mro__):
         raise TypeError(
             f"attach takes a transformers.Trainer, not {type(trainer).__name__}. For a loop, see fb.Loader."
         )
@@ -41,4 +33,16 @@ def attach(
         raise ValueError(f"Pass a sampler or options for one, not both: give {list(sampler_options)} to the sampler.")
     if not callable(column):
         names_in(column)
-    import_module(f"fastbatch.adapters.{adapter}").attach(trainer, sampler, column, sampler_options)
+    if one_of("balance_ranks", balance_ranks, True, False):
+        strategy = sampler_options.setdefault("strategy", "unpadded")
+        if sampler is not None or strategy != "unpadded" or sampler_options.get("max_tokens") is not None:
+            raise ValueError(
+                "balance_ranks=True deals the rows of random steps. A sampler, a budget and the other strategies "
+                "deal rows in their own way: leave out one of the two."
+            )
+    from fastbatch.adapters.trainer.attach import attach_to
+    from fastbatch.adapters.trainer.upstream import Trainer
+
+    assert isinstance(trainer, Trainer)
+    planner = None if sampler is None else planner_of(sampler)
+    attach_to(trainer, Choice(sampler_options, planner, column, balance_ranks))

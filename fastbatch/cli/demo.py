@@ -2,14 +2,19 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from fastbatch._core.arguments import whole_number
 from fastbatch._core.cells import simd
 from fastbatch.cli.blocks import plain
 from fastbatch.cli.docstrings import standard_library_docstrings
 from fastbatch.cli.files import FORMATS, add_file_options, read_blocks
+from fastbatch.reporting.plot import new_figure
 
-_FEWEST_ROWS = 10
+_FEWEST_ROWS, _STEPS_SHOWN = 10, 6
+_STOCK, _ATTACHED = "stock Trainer", "fb.attach(trainer)"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--epochs", type=int, help="default: 4 on the docstrings, 1 on a file")
     parser.add_argument("--batch-size", type=int, default=32, help="default: 32")
     parser.add_argument("--max-length", type=int, default=256, help="the width that rows are cut to; default: 256")
+    parser.add_argument("--plot", type=Path, metavar="PICTURE", help="draws each step's loss with and without attach")
     add_file_options(parser)
 
 
@@ -27,26 +33,54 @@ def run(options: argparse.Namespace) -> None:
     batch_size = whole_number("--batch-size", options.batch_size)
     max_length = whole_number("--max-length", options.max_length, 4, 1 << 16)
     texts, labels = _labelled_texts(options)
+    figure = None if options.plot is None else _figure_for(options.plot)
     from fastbatch.cli.finetune import FineTuning
 
     tuning = FineTuning(texts, labels, options.model, max_length, batch_size, epochs)
     print(f"{len(labels):,} rows, {len(set(labels))} classes, {tuning.cut_rows:,} rows cut to {max_length} tokens")
     results = {}
     for name, fixed, strategy in (
-        (f"fixed padding to {max_length}", True, "random"),
-        ("dynamic padding", False, "random"),
-        ("dynamic, uniform lengths", False, "uniform"),
-        ("dynamic, unpadded", False, "unpadded"),
+        (f"fixed padding to {max_length}", True, None),
+        (_STOCK, False, None),
+        (_ATTACHED, False, "unpadded"),
+        ('strategy="uniform"', False, "uniform"),
     ):
         print(f"\n{name}", flush=True)
         results[name] = tuning.run(fixed, strategy)
 
-    slowest = next(iter(results.values())).seconds
-    print(f"\n{'batches':<26}{'seconds':>9}{'speed':>8}{'padding':>9}{'accuracy':>10}")
+    print(f"\n{'run':<26}{'seconds':>9}{'speed':>8}{'padding':>9}{'accuracy':>10}")
     for name, result in results.items():
-        speed = slowest / result.seconds
+        speed = results[_STOCK].seconds / result.seconds
         print(f"{name:<26}{result.seconds:>9.1f}{speed:>7.1f}x{result.padding:>9.1%}{result.accuracy:>10.1%}")
     print(f"Accuracy is on {tuning.held_out_rows:,} held-out rows, from one seed. Compiled core: {simd()}.")
+    stock, attached = results[_STOCK].losses, results[_ATTACHED].losses
+    _print_losses(stock, attached)
+    if figure is not None:
+        axes, steps = figure.subplots(), range(1, len(stock) + 1)
+        axes.plot(steps, stock, color="#f6ad55", linewidth=4, label=_STOCK)
+        axes.plot(steps, attached, color="#2b6cb0", linewidth=1, label=_ATTACHED)
+        axes.set(title="The same run, with and without its padding", xlabel="step", ylabel="loss")
+        axes.legend()
+        figure.savefig(options.plot)
+        print(f"The plot is in {options.plot}.")
+
+
+def _print_losses(stock: list[float], attached: list[float]) -> None:
+    print(f"\n{'loss at step':<14}{_STOCK:>15}{_ATTACHED:>21}")
+    for step in np.unique(np.linspace(0, len(stock) - 1, _STEPS_SHOWN).round().astype(int)).tolist():
+        print(f"{step + 1:<14,}{stock[step]:>15.5f}{attached[step]:>21.5f}")
+    largest = np.abs(np.subtract(stock, attached)).max()
+    print(f"Over all {len(stock):,} steps, the two losses differ by {largest:.1e} at most. Dropout is off.")
+    print('Under "uniform" the batches are others, and so is the run.')
+
+
+def _figure_for(path: Path) -> Any:
+    """Made before the training, so that none of it is lost to a wrong name."""
+    figure = new_figure(8, 4.5)
+    formats = figure.canvas.get_supported_filetypes()
+    if path.suffix[1:].lower() not in formats or not path.parent.is_dir():
+        raise ValueError(f"--plot needs a file in a folder that exists, with an ending such as .png, not {path}.")
+    return figure
 
 
 def _labelled_texts(options: argparse.Namespace) -> tuple[list[list[str]], list[str]]:
@@ -63,10 +97,11 @@ def _labelled_texts(options: argparse.Namespace) -> tuple[list[list[str]], list[
     for block in read_blocks([options.file], options, {*map(plain, [*names, options.label])}.__contains__):
         for column, name in zip(texts, names, strict=True):
             column += block.texts(name)
-        own = [str(label).strip() for label in block.filled(options.label, "--label")]
-        if "" in own:
-            raise ValueError(f"{block.place(options.label, own.index(''))} is empty. Fill or remove that row.")
-        labels += own
+        names_of_classes = [str(label).strip() for label in block.filled(options.label, "--label")]
+        if "" in names_of_classes:
+            row = names_of_classes.index("")
+            raise ValueError(f"{block.place(options.label, row)} is empty. Fill or remove that row.")
+        labels += names_of_classes
     if len(labels) < _FEWEST_ROWS or not 2 <= len(set(labels)) <= len(labels) // 2:
         raise ValueError(
             f"{options.file} has {len(labels):,} rows, and {len(set(labels)):,} classes in column {options.label!r}. "

@@ -3,6 +3,7 @@
 import copy
 import tempfile
 import time
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +14,10 @@ from fastbatch.adapters.attach import attach
 from fastbatch.cli.counting import token_counts
 from fastbatch.cli.tokenizing import named_tokenizer, word_tokenizer
 from fastbatch.collators.kinds import Collator
-from fastbatch.models.unpad import unpadded_backbones
+from fastbatch.table.lengths import lengths_of
 from fastbatch.table.table import Table
 
-_QUIET = {"save_strategy": "no", "logging_strategy": "no", "report_to": [], "disable_tqdm": True}
+_QUIET = {"save_strategy": "no", "logging_steps": 1, "report_to": [], "disable_tqdm": True}
 _SMALL_BERT = {"num_hidden_layers": 1, "hidden_size": 128, "num_attention_heads": 2, "intermediate_size": 512}
 
 
@@ -24,6 +25,8 @@ class Result(NamedTuple):
     seconds: float
     padding: float
     accuracy: float
+    # Of each step.
+    losses: list[float]
 
 
 class _Progress(transformers.ProgressCallback):
@@ -63,42 +66,45 @@ class FineTuning:
         warm_up = Collator(tokenizer)(self._training.__getitems__([0, 1]))
         copy.deepcopy(self._model)(**warm_up).loss.backward()
 
-    def run(self, fixed: bool, strategy: str) -> Result:
+    def run(self, fixed: bool, strategy: str | None) -> Result:
+        """Without a strategy, it is the stock Trainer."""
         collator = Collator(self._tokenizer, padding="max_length" if fixed else True, max_length=self._max_length)
+        model, computed = copy.deepcopy(self._model), list[int]()
+        model.get_input_embeddings().register_forward_pre_hook(partial(_count_tokens, computed))
         with tempfile.TemporaryDirectory() as folder:
-            model, args = copy.deepcopy(self._model), transformers.TrainingArguments(folder, **self._arguments)
+            args = transformers.TrainingArguments(folder, **self._arguments)
             trainer = transformers.Trainer(model, args, train_dataset=self._training, data_collator=collator)
             trainer.remove_callback(transformers.PrinterCallback)
             trainer.add_callback(_Progress())
             start = time.perf_counter()
-            attach(trainer, strategy=strategy)
-            seconds = time.perf_counter() - start
-            padding = _padding_computed(trainer)
-            start = time.perf_counter()
+            if strategy is not None:
+                attach(trainer, strategy=strategy)
             trainer.train()
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
-            seconds += time.perf_counter() - start
+            seconds = time.perf_counter() - start
             held_out: Any = self._held_out
             scored = trainer.predict(held_out)
         logits = scored.predictions[0] if isinstance(scored.predictions, tuple) else scored.predictions
-        return Result(seconds, padding, float(np.mean(logits.argmax(-1) == scored.label_ids)))
+        padding = 1 - args.num_train_epochs * lengths_of(self._training).sum() / sum(computed)
+        losses = [float(entry["loss"]) for entry in trainer.state.log_history if "loss" in entry]
+        return Result(seconds, float(padding), float(np.mean(logits.argmax(-1) == scored.label_ids)), losses)
 
 
-def _padding_computed(trainer: Any) -> float:
-    """Its share of the tokens that go through the model in the first epoch, which `attach` describes too."""
-    masks = [batch["attention_mask"].bool().numpy() for batch in trainer.get_train_dataloader()]
-    unpadded = next(iter(unpadded_backbones(trainer.model)), None)
-    computed = (unpadded.tokens_computed(mask, trainer.args.device) if unpadded else mask.size for mask in masks)
-    return float(1 - sum(mask.sum() for mask in masks) / sum(computed))
+def _count_tokens(counts: list[int], embeddings: torch.nn.Module, inputs: tuple[torch.Tensor]) -> None:
+    if embeddings.training:
+        counts.append(inputs[0].numel())
 
 
 def _classifier(name: str | None, tokenizer: Any, classes: int, max_length: int) -> Any:
+    """Without dropout, whose draws would fall on other places in each run."""
     shared = {"num_labels": classes, "pad_token_id": tokenizer.pad_token_id}
-    classifier = transformers.AutoModelForSequenceClassification
-    if name:
-        return classifier.from_pretrained(name, ignore_mismatched_sizes=True, **shared)
     sizes = _SMALL_BERT | {"vocab_size": len(tokenizer), "max_position_embeddings": max_length}
-    return classifier.from_config(
-        transformers.AutoConfig.for_model("bert", attention_probs_dropout_prob=0.0, **sizes | shared)
+    configs, classifier = transformers.AutoConfig, transformers.AutoModelForSequenceClassification
+    config = configs.from_pretrained(name, **shared) if name else configs.for_model("bert", **sizes | shared)
+    config.update(
+        {option: 0.0 for option, rate in vars(config).items() if "drop" in option and isinstance(rate, float)}
     )
+    if name:
+        return classifier.from_pretrained(name, config=config, ignore_mismatched_sizes=True)
+    return classifier.from_config(config)

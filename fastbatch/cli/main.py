@@ -13,7 +13,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="fastbatch", description="Train faster by not computing on padding.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, command, purpose in (
-        ("demo", demo, "fine-tune a small model with fixed padding, dynamic padding and uniform lengths"),
+        ("demo", demo, "fine-tune a small model with and without its padding, and compare the runs"),
         ("report", report, "show what each strategy would waste on your data"),
     ):
         subparser = commands.add_parser(name, help=purpose, description=purpose)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fastbatch.cli.files import FORMATS, add_file_options
 from fastbatch.cli.measuring import measure
-from fastbatch.cli.savings import report_on
+from fastbatch.reporting.savings import report_on
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,11 +11,11 @@ from fastbatch._core.buffers import as_array
 from fastbatch._core.cells import Cells, as_lists, cells_of
 from fastbatch._core.fill import ONES
 from fastbatch._core.lists import rank_of
-from fastbatch._core.telling import warn
 from fastbatch.collators.arrays import Arrays, array_at, rows_of
 from fastbatch.collators.batch import INT64, Batch, Draft
 from fastbatch.collators.labelling import LOSS_MASKS
 from fastbatch.collators.values import Values
+from fastbatch.common.log import warn
 from fastbatch.table.columns import is_sequence
 from fastbatch.table.media import DETAILS
 from fastbatch.table.parts import sampled_rows

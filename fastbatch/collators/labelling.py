@@ -6,10 +6,10 @@ from fastbatch._core.arguments import Array, Int64s
 from fastbatch._core.buffers import as_array
 from fastbatch._core.cells import Cells
 from fastbatch._core.lists import rank_of, read_sequences, read_tokens
-from fastbatch._core.telling import warn
 from fastbatch.collators import documents
 from fastbatch.collators.batch import Batch, Draft, wrapped
 from fastbatch.collators.settings import Settings
+from fastbatch.common.log import warn
 from fastbatch.table.media import MEDIA
 from fastbatch.table.row_source import Columns
 

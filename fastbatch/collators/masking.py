@@ -12,14 +12,14 @@ from fastbatch._core.arguments import Array, seed_number, whole_number
 from fastbatch._core.cells import Cells, cells_of
 from fastbatch._core.fill import SPECIAL, mask_tokens
 from fastbatch._core.lists import rank_of, read_numbers
-from fastbatch._core.passes import SharedEpoch
 from fastbatch._core.plans import stream_key
-from fastbatch._core.telling import warn
 from fastbatch.collators.batch import Draft
 from fastbatch.collators.labelling import LOSS_MASKS, labels_in, placeholders, required_inputs, token_mask
 from fastbatch.collators.lineage import Lineage
 from fastbatch.collators.settings import Settings
 from fastbatch.collators.words import word_marks, word_traits
+from fastbatch.common.log import warn
+from fastbatch.common.passes import SharedEpoch
 from fastbatch.table.row_source import Columns
 
 # What it reads and no model takes.

@@ -10,7 +10,7 @@ from torch import nn
 
 from fastbatch._core.layout import KEEP_NONE
 from fastbatch.models import upstream
-from fastbatch.models.call import Arguments, Call, call_of
+from fastbatch.models.call import Arguments, Call, call_of, tokens_in
 from fastbatch.models.compiling import is_tracing, only_callees_compiled, uncompiled
 from fastbatch.models.kinds import has_process_group, is_sharded, steady_width, token_embeddings
 from fastbatch.models.layout import Costs, HostMask, Layout, lay_out, to_host
@@ -19,6 +19,7 @@ from fastbatch.models.outputs import DeferredCache, with_fields
 from fastbatch.models.patch import ForwardPatch
 from fastbatch.models.reading import LOSS_ONLY, Reading, reading_on
 from fastbatch.models.restore import Format1Patch as BackbonePatch  # noqa: F401
+from fastbatch.models.scratch import is_scratch
 from fastbatch.models.support import Support
 from fastbatch.models.support_cache import SupportCache
 from fastbatch.models.watch import Caller, Look, Watch
@@ -38,9 +39,23 @@ class _Unpadded(NamedTuple):
 
 
 class _Declined(NamedTuple):
-    """The call must keep its padding. `why` ends a warning, if one is due."""
+    """The call must keep its padding. `why` ends the sentence "It keeps its padding"."""
 
+    why: str
+    warns: bool = True
+
+
+class PassTokens(NamedTuple):
+    """Of one call: the tokens of its padded batch, and those that were computed. `why` is as in `_Declined`."""
+
+    padded: int
+    computed: int
     why: str = ""
+
+
+_TOO_LITTLE = _Declined(f" in batches of which it could skip less than {_LEAST_SAVING:.0%}", warns=False)
+_OTHER_INPUTS = _Declined(" in calls that have no 2D attention_mask, or that ask for a cache or attentions", False)
+_WATCHED = " in its first passes, which show whether code reads padded places"
 
 
 @dataclass
@@ -67,10 +82,10 @@ class UnpaddedBackbone(ForwardPatch):
         self._supports = SupportCache(self.wanted)
         self._watches: dict[Caller, Watch] = {}
         self.support: Support | None = None
-        # Calls that kept their padding, whatever it would have saved.
-        self.declined_calls = 0
-        # A trial of the loss runs this backbone frozen, in the place of a training step.
-        self.is_rehearsing = False
+        # Whether the latest call had to keep its padding, whatever it would have saved.
+        self.was_declined = False
+        # A caller that counts tokens puts a list here. Replicas on several threads can all append to it.
+        self.passes: list[PassTokens] | None = None
 
     def options(self) -> dict[str, object]:
         return {"method": self.wanted}
@@ -106,23 +121,30 @@ class UnpaddedBackbone(ForwardPatch):
         if route.reading.is_implied:
             route.args, route.kwargs = (), arguments | {"attention_mask": None}
         verdict = self._decide(module, arguments, route)
-        if isinstance(verdict, _Declined):
-            self.declined_calls += 1
-            if verdict.why:
-                self.warn_once(f"{self.name} keeps its padding{verdict.why}.")
-        else:
+        self.was_declined = isinstance(verdict, _Declined) and verdict is not _TOO_LITTLE
+        if isinstance(verdict, _Unpadded):
             route.unpadded = verdict
+            return route
+        if verdict.warns:
+            self.warn_once(f"{self.name} keeps its padding{verdict.why}.")
+        self._count(module, padded := tokens_in(arguments), padded, verdict.why)
         return route
 
-    def _decide(self, module: nn.Module, arguments: Arguments, route: _Route) -> _Unpadded | _Declined | None:
-        """None where too little would be saved. The route is given the watch's look, if there is one."""
-        reading, training = route.reading, module.training or self.is_rehearsing
+    def _count(self, module: nn.Module, padded: int, computed: int, why: str = "") -> None:
+        if self.passes is not None and not is_scratch(module):
+            self.passes.append(PassTokens(padded, computed, why))
+
+    def _decide(self, module: nn.Module, arguments: Arguments, route: _Route) -> _Unpadded | _Declined:
+        """The route is given the watch's look, if there is one."""
+        reading, training = route.reading, module.training
         call, as_tuple = call_of(arguments, self.module.config)
         if call is None:
             is_given_masks = training and isinstance(arguments.get("attention_mask"), Mapping)
-            return _Declined(", because it is given ready-made attention masks" if is_given_masks else "")
-        if reading.needs_padding or (arguments.get("use_cache") and not training):
-            return _Declined()
+            return _Declined(", because it is given ready-made attention masks") if is_given_masks else _OTHER_INPUTS
+        if reading.needs_padding:
+            return _Declined(", because its head's softmax reads padded places", warns=False)
+        if arguments.get("use_cache") and not training:
+            return _OTHER_INPUTS
         # Before anything that depends on the batch: ranks that share weights must all make the check's passes.
         support = self._supports.support(self.module, module, self.stock, call, as_tuple)
         if isinstance(support, str):
@@ -131,12 +153,12 @@ class UnpaddedBackbone(ForwardPatch):
             return _Declined(f", because {support.reason}")
         if support.cache is not None and upstream.is_replica(module):  # nn.DataParallel can join only real caches.
             if not training or arguments.get("use_cache"):
-                return _Declined()
+                return _OTHER_INPUTS
             route.args, route.kwargs = (), arguments | {"use_cache": False}
 
         mask, context_mask, hides_tokens = self._fetch(call, reading)
         if (layout := self._layout(method, mask, call.inputs.device)) is None:
-            return None
+            return _TOO_LITTLE
         padded = ~mask
         padded[:, 0] &= method.margin.lead == KEEP_NONE
         if reading.places is not None and (reading.places.shape != mask.shape or (reading.places & padded).any()):
@@ -147,13 +169,11 @@ class UnpaddedBackbone(ForwardPatch):
         if reading.needs_watch(call.returns_layers):
             sides = bool(padded[:, 0].any()), bool(padded[:, -1].any())
             head = reading.is_known, reading.places is not None
-            caller = Caller(
-                training, torch.is_grad_enabled() or self.is_rehearsing, *sides, (hides_tokens, head, call.kind)
-            )
+            caller = Caller(training, torch.is_grad_enabled(), *sides, (hides_tokens, head, call.kind))
             watch = self._watches.setdefault(caller, Watch(self.name, caller, self.warn_once))
             route.look = None if watch.has_reader else watch.next_look(padded)
             if watch.has_reader:
-                return _Declined()
+                return _Declined(", because code reads its outputs at padded places", warns=False)
         return _Unpadded(method, support, call.without_cache(support.cache), layout, context_mask, as_tuple)
 
     def _method_of(self, support: Support) -> Method | None:
@@ -191,12 +211,14 @@ class UnpaddedBackbone(ForwardPatch):
             return None
         try:
             implied = {"attention_mask": None} if route.reading.is_implied else {}
-            return self.stock(module, **unpadded.call.arguments() | implied)
+            output = self.stock(module, **unpadded.call.arguments() | implied)
         except torch.OutOfMemoryError:
             if is_sharded(module):
                 raise
-        route.look.do_without_stock()  # The batch may fit only without its padding.
-        return None
+            route.look.do_without_stock()  # The batch may fit only without its padding.
+            return None
+        self._count(module, padded := unpadded.call.mask.numel(), padded, _WATCHED)
+        return output
 
     @uncompiled
     def _passes(self, module: nn.Module, unpadded: _Unpadded) -> Passes:
@@ -204,6 +226,7 @@ class UnpaddedBackbone(ForwardPatch):
 
     @uncompiled
     def _padded(self, module: nn.Module, unpadded: _Unpadded, outputs: list[Any]) -> Any:
+        self._count(module, unpadded.call.mask.numel(), unpadded.method.computed(unpadded.layout))
         return unpadded.method.output(module, unpadded.layout, outputs)
 
     @uncompiled

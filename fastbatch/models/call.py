@@ -99,6 +99,13 @@ def _sorted(arguments: Arguments) -> Call | None:
     return call if ("input_ids" in call.tokens) != ("inputs_embeds" in call.tokens) else None
 
 
+def tokens_in(arguments: Arguments) -> int:
+    ids, embeddings = arguments.get("input_ids"), arguments.get("inputs_embeds")
+    if isinstance(ids, torch.Tensor):
+        return ids.numel()
+    return embeddings.shape[:-1].numel() if isinstance(embeddings, torch.Tensor) else 0
+
+
 def is_padding_mask(mask: object) -> TypeGuard[torch.Tensor]:
     """Whether it says, in values that can be read, which places of a batch are real."""
     if not isinstance(mask, torch.Tensor) or mask.ndim != 2 or not mask.numel():

@@ -9,13 +9,14 @@ from torch import nn
 from torch.nn.functional import cross_entropy, pad
 
 from fastbatch.collators.settings import IGNORED_LABEL
+from fastbatch.common.nested import tensors_in
 from fastbatch.models.call import Arguments, is_padding_mask, is_plain
 from fastbatch.models.compiling import is_tracing, only_callees_compiled, uncompiled
 from fastbatch.models.head_rules import HeadCode, is_encoder_decoder, rule_of
 from fastbatch.models.kinds import backbones_of, rounding_of, shifts_labels
 from fastbatch.models.layout import to_host
 from fastbatch.models.logits import LabelledOnly, decoder_inputs, implied_mask, targets_of
-from fastbatch.models.outputs import agree, tensors_in, with_fields
+from fastbatch.models.outputs import agree, with_fields
 from fastbatch.models.patch import ForwardPatch
 from fastbatch.models.probe import made_up_ids
 from fastbatch.models.reading import LOSS_ONLY, Reading
@@ -50,7 +51,6 @@ class StockHead(ForwardPatch):
         self._code: HeadCode | None = None
         # For each kind of call, whether the head gives its stock loss from the labelled places alone.
         self._can_skip: dict[frozenset[str], bool] = {}
-        self.passes_without_logits = 0
 
     def options(self) -> dict[str, object]:
         return {"method": self._method, "keep_logits": self.keep_logits}
@@ -90,7 +90,6 @@ class StockHead(ForwardPatch):
         if self.rule == "labels":
             may_skip = as_dict and is_whole and self._wants_no_logits(module, arguments, loss_only)
             skips = bool(may_skip and self._can_skip_logits(module, arguments))
-            self.passes_without_logits += skips
             return (), self._by_labels(module, arguments, reading, skips)
         if not is_padding_mask(mask := arguments.get("attention_mask")):
             return args, _HeadCall(kwargs)

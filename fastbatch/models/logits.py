@@ -7,8 +7,9 @@ import torch
 from torch.nn.functional import pad
 
 from fastbatch.collators.settings import IGNORED_LABEL
+from fastbatch.common.nested import mapped_by_name
 from fastbatch.models.layout import HostMask, select, to_device
-from fastbatch.models.outputs import mapped, with_fields
+from fastbatch.models.outputs import with_fields
 
 
 def targets_of(labels: torch.Tensor, shifts: bool) -> torch.Tensor:
@@ -65,4 +66,4 @@ class LabelledOnly:
                 :, :-1
             ]
 
-        return mapped(with_fields(output, logits=None) if "logits" in output else output, put_back)
+        return mapped_by_name(with_fields(output, logits=None) if "logits" in output else output, put_back)

@@ -6,10 +6,10 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
+from fastbatch.common.nested import merged
 from fastbatch.models.call import Arguments, Call
 from fastbatch.models.kinds import token_embeddings
 from fastbatch.models.layout import Costs, HostMask, Layout, Margin
-from fastbatch.models.outputs import merged
 
 
 def _columns(call: Call, pad: int) -> torch.Tensor:

@@ -1,40 +1,12 @@
-"""What a model returns: walking over it, and standing in for a cache that nobody asked for."""
+"""What a model returns: comparing it, and standing in for a cache that nobody asked for."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 
 from fastbatch.models.call import Arguments
-
-
-def tensors_in(output: Any, name: str = "", skip: str | None = None) -> Iterator[tuple[str, torch.Tensor]]:
-    """Each tensor, with the name of the field that holds it."""
-    if isinstance(output, torch.Tensor):
-        yield name, output
-    elif isinstance(output, Mapping):
-        for key, value in output.items():
-            yield from tensors_in(None if key == skip else value, str(key))
-    elif isinstance(output, (tuple, list)):
-        for value in output:
-            yield from tensors_in(value, name)
-
-
-def merged(outputs: Sequence[Any], merge: Callable[[str, list[torch.Tensor]], torch.Tensor], name: str = "") -> Any:
-    """An output like the first, with each tensor made from those that stand at its place in all of them."""
-    first = outputs[0]
-    if isinstance(first, torch.Tensor):
-        return merge(name, list(outputs))
-    if isinstance(first, Mapping):
-        return with_fields(first, **{key: merged([out[key] for out in outputs], merge, key) for key in first})
-    if isinstance(first, (tuple, list)):
-        return type(first)(merged(parts, merge, name) for parts in zip(*outputs, strict=True))
-    return first
-
-
-def mapped(output: Any, change: Callable[[str, torch.Tensor], torch.Tensor]) -> Any:
-    return merged([output], lambda name, tensors: change(name, tensors[0]))
 
 
 def with_fields(output: Any, **fields: Any) -> Any:

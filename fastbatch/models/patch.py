@@ -13,7 +13,7 @@ from typing import Any, ClassVar, TypeVar
 
 from torch import nn
 
-from fastbatch._core.telling import warn
+from fastbatch.common.log import warn
 from fastbatch.models import upstream
 from fastbatch.models.call import Arguments
 from fastbatch.models.compiling import only_callees_compiled

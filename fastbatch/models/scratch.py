@@ -9,11 +9,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from fastbatch._core.overriding import all_overridden
-from fastbatch._core.randomness import random_state_preserved
+from fastbatch.common.overriding import all_overridden
+from fastbatch.common.randomness import random_state_preserved
 from fastbatch.models import upstream
 from fastbatch.models.kinds import has_shards
 from fastbatch.models.patch import rebound, runs_a_closure
+
+_MARK = "fastbatch_is_scratch"
+
+
+def is_scratch(module: nn.Module) -> bool:
+    return _MARK in vars(module)
 
 
 @contextmanager
@@ -31,7 +37,7 @@ def scratch(model: nn.Module, device: torch.device) -> Iterator[Any]:
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
         if has_shards(model) or any(map(runs_a_closure, model.modules())):
-            stack.enter_context(all_overridden(model.modules(), training=False))
+            stack.enter_context(all_overridden(model.modules(), training=False, **{_MARK: True}))
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             yield model
         else:
@@ -49,7 +55,7 @@ def _copy_of(module: Any, copies: dict[int, nn.Module]) -> Any:
         for name, value in vars(module).items():
             is_table = type(value) in (dict, OrderedDict, list, set)
             vars(twin)[name] = copy.copy(value) if is_table else rebound(value, module, twin)
-        vars(twin).update({"training": False, upstream.COMPILED_CALL: None})
+        vars(twin).update({"training": False, _MARK: True, upstream.COMPILED_CALL: None})
         children = upstream.children_of(twin)
         children.update({name: _copy_of(child, copies) for name, child in children.items()})
     return copies[id(module)]

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from fastbatch._core.layout import KEEP_FIRST, KEEP_LEFT, KEEP_NONE
+from fastbatch.common.nested import tensors_in
 from fastbatch.models import upstream, varlen
 from fastbatch.models.call import Call, Unsupported
 from fastbatch.models.check import FIRST_LAYER, Check, Run
@@ -18,7 +19,7 @@ from fastbatch.models.groups import Grouped
 from fastbatch.models.kinds import has_pooler, is_sharded, parameters_of
 from fastbatch.models.layout import Margin, lay_out, to_host
 from fastbatch.models.method import POSITIONS, Method
-from fastbatch.models.outputs import CacheForm, cache_form, tensors_in
+from fastbatch.models.outputs import CacheForm, cache_form
 from fastbatch.models.probe import first_layer_inputs, probe_like
 from fastbatch.models.scratch import scratch
 from fastbatch.models.upstream import Forward

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar, cast
 from torch import nn
 
 from fastbatch._core.arguments import one_of
-from fastbatch._core.telling import warn
+from fastbatch.common.log import warn
 from fastbatch.models.attention import FlatAttention
 from fastbatch.models.backbone import UnpaddedBackbone
 from fastbatch.models.head import StockHead
@@ -42,6 +42,11 @@ def unpad(model: Model, *, method: Choice = "auto", keep_logits: bool = True) ->
             _remove(root)
             raise
     return model
+
+
+def can_unpad(model: nn.Module) -> bool:
+    """Whether it has a backbone that is told which places are padding."""
+    return any("attention_mask" in parameters_of(backbone) for backbone in backbones_of(without_wrappers(model)))
 
 
 def method_of(model: nn.Module) -> Choice:

@@ -9,11 +9,11 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from fastbatch._core.overriding import all_overridden
+from fastbatch.common.nested import tensors_in
+from fastbatch.common.overriding import all_overridden
 from fastbatch.models import upstream
 from fastbatch.models.call import Arguments
 from fastbatch.models.kinds import is_stock_head
-from fastbatch.models.outputs import tensors_in
 from fastbatch.models.shadow import is_blind
 from fastbatch.models.snapshot import is_user_hook
 from fastbatch.models.upstream import Forward

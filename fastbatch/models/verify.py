@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
-from fastbatch._core.overriding import overridden
 from fastbatch.collators.batch import Batch
 from fastbatch.collators.kinds import parts_of
+from fastbatch.common.overriding import overridden
 from fastbatch.models.call import Arguments, Call
 from fastbatch.models.check import Check
 from fastbatch.models.kinds import takes_any_backward_for_a_step, unwrapped

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fastbatch.common.nested import mapped
 from fastbatch.models.layout import HostMask, select, to_device
-from fastbatch.models.outputs import mapped
 from fastbatch.models.patch import View
 from fastbatch.models.shadow import shadowed
 
@@ -138,7 +138,7 @@ class Look:
         witness: Any = View(self)  # This look, as an object that only the tensors keep alive.
         self._witness = weakref.ref(witness)
 
-        def once(_: str, values: torch.Tensor) -> torch.Tensor:
+        def once(values: torch.Tensor) -> torch.Tensor:
             by_place = values.ndim > 2 and values.shape[:2] == self._padded.shape
             is_flattened = values.ndim == 2 and len(values) == self._padded.size  # As router logits are.
             if id(values) not in done and values.is_floating_point() and (by_place or is_flattened):

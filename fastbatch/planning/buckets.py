@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike
 
 from fastbatch._core.arguments import Array, Int64s, whole_number
 from fastbatch._core.buffers import MAX_LENGTH
-from fastbatch._core.telling import tell
+from fastbatch.common.log import log_line
 from fastbatch.planning.shapes import as_shapes
 
 _LEAST_PERCENT = 85
@@ -36,7 +36,7 @@ def aspect_buckets(shapes: ArrayLike, area: int = 1024 * 1024, multiple: int = 6
     images = np.column_stack(np.divmod(distinct, 1 << 32))
     chosen = _nearest(images, buckets)
     stretch = _ratios(images) / _ratios(buckets[chosen])
-    tell(_summary(buckets, chosen, counts, 1 - np.minimum(stretch, 1 / stretch)))
+    log_line(_summary(buckets, chosen, counts, 1 - np.minimum(stretch, 1 / stretch)))
     found: Int64s = buckets[chosen[kinds]]
     return found
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import Sampler
 
 from fastbatch._core.arguments import Int64s, rank_among, whole_number
-from fastbatch._core.telling import logger
+from fastbatch.common.log import logger
 from fastbatch.planning.cursor import Cursor, State
 from fastbatch.planning.plan import Plan
 from fastbatch.planning.planner import Planner

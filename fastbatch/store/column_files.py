@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 from tqdm.auto import tqdm
 
-from fastbatch._core.telling import warn
+from fastbatch.common.log import warn
 from fastbatch.store.encoding import Form, Piece, decode, encode, formatted, portion
 from fastbatch.table.columns import Column, Fetched
 

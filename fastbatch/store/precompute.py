@@ -11,7 +11,7 @@ from filelock import FileLock
 from tqdm.auto import tqdm
 
 from fastbatch._core.arguments import Int64s, whole_number
-from fastbatch._core.telling import warn
+from fastbatch.common.log import warn
 from fastbatch.store.encoding import Piece, encode
 from fastbatch.store.fingerprint import Fingerprint, digest_of
 from fastbatch.store.folders import load, publish

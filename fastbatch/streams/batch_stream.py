@@ -152,6 +152,10 @@ def layout_of(stream: BatchStream) -> tuple[int, int, int]:
     return stream._rank, stream._world_size, stream._buffer_size
 
 
+def collator_of(stream: BatchStream) -> Collate:
+    return stream._collator
+
+
 def first_rows_of(stream: BatchStream) -> tuple[int | None, ...]:
     """A digest that is equal on all ranks, if they have the same source."""
     source: Any = stream._source

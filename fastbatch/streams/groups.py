@@ -10,7 +10,7 @@ from operator import itemgetter
 import numpy as np
 
 from fastbatch._core.arguments import Array
-from fastbatch._core.telling import logger, warn
+from fastbatch.common.log import logger, warn
 from fastbatch.planning.cost import across
 from fastbatch.planning.cursor import Cursor, State
 from fastbatch.planning.sizes import as_sizes

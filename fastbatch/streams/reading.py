@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from fastbatch._core.passes import OUTER_PASS
+from fastbatch.common.passes import OUTER_PASS
 from fastbatch.planning.cursor import State
 from fastbatch.streams import upstream
 from fastbatch.streams.arrow_rows import can_read_tables, in_arrow_format, rows_by_tables

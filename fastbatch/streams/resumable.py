@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 
 from fastbatch._core.arguments import whole_number
-from fastbatch._core.passes import SharedEpoch
+from fastbatch.common.passes import SharedEpoch
 from fastbatch.planning.cursor import Cursor, State
 from fastbatch.streams.reading import worker_turn
 

@@ -12,9 +12,10 @@ from typing import TypeVar
 import numpy as np
 
 from fastbatch._core.arguments import Int64s
-from fastbatch._core.passes import OUTER_PASS
 from fastbatch._core.plans import stream_key
-from fastbatch._core.randomness import (
+from fastbatch.common.log import log_line
+from fastbatch.common.passes import OUTER_PASS
+from fastbatch.common.randomness import (
     RandomState,
     has_moved_from,
     random_state,
@@ -22,7 +23,6 @@ from fastbatch._core.randomness import (
     seed_all,
     set_random_state,
 )
-from fastbatch._core.telling import tell
 from fastbatch.planning.cursor import Cursor, State
 from fastbatch.streams import upstream
 from fastbatch.streams.reading import Pass, workers_in_all
@@ -72,7 +72,7 @@ class Share(Cursor[Row]):
         # Whether the source has drawn random numbers. From its own state it might then draw others for the same rows.
         self._draws = False
         if self.taken - self._fetched > self._block_rows:
-            tell(
+            log_line(
                 f"fastbatch: the source has no exact state, draws random numbers, or gave other rows, so its first "
                 f"{self.number_of(self.taken):,} rows are read again. To avoid that, give it state_dict and "
                 "load_state_dict; in datasets, shuffle with buffer_size=1 and map without the Arrow format."

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 
 from torch.utils.data._utils import worker
 
-from fastbatch._core.overriding import overridden
+from fastbatch.common.overriding import overridden
 
 if TYPE_CHECKING:
     from datasets import IterableDataset

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 
 from fastbatch._core.arguments import optional_number, rank_among, whole_number
-from fastbatch._core.plans import stream_key
-from fastbatch._core.telling import warn
 from fastbatch.collators.kinds import CausalLMCollator, parts_of
+from fastbatch.common.log import warn
 from fastbatch.planning.cursor import State
 from fastbatch.planning.plan import Plan
 from fastbatch.samplers.base import PlanCursor, PlannedSampler, planner_of
@@ -21,13 +20,14 @@ from fastbatch.table.row_source import Collate, NoLengths
 from fastbatch.table.sources import Rows, rows_at, source_of
 from fastbatch.training import ranks
 from fastbatch.training.agreement import most_tokens
-from fastbatch.training.loading import Collating, Draw, check_indexed
-from fastbatch.training.measuring import USUAL_COLUMN, Measurer, own_random_state
-from fastbatch.training.placing import placed
-from fastbatch.training.planning import OPTIONS, Loop
-from fastbatch.training.steps import LossItems
+from fastbatch.training.batches import PlannedBatches
+from fastbatch.training.collation import Collation, check_indexed
+from fastbatch.training.device import on_device
+from fastbatch.training.measure import USUAL_COLUMN, Measurer, fixed_random_state
+from fastbatch.training.planning import OPTIONS, LoopSettings
+from fastbatch.training.weights import LossItems, StepWeights, WeightedBatch
 
-_OWN_OPTIONS = ["column", "rank", "world_size"]
+_LOADER_OPTIONS = ["column", "rank", "world_size"]
 
 
 class Loader:
@@ -56,9 +56,9 @@ class Loader:
         **sampler_options: Any,
     ) -> None:
         check_indexed(data, collator, "Loader")
-        if unknown := sampler_options.keys() - {*OPTIONS, *_OWN_OPTIONS}:
-            raise TypeError(f"Loader has no option {min(unknown)!r}. It takes {[*OPTIONS, *_OWN_OPTIONS]}.")
-        column, rank, world_size = (sampler_options.pop(name, None) for name in _OWN_OPTIONS)
+        if unknown := sampler_options.keys() - {*OPTIONS, *_LOADER_OPTIONS}:
+            raise TypeError(f"Loader has no option {min(unknown)!r}. It takes {[*OPTIONS, *_LOADER_OPTIONS]}.")
+        column, rank, world_size = (sampler_options.pop(name, None) for name in _LOADER_OPTIONS)
         if (rank is None) != (world_size is None):
             raise ValueError("Pass both rank and world_size, or neither.")
         self._given_ranks = None if rank is None else rank_among(rank, world_size)
@@ -68,25 +68,25 @@ class Loader:
         self._micro_batches = whole_number("micro_batches", self._options.get("micro_batches", 1))
         if self._options.get("strategy") in ("split", "unpadded"):
             self._options.pop("micro_batches", None)
-        measuring = Collating(collator, budget=math.inf if self._options.get("max_tokens") else None)
-        with own_random_state():  # Rows that are cropped at random must be equally long on every rank.
+        measuring = Collation(collator, budget=math.inf if self._options.get("max_tokens") else None)
+        with fixed_random_state():  # Rows that are cropped at random must be equally long on every rank.
             try:
                 sizes = Measurer(column or USUAL_COLUMN, measuring).sizes(source_of(data))
             except NoLengths as error:
                 raise NoLengths(f"{error} Loader needs each row's length to plan.") from None
         drops_padding = self._options.get("strategy") == "unpadded" or parts_of(collator).packer is not None
-        self._sizes, self._ranks = sizes.for_planning(drops_padding), self._given_ranks or ranks.own_rank()
+        self._sizes, self._ranks = sizes.for_planning(drops_padding), self._given_ranks or ranks.rank_and_world_size()
         self._made, self._is_checked = self._sampler_for(*self._ranks), False
 
     def _sampler_for(self, rank: int, world_size: int) -> PlannedSampler:
         pieces = {"micro_batches": self._micro_batches} if self._options.get("strategy") == "split" else {}
-        loop = Loop(self._collator, world_size, self._micro_batches)
+        loop = LoopSettings(self._collator, world_size, self._micro_batches)
         return PlannedSampler(loop.planner(self._sizes, self._options | pieces), rank)
 
     @property
     def _sampler(self) -> PlannedSampler:
         """A launcher may start the ranks after the loader was made."""
-        if self._given_ranks is None and (now := ranks.own_rank()) != self._ranks:
+        if self._given_ranks is None and (now := ranks.rank_and_world_size()) != self._ranks:
             sampler = self._sampler_for(*now)
             sampler.load_state_dict(self._made.state_dict())
             self._made, self._ranks = sampler, now
@@ -132,8 +132,8 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         """It starts at the first draw, since Lightning makes its iterator before it loads a state."""
         sampler = self._checked_sampler()
-        collating = self._collating(sampler)
-        if self._workers or self._device is not None or collating.masker or collating.budget:
+        collation = self._collation(sampler)
+        if self._workers or self._device is not None or collation.masker or collation.budget:
             yield from (batch for batch, _ in self._counted(lambda _: 0))
             return
         source, collate, cursor = source_of(self._data), self._collator, PlanCursor(sampler)
@@ -156,28 +156,27 @@ class Loader:
             )
         ranks.require_group("Loader.steps", world_size := planner_of(self._sampler).world_size)
         counted = self._counted(count or LossItems(shifts=isinstance(self._collator, CausalLMCollator)).count)
-        while step := list(islice(counted, size)):
-            if not all(items for _, items in step):
+        weights = StepWeights(ranks.gathered if world_size > 1 else None)
+        while step := [WeightedBatch(batch, items) for batch, items in islice(counted, size)]:
+            if not all(weighted.items for weighted in step):
                 warn("a batch has no labels, and gets the weight 0. Keep its mean loss finite, since NaN * 0 is NaN.")
-            totals = torch.tensor([float(sum(items for _, items in step))], dtype=torch.float64)
-            mean = float((ranks.gathered(totals) if world_size > 1 else totals).mean())
-            yield [(batch, items / mean if items else 0.0) for batch, items in step]
+            weights.weigh([step])
+            yield [(weighted.batch, weighted.weight) for weighted in step]
 
-    def _collating(self, sampler: PlannedSampler) -> Collating:
+    def _collation(self, sampler: PlannedSampler) -> Collation:
         masker, budget = parts_of(self._collator).masker, most_tokens(planner_of(sampler))
-        return Collating(self._collator, None, masker, budget=budget, seeds_workers=True)
+        return Collation(self._collator, None, masker, budget=budget, seeds_workers=True)
 
     def _counted(self, count: Callable[[Any], int]) -> Iterator[tuple[Any, int]]:
         """Workers and copies run ahead on a twin of the sampler, which itself moves only as batches are handed out."""
         sampler = self._checked_sampler()
-        cursor, collating = PlanCursor(sampler), self._collating(sampler)
-        key, first = stream_key(planner_of(sampler).spec.seed, cursor.coming_epoch, self._ranks[0]), cursor.start()
-        ahead = PlanCursor(copy.copy(sampler))
-        draws = (Draw([rows], stream_key(key, number)) for number, rows in enumerate(ahead, first))
+        cursor, collation = PlanCursor(sampler), self._collation(sampler)
+        cursor.start()
+        ahead = PlannedBatches(copy.copy(sampler), self._ranks[0])
         pins = self._device is not None and self._device.type == "cuda"
-        batches = collating.batches(self._data, draws, self._workers, pins)
+        batches = collation.batches(self._data, ahead, self._workers, pins)
         counted: Iterator[tuple[Any, int]] = ((batch, int(count(batch))) for batch in batches)
-        for found in counted if self._device is None else placed(counted, self._device):
+        for batch_and_items in counted if self._device is None else on_device(counted, self._device):
             cursor.next_rows()
-            yield found
+            yield batch_and_items
         cursor.next_rows()

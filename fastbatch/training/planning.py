@@ -16,7 +16,7 @@ _OF_PACKS = [field.name for field in fields(PackSpec)]
 
 
 @dataclass(frozen=True)
-class Loop:
+class LoopSettings:
     """Each of `world_size` ranks makes a step of `accumulated` batches of this collator.
 
     A pass of its model costs as much as `pass_cost` tokens, if that is known. `version` is that of its plans.
@@ -39,7 +39,7 @@ class Loop:
         if lengths.dtype.kind != "f":  # The collator does not round seconds.
             options.setdefault("pad_to_multiple_of", padding_of(self.collator).multiple)
         if strategy == "unpadded" and "micro_batches" in given:
-            raise ValueError('strategy="unpadded" takes its steps from gradient_accumulation_steps, not micro_batches.')
+            raise ValueError("Unpadded batches take their steps from gradient_accumulation_steps, not micro_batches.")
         if strategy == "split" and "micro_batches" not in given and self.pass_cost is not None and self.version > 1:
             options["pass_cost"] = self.pass_cost
         elif strategy == "split":
@@ -56,7 +56,7 @@ class Loop:
         if isinstance(spec, BatchSpec) and spec.strategy == "unpadded" and self.accumulated % spec.micro_batches:
             raise ValueError(
                 f"The sampler's micro_batches={spec.micro_batches} does not divide gradient_accumulation_steps="
-                f'{self.accumulated}, so steps would trade rows. Use attach(strategy="unpadded").'
+                f"{self.accumulated}, so steps would trade rows. Use attach(trainer, balance_ranks=True)."
             )
         same = (planner.spec, planner.world_size) == (spec, self.world_size)
         return self._checked(planner if same else spec.planner(planner.sizes, self.world_size))

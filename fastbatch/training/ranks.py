@@ -20,7 +20,7 @@ def is_in_group() -> bool:
     return distributed.is_available() and distributed.is_initialized()
 
 
-def own_rank() -> tuple[int, int]:
+def rank_and_world_size() -> tuple[int, int]:
     """Its rank and the number of ranks. Launchers say both before the process group is made."""
     if is_in_group():
         return distributed.get_rank(), distributed.get_world_size()
@@ -63,6 +63,6 @@ def uneven_parts(mine: torch.Tensor, gather: Gather) -> list[torch.Tensor]:
 def from_every_rank(mine: Item) -> list[Item]:
     if not is_in_group():
         return [mine]
-    found = [None] * distributed.get_world_size()
-    distributed.all_gather_object(found, mine)
-    return cast(list[Item], found)
+    of_ranks = [None] * distributed.get_world_size()
+    distributed.all_gather_object(of_ranks, mine)
+    return cast(list[Item], of_ranks)

@@ -8,9 +8,9 @@ import torch
 
 from fastbatch._core.arguments import Array, Int64s
 from fastbatch._core.buffers import as_array
-from fastbatch._core.telling import warn
 from fastbatch.collators.settings import IGNORED_LABEL
-from fastbatch.training.placing import with_tensors
+from fastbatch.common.log import warn
+from fastbatch.common.nested import mapped
 
 
 class Result(NamedTuple):
@@ -28,8 +28,8 @@ def real_in(batch: object) -> dict[str, Array]:
     """Of the inputs, of the next tokens that they predict, and of labels that are not the inputs' own."""
     columns = batch if isinstance(batch, Mapping) else {}
     mask, labels = (
-        as_array(own) if getattr(own, "ndim", 0) == 2 else None
-        for own in map(columns.get, ("attention_mask", "labels"))
+        as_array(column) if getattr(column, "ndim", 0) == 2 else None
+        for column in map(columns.get, ("attention_mask", "labels"))
     )
     real = {} if mask is None else {"inputs": mask != 0, "next tokens": (mask[:, 1:] != 0) & (mask[:, :-1] != 0)}
     return real if labels is None or labels.dtype.kind != "i" else real | {"labels": labels != IGNORED_LABEL}
@@ -42,9 +42,9 @@ def result_of(rows: Int64s, value: object, real: dict[str, Array]) -> Result:
 def _checked(value: Any, rows: int, name: str) -> object:
     """On the CPU. A tuple is several results, and a list has one for each row."""
     if isinstance(value, Mapping):
-        return {key: _checked(own, rows, f"{name}[{key!r}]") for key, own in value.items()}
+        return {key: _checked(item, rows, f"{name}[{key!r}]") for key, item in value.items()}
     if isinstance(value, tuple):
-        return tuple(_checked(own, rows, f"{name}[{i}]") for i, own in enumerate(value))
+        return tuple(_checked(item, rows, f"{name}[{i}]") for i, item in enumerate(value))
     if isinstance(value, (torch.Tensor, np.ndarray)):
         if value.shape[:1] != (rows,):
             raise ValueError(
@@ -54,12 +54,12 @@ def _checked(value: Any, rows: int, name: str) -> object:
         # A copy, since a view would keep all that it is cut from, and a buffer may be used again.
         return value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else value.copy()
     if not isinstance(value, list) or len(value) != rows:
-        found = f"a list of {len(value):,}" if isinstance(value, list) else type(value).__name__
+        given = f"a list of {len(value):,}" if isinstance(value, list) else type(value).__name__
         raise ValueError(
-            f"{name} is {found} for a batch of {rows:,} rows. "
+            f"{name} is {given} for a batch of {rows:,} rows. "
             "Return a tensor, an array or a list with an entry for each row, or a dict or tuple of those."
         )
-    return [with_tensors(own, lambda tensor: tensor.detach().to("cpu", copy=True)) for own in value]
+    return [mapped(item, lambda tensor: tensor.detach().to("cpu", copy=True)) for item in value]
 
 
 def joined(results: Sequence[Result], per_token: bool | None) -> Any:
@@ -77,12 +77,12 @@ def joined(results: Sequence[Result], per_token: bool | None) -> Any:
         return parts if isinstance(first, dict) else tuple(parts.values())
     places = np.concatenate([result.rows for result in results]).argsort()
     if not isinstance(first, list) and (tokens := _tokens_followed(results, per_token)):
-        by_row = [own for result in results for own in _without_padding(result.value, result.real[tokens])]
+        by_row = [item for result in results for item in _without_padding(result.value, result.real[tokens])]
     elif not isinstance(first, list) and len({result.value.shape[1:] for result in results}) == 1:
         values = [result.value for result in results]
         return (torch.cat(values) if isinstance(first, torch.Tensor) else np.concatenate(values))[places]
     else:
-        by_row = [own for result in results for own in result.value]
+        by_row = [item for result in results for item in result.value]
     return [by_row[place] for place in places.tolist()]
 
 
@@ -93,7 +93,7 @@ def _form(value: object) -> str:
 
 
 def _without_padding(value: Any, real: Any) -> list[object]:
-    return [own[kept] for own, kept in zip(value, real, strict=True)]
+    return [item[kept] for item, kept in zip(value, real, strict=True)]
 
 
 def _tokens_followed(results: Sequence[Result], per_token: bool | None) -> str | None:
@@ -101,15 +101,15 @@ def _tokens_followed(results: Sequence[Result], per_token: bool | None) -> str |
     fitting = [
         kind
         for kind in results[0].real
-        if all(kind in own.real and own.value.shape[:2] == own.real[kind].shape for own in results)
+        if all(kind in result.real and result.value.shape[:2] == result.real[kind].shape for result in results)
     ]
     if per_token is False or not fitting:
         return None
-    if "labels" in fitting[1:] and all((own.real["labels"] <= own.real[fitting[0]]).all() for own in results):
+    if "labels" in fitting[1:] and all((result.real["labels"] <= result.real[fitting[0]]).all() for result in results):
         fitting.pop()  # They are labels of the inputs.
-    if per_token or (len(fitting) == 1 and len({own.value.shape[1] for own in results}) > 1):
+    if per_token or (len(fitting) == 1 and len({result.value.shape[1] for result in results}) > 1):
         return fitting[0]
-    if not all(own.real[kind].all() for own in results for kind in fitting):
+    if not all(result.real[kind].all() for result in results for kind in fitting):
         warn(
             f"a result is as wide as the {' and the '.join(fitting)}, but the batches do not show whether it has an "
             "entry for each of those. It is left whole, with any padding. Pass per_token=True or False to apply."

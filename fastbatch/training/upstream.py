@@ -5,5 +5,5 @@ from torch.distributed import distributed_c10d
 
 def first_value(key: str, value: str) -> str:
     """What the first rank to get here gave for this key. It does not wait for the others."""
-    found: bytes = distributed_c10d._get_default_store().compare_set(key, "", value)
-    return found.decode()
+    first: bytes = distributed_c10d._get_default_store().compare_set(key, "", value)
+    return first.decode()

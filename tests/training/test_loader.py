@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from toys import Stream, names_in
 
 import fastbatch as fb
-from fastbatch.training.placing import placed
+from fastbatch.training.device import on_device
 
 COLLATOR = fb.Collator(pad_token_id=0)
 
@@ -116,7 +116,7 @@ def test_on_cuda_batches_are_copied_ahead_and_counted_when_handed_out(workers):
 
 def test_placing_keeps_the_form_of_any_batch():
     batch = {"a": (torch.ones(1), "text"), "b": [np.ones(1), {"c": torch.ones(1)}], "d": torch.ones(2).max(0)}
-    (found,) = placed([batch], torch.device("meta"))
+    (found,) = on_device([batch], torch.device("meta"))
     assert (found["a"][0].is_meta, found["a"][1], found["b"][1]["c"].is_meta) == (True, "text", True)
     assert found["d"].values.is_meta
     assert batch["a"][0].is_cpu

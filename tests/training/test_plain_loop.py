@@ -11,14 +11,14 @@ import torch
 import fastbatch as fb
 from fastbatch.planning.batches import BatchSpec
 from fastbatch.table.sources import source_of
-from fastbatch.training.loading import Collating, TrainingDraws
-from fastbatch.training.measuring import Measurer
-from fastbatch.training.order import SortedDraws
-from fastbatch.training.steps import LossItems, StepWeights, gradients_for
+from fastbatch.training.collation import Collation, TrainingDraws
+from fastbatch.training.measure import Measurer
+from fastbatch.training.sorted_batches import SortedDraws
+from fastbatch.training.weights import LossItems, StepWeights, zero_gradients_if_unweighted
 
 LENGTHS = np.random.default_rng(0).integers(1, 12, 23)
 TABLE = fb.Table({"input_ids": [[row] * n for row, n in enumerate(LENGTHS)], "unused": ["text"] * 23})
-COLLATING = Collating(fb.CausalLMCollator(pad_token_id=0), wanted={"input_ids"})
+COLLATING = Collation(fb.CausalLMCollator(pad_token_id=0), wanted={"input_ids"})
 
 
 def on_ranks(ranks, work):
@@ -54,7 +54,7 @@ def test_weighted_batches_give_the_gradient_of_the_whole_steps_mean(spec, ranks)
         step = StepWeights(gather).weigh(islice(COLLATING.loader(TABLE, draws), 2), LossItems(), torch.device("cpu"))
         for share in (share for draw in step for share in draw):
             assert "unused" not in share.batch
-            with gradients_for(share, model):
+            with zero_gradients_if_unweighted(share, model):
                 (mean_loss(model, share.batch) * share.weight).backward()
         return model.weight.grad, [row for draw in islice(draws, 2) for row in draw]
 

@@ -6,7 +6,7 @@ import pytest
 import fastbatch as fb
 from fastbatch.table.parts import parts_in
 from fastbatch.table.sources import source_of
-from fastbatch.training.planning import Loop
+from fastbatch.training.planning import LoopSettings
 
 LENGTHS = np.arange(1, 30)
 
@@ -22,10 +22,10 @@ class Wrapper:
 @pytest.mark.parametrize("wrap", [lambda collator: collator, Wrapper])
 def test_a_budget_counts_what_the_collator_emits(wrap):
     rounding = fb.Collator(pad_token_id=0, pad_to_multiple_of=8)
-    plan = Loop(wrap(rounding)).planner(LENGTHS, {"max_tokens": 70}).plan(0)
+    plan = LoopSettings(wrap(rounding)).planner(LENGTHS, {"max_tokens": 70}).plan(0)
     assert max(rounding([{"input_ids": [1] * n} for n in LENGTHS[rows]])["input_ids"].numel() for rows in plan) == 64
     with pytest.raises(ValueError, match="would exceed max_tokens"):
-        Loop(wrap(fb.Collator(padding="max_length", max_length=32))).planner(LENGTHS, {"max_tokens": 70})
+        LoopSettings(wrap(fb.Collator(padding="max_length", max_length=32))).planner(LENGTHS, {"max_tokens": 70})
 
 
 @pytest.mark.parametrize("hold", [list, fb.Table])

@@ -1,1 +1,1 @@
-"""transformers' Trainer and its subclasses."""
+"""What `attach` does to any trainer, and all that it does by default."""

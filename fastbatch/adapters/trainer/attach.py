@@ -1,111 +1,60 @@
-"""Putting stand-ins for some of its methods on a trainer, and taking them off again."""
+"""Putting stand-ins and callbacks on a trainer, and taking them off again."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 
+from fastbatch.adapters.choice import Choice
 from fastbatch.adapters.trainer import upstream
-from fastbatch.adapters.trainer.checks import Checks
-from fastbatch.adapters.trainer.columns import for_stock_loaders
-from fastbatch.adapters.trainer.engines import refuse_wrong_set_ups
-from fastbatch.adapters.trainer.epochs import EpochKeeper, run_at_saved_version
-from fastbatch.adapters.trainer.evaluation import Evaluation
-from fastbatch.adapters.trainer.habits import REPLACED, Habits
-from fastbatch.adapters.trainer.loaders import TrainingLoader, measurer
-from fastbatch.adapters.trainer.steps import WeightedSteps
-from fastbatch.adapters.trainer.unpadding import Unpadding
+from fastbatch.adapters.trainer.checkpoints import saved_plan
+from fastbatch.adapters.trainer.columns import column_stand_ins
+from fastbatch.adapters.trainer.engines import refuse_for_unpadding
+from fastbatch.adapters.trainer.stand_ins import put_on, take_off
+from fastbatch.adapters.trainer.unpad import Unpadding
 from fastbatch.adapters.trainer.upstream import Trainer
-from fastbatch.samplers.base import PlannedSampler, planner_of
-from fastbatch.streams.batch_stream import BatchStream
-from fastbatch.table.lengths import Measure
-from fastbatch.table.row_source import NoLengths
-from fastbatch.training.loading import is_stream
-from fastbatch.training.measuring import USUAL_COLUMN
+from fastbatch.collators.kinds import parts_of
+from fastbatch.streams.batch_stream import BatchStream, collator_of
 
 
-def attach(
-    trainer: Trainer,
-    sampler: PlannedSampler | None,
-    column: Measure,
-    options: dict[str, object],
-    habits: Habits | None = None,
-) -> None:
-    habits, dataset = habits or Habits(trainer), trainer.train_dataset
-    only_unpads = options == {"strategy": "unpadded"} and column == USUAL_COLUMN
-    measuring = partial(measurer, habits, habits.measure(column), not only_unpads)
-    training = TrainingLoader(habits, None if sampler is None else planner_of(sampler), measuring, options)
-    refuse_wrong_set_ups(trainer, splits=training.strategy == "split")
-    if not only_unpads and (own := habits.own_batches()) is not None:
-        own.object_to_others()
-    if not only_unpads and (name := habits.own_steps()) and _needs_weights(trainer, training):
-        raise ValueError(
-            f"{type(trainer).__name__} has its own {name}, so batches of unequal size cannot be given their weights. "
-            'Use strategy="unpadded" with no other option, or "uniform" without max_tokens.'
-        )
-    unpadding = Unpadding(habits, training) if training.strategy == "unpadded" else None
-    keeps_its_stream = dataset is not None and is_stream(dataset) and not isinstance(dataset, BatchStream)
-    plans = not only_unpads or (habits.may_plan_unpadded() and not keeps_its_stream)
-    if plans and dataset is not None:
-        try:
-            training.prepare()  # Bad options fail here, before the trainer has been changed.
-        except NoLengths:
-            if not only_unpads:
-                raise
-            plans = False
+def attach_to(trainer: Trainer, choice: Choice) -> None:
+    stream = trainer.train_dataset if isinstance(trainer.train_dataset, BatchStream) else None
+    packs = parts_of(trainer.data_collator if stream is None else collator_of(stream)).packer is not None
+    if packs and choice.strategy == "unpadded":
+        raise ValueError("Packed batches have no padding to take out. Pass attach no strategy, or do not pack.")
+    unpads = choice.strategy == "unpadded" or (choice.is_default and not packs)
+    if unpads:
+        refuse_for_unpadding(trainer)
+    planned = None
+    if packs or stream is not None or not choice.is_default:
+        from fastbatch.adapters.planned.attach import PlannedTraining
+
+        planned = PlannedTraining(trainer, choice)  # Bad options fail here, before the trainer has been changed.
 
     detach(trainer)
-    checks = unpadding or Checks(habits, training)
-    methods = for_stock_loaders(habits)
-    if plans:
-        steps = WeightedSteps(trainer, checks.loss_items)
-        keeper = EpochKeeper(trainer, training, steps.weights)
-        methods |= _stand_ins(habits, keeper, steps)
-        evaluation = Evaluation(habits, partial(measurer, habits, column, False), checks)
-        evaluating = evaluation.get_eval_dataloader, evaluation.get_test_dataloader, evaluation.evaluation_loop
-        methods |= {method.__name__: method for method in evaluating}
-        trainer.callback_handler.callbacks.insert(0, keeper)
-    if unpadding is not None:
-        methods["compute_loss"] = unpadding.start()
-    trainer.add_callback(checks)
-    vars(trainer).update(methods, **{REPLACED: {name: vars(trainer).get(name) for name in methods}})
+    methods, run = column_stand_ins(trainer), getattr(trainer, upstream.RUNS_TRAINING)
+    if planned is None:
+        methods[upstream.RUNS_TRAINING] = partial(_run_or_finish_plan, trainer, run)
+    else:
+        methods |= planned.start() | {upstream.RUNS_TRAINING: partial(planned.run, run)}
+    if unpads:
+        methods["compute_loss"] = Unpadding(trainer).start()
+    put_on(trainer, methods)
 
 
-def _needs_weights(trainer: Trainer, training: TrainingLoader) -> bool:
-    """A rank whose stream has ended goes on at no weight."""
-    streams = trainer.train_dataset is not None and is_stream(trainer.train_dataset)
-    return training.cuts_unevenly or (streams and trainer.args.world_size > 1)
+def _run_or_finish_plan(trainer: Trainer, run: Callable[..., object], *arguments: object, **options: Any) -> object:
+    """A run that was begun on a plan ends on it: Trainer would skip other rows than those that were seen."""
+    if (saved := saved_plan(options.get("resume_from_checkpoint"))) is None:
+        return run(*arguments, **options)
+    from fastbatch.adapters.planned.attach import plan_resumed
 
-
-def _stand_ins(habits: Habits, keeper: EpochKeeper, steps: WeightedSteps) -> dict[str, object]:
-    trainer, training = habits.trainer, keeper.training
-    weighing = () if habits.own_steps() else (steps.get_batch_samples, steps.training_step)
-    stand_ins = training.get_train_dataloader, *weighing
-    methods: dict[str, object] = {method.__name__: method for method in stand_ins}
-    methods[upstream.RUNS_TRAINING] = partial(run_at_saved_version, keeper, getattr(trainer, upstream.RUNS_TRAINING))
-    methods[upstream.SAVES_CHECKPOINT] = partial(keeper.save, getattr(trainer, upstream.SAVES_CHECKPOINT))
-    if (count := getattr(trainer, "num_tokens", None)) is not None:  # transformers 4 reads a whole pass for this.
-        methods["num_tokens"] = lambda _, *more: count(training.get_train_dataloader(), *more)
-    return methods
-
-
-class Attachment(NamedTuple):
-    """What `attach` has put on a trainer. There is no `training` where the trainer keeps its own loader."""
-
-    training: TrainingLoader | None
-    checks: Checks | Unpadding | None
-
-
-def attachment_of(trainer: Trainer) -> Attachment:
-    callbacks = trainer.callback_handler.callbacks
-    training = next((own.training for own in callbacks if isinstance(own, EpochKeeper)), None)
-    return Attachment(training, next((own for own in callbacks if isinstance(own, (Checks, Unpadding))), None))
+    with plan_resumed(trainer, saved) as planned:
+        return planned.run(run, *arguments, **options)
 
 
 def detach(trainer: Trainer) -> None:
-    for name, method in vars(trainer).pop(REPLACED, {}).items():
-        del vars(trainer)[name]
-        if method is not None:
-            setattr(trainer, name, method)
-    trainer.remove_callback(EpochKeeper)
-    trainer.remove_callback(Checks)
-    if isinstance(earlier := trainer.pop_callback(Unpadding), Unpadding):
-        earlier.stop()
+    take_off(trainer)
+    callbacks = trainer.callback_handler.callbacks
+    for callback in [callback for callback in callbacks if type(callback).__module__.startswith("fastbatch.adapters")]:
+        callbacks.remove(callback)
+        if isinstance(callback, Unpadding):
+            callback.stop()

@@ -2,17 +2,29 @@
 
 from importlib import metadata
 
+from fastbatch.adapters.choice import KEEP_BATCHES
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.collators.kinds import parts_of
+from fastbatch.models.kinds import is_sharded
 from fastbatch.training.agreement import capacity_of
 
 # Before this, ZeRO's offload keeps only the last of several backward passes that it was not told of.
 _DEEPSPEED_ADDS_PASSES = 0, 19
-_INSTEAD = 'Use strategy="unpadded", which makes one pass where the stock trainer does.'
 
 
-def refuse_wrong_set_ups(trainer: Trainer, splits: bool) -> None:
+def refuse_for_unpadding(trainer: Trainer) -> None:
+    _refuse_xla(trainer)
+    parallelism = getattr(trainer.accelerator, "parallelism_config", None)
+    if max(getattr(parallelism, "cp_size", 1), getattr(parallelism, "sp_size", 1)) > 1:
+        raise ValueError(
+            "attach cannot unpad under context or sequence parallelism, where a rank has only a piece of each row. "
+            "Use fb.Collator alone."
+        )
+
+
+def refuse_for_plans(trainer: Trainer, splits: bool) -> None:
     args, accelerator = trainer.args, trainer.accelerator
+    _refuse_xla(trainer)
     if accelerator.split_batches:
         raise ValueError(
             "split_batches=True would cut batches that fastbatch has already dealt to ranks. "
@@ -21,13 +33,8 @@ def refuse_wrong_set_ups(trainer: Trainer, splits: bool) -> None:
     parallelism = getattr(accelerator, "parallelism_config", None)
     if getattr(parallelism, "non_data_parallel_size", 1) > 1 or trainer.get_tp_size() > 1:
         raise ValueError(
-            "attach gives each rank its own rows, which tensor and context parallelism do not allow. "
+            "These batches give each rank its own rows, which tensor and context parallelism do not allow. "
             "Use fb.Collator alone, or a sampler with your data-parallel rank= and world_size=."
-        )
-    if args.device.type == "xla":
-        raise ValueError(
-            "attach does not work on XLA, which compiles each shape and loads batches in its own way. "
-            'Use fb.Collator alone, with padding="max_length" or pad_to_multiple_of.'
         )
     if args.n_gpu > 1 and parts_of(trainer.data_collator).packer and not capacity_of(trainer.data_collator):
         raise ValueError(
@@ -36,10 +43,26 @@ def refuse_wrong_set_ups(trainer: Trainer, splits: bool) -> None:
         )
     if splits and updates_in_backward(trainer):
         raise ValueError(
-            f'optim="{_optimizer(trainer)}" updates weights in each backward pass, so no step can be split. {_INSTEAD}'
+            f'optim="{_optimizer(trainer)}" updates weights in each backward pass, so no step can be split. '
+            f"{KEEP_BATCHES}"
         )
     if splits and _offload_loses_passes(trainer):
-        raise ValueError(f"DeepSpeed before 0.19 gets a split step wrong when it offloads the optimizer. {_INSTEAD}")
+        raise ValueError(
+            f"DeepSpeed before 0.19 gets a split step wrong when it offloads the optimizer. {KEEP_BATCHES}"
+        )
+
+
+def is_prepared_later(trainer: Trainer) -> bool:
+    """A model that is yet to be sharded cannot run."""
+    return trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or is_sharded(trainer.model)
+
+
+def _refuse_xla(trainer: Trainer) -> None:
+    if trainer.args.device.type == "xla":
+        raise ValueError(
+            "attach does not work on XLA, which compiles each shape and loads batches in its own way. "
+            'Use fb.Collator alone, with padding="max_length" or pad_to_multiple_of.'
+        )
 
 
 def updates_in_backward(trainer: Trainer) -> bool:

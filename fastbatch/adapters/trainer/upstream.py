@@ -8,7 +8,7 @@ import torch
 import transformers
 from transformers.trainer_utils import EvalLoopOutput
 
-from fastbatch._core.overriding import overridden
+from fastbatch.common.overriding import overridden
 
 if TYPE_CHECKING:
 
@@ -40,6 +40,13 @@ def model_columns(trainer: Trainer) -> list[str]:
 
 def taking_columns(trainer: Trainer, names: Iterable[str]) -> AbstractContextManager[None]:
     return overridden(trainer, _signature_columns=sorted(names))
+
+
+def apply_liger_as_train_does(trainer: Trainer) -> None:
+    """transformers 4 has done that already, as the trainer was made."""
+    apply = getattr(transformers.trainer, "apply_liger_kernel", None)
+    if trainer.args.use_liger_kernel and apply is not None:
+        apply(trainer.model, trainer.args.liger_kernel_config)
 
 
 def as_inputs(trainer: Trainer, batch: Any) -> dict[str, Any]:

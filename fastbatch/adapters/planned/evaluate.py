@@ -1,0 +1,183 @@
+"""Evaluating in order of length, and reporting in the dataset's."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import broadcast_object_list
+from transformers.trainer_utils import EvalLoopOutput
+
+from fastbatch.adapters.planned.checks import Checks
+from fastbatch.adapters.planned.loaders import collation_of, identity, loader_options, measurer_of
+from fastbatch.adapters.planned.steps import gathering_any_rows, items_argument, to_trainers_device
+from fastbatch.adapters.trainer import upstream
+from fastbatch.adapters.trainer.profiles import overridden_method
+from fastbatch.adapters.trainer.upstream import Trainer
+from fastbatch.collators.kinds import parts_of
+from fastbatch.common.overriding import overridden
+from fastbatch.planning.batches import BatchSpec
+from fastbatch.planning.plan import Plan
+from fastbatch.planning.planner import every
+from fastbatch.table.lengths import Measure
+from fastbatch.table.row_source import Collate
+from fastbatch.table.sources import source_of
+from fastbatch.training.collation import DeviceLoader, is_stream
+from fastbatch.training.sorted_batches import SortedBatches
+from fastbatch.training.tokens import rows_in
+from fastbatch.training.weights import LossItems
+
+
+class Evaluation:
+    """Stands in for the evaluation loaders, and steers the stock `evaluation_loop` over them."""
+
+    def __init__(self, trainer: Trainer, column: Measure, checks: Checks) -> None:
+        self._trainer, self._column, self._checks = trainer, column, checks
+        self._stock_loop = trainer.evaluation_loop
+        self._stock_eval_loader, self._stock_test_loader = trainer.get_eval_dataloader, trainer.get_test_dataloader
+        makers = upstream.MAKES_EVALUATION_SAMPLER, upstream.COUNTS_ITEMS
+        self._has_own_eval = overridden_method(trainer, *makers, "get_eval_dataloader")
+        self._has_own_test = overridden_method(trainer, *makers, "get_test_dataloader")
+        self._loaders: dict[str | None, tuple[tuple[object, ...], object, DeviceLoader]] = {}
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DeviceLoader:
+        trainer, name = self._trainer, eval_dataset if isinstance(eval_dataset, str) else None
+        held: Any = trainer.eval_dataset
+        dataset = held[name] if name else held if eval_dataset is None else eval_dataset
+        if dataset is None or self._has_own_eval or self._needs_stock_loader(dataset):
+            with overridden(trainer, data_collator=self._collate()):
+                return self._stock_eval_loader(eval_dataset)
+        # Kept for the next evaluation, which then neither measures rows nor starts persistent workers again.
+        made_for = *identity(trainer, dataset), trainer.args.eval_batch_size, self._sorts()
+        if name not in self._loaders or self._loaders[name][0] != made_for:
+            self._loaders[name] = made_for, dataset, self._loader(dataset)
+        return self._loaders[name][2]
+
+    def get_test_dataloader(self, test_dataset: Any) -> DeviceLoader:
+        if not self._has_own_test and not self._needs_stock_loader(test_dataset):
+            return self._loader(test_dataset)
+        with overridden(self._trainer, data_collator=self._collate()):
+            return self._stock_test_loader(test_dataset)
+
+    def _collate(self) -> Collate:
+        collator = self._trainer.data_collator
+        return collator if (packer := parts_of(collator).packer) is None else packer.unpacked
+
+    def _needs_stock_loader(self, dataset: Any) -> bool:
+        """Results can be put back in order only if rows have numbers, and a batch has a line for each."""
+        if is_stream(dataset) or self._checks.loss.gathers_rows:
+            return True
+        if parts_of(self._trainer.data_collator).padder or len(dataset) < 2:
+            return False
+        return rows_in(collation_of(self._trainer)([dataset[0], dataset[1]])) != 2
+
+    def _sorts(self) -> bool:
+        """Results that are handed over batch by batch cannot be put back in order afterwards."""
+        args = self._trainer.args
+        joins_batches = args.eval_do_concat_batches and not args.batch_eval_metrics
+        return joins_batches and not self._checks.loss_depends_on_batch()
+
+    def _loader(self, dataset: object) -> DeviceLoader:
+        args, source = self._trainer.args, source_of(dataset)
+        plan = Plan(np.arange(len(source)), every(args.eval_batch_size, len(source)))
+        if self._sorts():
+            # The order is only for speed, and the collator says what is wrong with a row.
+            with suppress(ValueError):
+                sizes = measurer_of(self._trainer, self._column, collates=False).sizes(source).for_planning()
+                plan = BatchSpec(args.eval_batch_size, strategy="sorted").planner(sizes).plan(0)
+        sampler = SortedBatches(plan, args.process_index, args.world_size)
+        loader = collation_of(self._trainer, self._collate()).loader(
+            dataset, sampler, **loader_options(args, training=False)
+        )
+        loader.device = args.device
+        return loader
+
+    def evaluation_loop(self, dataloader: DeviceLoader, *arguments: Any, **options: Any) -> EvalLoopOutput:
+        trainer, sampler = self._trainer, getattr(dataloader, "batch_sampler", None)
+        if not isinstance(sampler, SortedBatches):
+            return self._stock_loop(dataloader, *arguments, **options)
+        if trainer.args.world_size > 1:  # Ranks measure other lengths where rows are cropped at random.
+            (sampler.plan,) = broadcast_object_list([sampler.plan])
+        run = _EvaluationRun(trainer, sampler, self._checks.loss_items())
+        with (
+            overridden(trainer.args, average_tokens_across_devices=False),
+            overridden(trainer, **run.stand_ins()),
+            overridden(dataloader, device=None),  # Labels are counted before they are moved.
+        ):
+            output = self._stock_loop(dataloader, *arguments, **options)
+        if run.losses and output.metrics is not None:
+            prefix = arguments[3] if len(arguments) > 3 else options.get("metric_key_prefix", "eval")
+            output.metrics[f"{prefix}_loss"] = run.mean_loss(by_rows=self._checks.loss_depends_on_batch())
+        return upstream.with_results(output, run.in_order(output.predictions), run.in_order(output.label_ids))
+
+
+class _EvaluationRun:
+    """One pass of the stock loop, with gathering and the loss done by the plan's row counts."""
+
+    def __init__(self, trainer: Trainer, sampler: SortedBatches, items: LossItems) -> None:
+        self._trainer, self._sampler, self._items, self._step = trainer, sampler, items, -1
+        self._count = 0
+        self._stock_step, self._stock_metrics = trainer.prediction_step, trainer.compute_metrics
+        self._losses: list[tuple[float, float, int]] = []
+        # The ranks' (mean loss, items) of each step, on the device: to read them is to wait for it.
+        self._unread: list[tuple[int, torch.Tensor]] = []
+
+    @property
+    def losses(self) -> list[tuple[float, float, int]]:
+        """(mean loss, items, rows) for each batch of every rank."""
+        for step, figures in self._unread:
+            of_ranks = zip(figures.tolist(), self._sampler.rows[step], strict=True)
+            self._losses += [(mean, count, rows) for (mean, count), rows in of_ranks if rows]
+        self._unread.clear()
+        return self._losses
+
+    def stand_ins(self) -> dict[str, object]:
+        trainer, gather = self._trainer, self._trainer.accelerator.gather
+        return {
+            "prediction_step": self._prediction_step,
+            "gather_function": lambda results: self._sampler.gathered(self._step, results, gather),
+            "compute_metrics": self._stock_metrics and partial(self._compute_metrics, self._stock_metrics),
+            upstream.COUNTS_ITEMS: lambda batches, device: items_argument(trainer, batches[0], self._count),
+        }
+
+    def _prediction_step(
+        self, model: torch.nn.Module, inputs: Any, *arguments: Any, **options: Any
+    ) -> tuple[object, ...]:
+        self._step += 1
+        items = self._count = self._items.count(inputs)
+        with gathering_any_rows(self._trainer):
+            loss, logits, labels = self._stock_step(
+                model, to_trainers_device(self._trainer, inputs), *arguments, **options
+            )
+        if loss is not None:
+            mine = torch.stack([loss.float().mean(), loss.new_full((), items, dtype=torch.float32)])[None]
+            self._unread.append((self._step, self._trainer.accelerator.gather(mine)))
+        return None, logits, labels
+
+    def mean_loss(self, by_rows: bool) -> float:
+        """Over all labels, or `by_rows` as Trainer's is. Like Trainer's, it leaves out batches that overflowed."""
+        finite = [figures for figures in self.losses if math.isfinite(figures[0])]
+        losses = finite if finite and self._trainer.args.logging_nan_inf_filter else self.losses
+        counted = [(mean, rows if by_rows else items) for mean, items, rows in losses]
+        total = sum(count for _, count in counted)
+        weighted = sum(mean * (1 if self._items.sums else count) for mean, count in counted if count)
+        return weighted / total if total else math.nan
+
+    def in_order(self, results: object) -> Any:
+        """Generation may give several sequences a row."""
+        generates = getattr(self._trainer.args, "predict_with_generate", False)
+        return self._sampler.in_order(results, generates) if self._trainer.args.eval_do_concat_batches else results
+
+    def _compute_metrics(self, stock: Callable[..., object], prediction: Any, **options: object) -> object:
+        by_batch = self._trainer.args.batch_eval_metrics
+        if "loss" in self._trainer.args.include_for_metrics and self.losses:
+            recent = self.losses[-np.count_nonzero(self._sampler.rows[self._step]) :] if by_batch else self.losses
+            losses = np.repeat([mean for mean, _, _ in recent], [rows for _, _, rows in recent]).astype(np.float32)
+            prediction.losses = torch.from_numpy(losses) if by_batch else losses
+        if by_batch:
+            options["compute_result"] = self._step == len(self._sampler) - 1
+        parts = {name: getattr(prediction, name) for name in ("predictions", "label_ids", "inputs", "losses")}
+        return stock(type(prediction)(**(parts if by_batch else self.in_order(parts))), **options)

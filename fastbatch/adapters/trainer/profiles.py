@@ -1,0 +1,137 @@
+"""What we know of each library's trainers, and what a subclass shows by the methods that it overrides."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from fastbatch.adapters.trainer import upstream
+from fastbatch.adapters.trainer.stand_ins import set_by_user
+from fastbatch.adapters.trainer.upstream import Trainer
+from fastbatch.models.kinds import is_pretrained, is_stock_head, unwrapped
+
+
+@dataclass(frozen=True)
+class TrainerProfile:
+    # The package whose `batch_makers` give shuffled rows. Anyone else's give batches of their own.
+    package: str
+    batch_makers: tuple[str, ...]
+    # Training arguments, each with its value for shuffled rows. The last are read only for a dict of datasets.
+    sampler_arguments: Mapping[str, object]
+    arguments_for_several: Mapping[str, object] = field(default_factory=dict)
+    # Whether its loaders leave out the columns that the model does not take.
+    removes_columns: bool = True
+    # Whether its loss is that of the model's head, or else is the module `trainer.loss`.
+    has_head_loss: bool = True
+
+
+# By the package of a trainer's class, or of its nearest base. TRL's trainers are subclasses like any other.
+PROFILES = {
+    "transformers": TrainerProfile(
+        "transformers",
+        batch_makers=(upstream.MAKES_SAMPLER, "get_train_dataloader"),
+        sampler_arguments={"group_by_length": False, "train_sampling_strategy": "random"},
+    ),
+    "sentence_transformers": TrainerProfile(
+        "sentence_transformers",
+        batch_makers=("get_train_dataloader", "get_batch_sampler", "get_multi_dataset_batch_sampler"),
+        sampler_arguments={"batch_sampler": "batch_sampler"},
+        arguments_for_several={"multi_dataset_batch_sampler": "proportional"},
+        removes_columns=False,
+        has_head_loss=False,
+    ),
+}
+_LIBRARIES = "transformers", "trl", "sentence_transformers"
+
+
+def profile_of(trainer: Trainer) -> TrainerProfile:
+    return next(PROFILES[package] for package in map(_package_of, type(trainer).__mro__) if package in PROFILES)
+
+
+def own_sampler(trainer: Trainer) -> str | None:
+    """What makes the trainer's batches, unless they are shuffled rows."""
+    profile = profile_of(trainer)
+    if name := overridden_method(trainer, *profile.batch_makers, package=profile.package):
+        return f"{type(trainer).__name__}'s own {name}"
+    arguments = {**profile.sampler_arguments, **(profile.arguments_for_several if datasets_of(trainer) else {})}
+    for name, shuffled in arguments.items():
+        value = getattr(trainer.args, name, shuffled)
+        if (value := getattr(value, "value", value)) != shuffled:
+            return f"the sampler of {name}={value!r}"
+    return None
+
+
+def own_steps(trainer: Trainer) -> str | None:
+    """The method by which the user's trainer makes or weights a step, if any. One that hands on does not count."""
+    for name in ("training_step", "get_batch_samples", upstream.COUNTS_ITEMS):
+        for method in _users_methods(trainer, name):
+            calls = getattr(getattr(inspect.unwrap(method), "__code__", None), "co_names", ())
+            if name != "training_step" or (method is not set_by_user(trainer, name) and name not in calls):
+                return name
+    return None
+
+
+def has_users_loss_code(trainer: Trainer) -> bool:
+    """Whether the user wrote a part of the loss outside the model."""
+    losses = [] if profile_of(trainer).has_head_loss else modules_in(getattr(trainer, "loss", None))
+    parts = *losses, trainer.compute_loss_func, *_users_methods(trainer, "compute_loss")
+    return any(part is not None and _package_of(part) not in _LIBRARIES for part in parts)
+
+
+def has_users_loss(trainer: Trainer) -> bool:
+    has_users_head = profile_of(trainer).has_head_loss and not is_stock_head(unwrapped(trainer.model))
+    return has_users_head or has_users_loss_code(trainer)
+
+
+def has_stock_loss(trainer: Trainer) -> bool:
+    """Whether its loss is one that transformers or TRL wrote, over a stock head."""
+    return profile_of(trainer).has_head_loss and not has_users_loss(trainer)
+
+
+def datasets_of(trainer: Trainer) -> dict[str, Any] | None:
+    """The training sets, if there are several and a batch must come from one."""
+    dataset: object = trainer.train_dataset
+    return dict(dataset) if profile_of(trainer).arguments_for_several and isinstance(dataset, Mapping) else None
+
+
+def other_models(trainer: Trainer) -> list[nn.Module]:
+    """The transformers models that it holds beside the one that it trains: a reference, a teacher, a guide."""
+    trained = set(trainer.model.modules())
+    held = (module for value in vars(trainer).values() for module in modules_in(value))
+    models = dict.fromkeys(model for module in held for model in _outermost_models(module))
+    return [model for model in models if trained.isdisjoint(model.modules())]
+
+
+def modules_in(attribute: object) -> list[nn.Module]:
+    if isinstance(attribute, dict):
+        attribute = list(attribute.values())
+    values = attribute if isinstance(attribute, (list, tuple)) else [attribute]
+    return [value for value in values if isinstance(value, nn.Module)]
+
+
+def overridden_method(trainer: Trainer, *names: str, package: str = "transformers") -> str | None:
+    """The first of these methods that is not the package's."""
+    for name in names:
+        definer = next((kind for kind in type(trainer).__mro__ if name in vars(kind)), None)
+        if set_by_user(trainer, name) or (definer is not None and _package_of(definer) != package):
+            return name
+    return None
+
+
+def _users_methods(trainer: Trainer, name: str) -> list[Any]:
+    methods = set_by_user(trainer, name), *(vars(kind).get(name) for kind in type(trainer).__mro__)
+    return [method for method in methods if method and _package_of(method) not in _LIBRARIES]
+
+
+def _outermost_models(module: nn.Module) -> Iterator[nn.Module]:
+    if is_pretrained(module):
+        yield module
+    else:
+        for child in module.children():
+            yield from _outermost_models(child)
+
+
+def _package_of(code: object) -> str:
+    return str(getattr(code, "__module__", "")).partition(".")[0]

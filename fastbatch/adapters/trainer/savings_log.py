@@ -1,0 +1,143 @@
+"""The line that says what unpadding has saved, as counted in the real passes."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from transformers import TrainerCallback
+
+from fastbatch.adapters.trainer.profiles import other_models, own_sampler
+from fastbatch.adapters.trainer.upstream import Trainer
+from fastbatch.common.log import log_line
+from fastbatch.models.backbone import PassTokens, UnpaddedBackbone
+from fastbatch.models.unpad import unpadded_backbones
+from fastbatch.planning.batches import USUAL_PIECES, BatchSpec
+from fastbatch.planning.cost import Padded
+from fastbatch.training.tokens import input_masks
+
+_FIRST_STEPS = 5
+# A smaller share of the tokens counts as nothing.
+_LEAST_SAVING = 0.01
+# The lengths of this many batches are kept, to tell what other batches would save.
+_BATCHES_KEPT = 1000
+
+
+@dataclass
+class Tokens:
+    """Of some backbones' passes in training steps. `kept` has those that kept their padding, by the reason."""
+
+    backbones: list[UnpaddedBackbone] = field(default_factory=list)
+    padded: int = 0
+    computed: int = 0
+    kept: Counter[str] = field(default_factory=Counter)
+
+    def begin_step(self) -> None:
+        for backbone in self.backbones:
+            backbone.passes = []
+
+    def end_step(self) -> None:
+        for backbone in self.backbones:
+            passes, backbone.passes = backbone.passes or [], None
+            for counted in passes:
+                self.add(counted)
+
+    def add(self, counted: PassTokens) -> None:
+        self.padded, self.computed = self.padded + counted.padded, self.computed + counted.computed
+        if counted.why:
+            self.kept[counted.why] += counted.padded
+
+    @property
+    def saving(self) -> float:
+        return 1 - self.computed / self.padded if self.padded else 0
+
+    def __str__(self) -> str:
+        return f"computed {self.computed:,} tokens for {self.padded:,} padded ones, {self.saving:.1%} fewer"
+
+
+class SavingsLog(TrainerCallback):
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._is_in_step = trainer, False
+        self.tokens, self._of_others, self._steps = Tokens(), Tokens(), 0
+        # For each batch: its lengths as (rows, parts), still on the device, and its padded size.
+        self._batches: list[tuple[torch.Tensor, int]] = []
+
+    def on_train_begin(self, *_: object, **__: object) -> None:
+        others = [backbone for model in other_models(self._trainer) for backbone in unpadded_backbones(model)]
+        self.tokens, self._of_others = Tokens(unpadded_backbones(self._trainer.model)), Tokens(others)
+        self._steps, self._batches = 0, []
+
+    def on_step_begin(self, *_: object, **__: object) -> None:
+        self._is_in_step = True
+        self.tokens.begin_step()
+        self._of_others.begin_step()
+
+    def note_lengths(self, inputs: object) -> None:
+        """Of a batch that goes to the loss, for as long as nothing has been saved."""
+        if not self._is_in_step or self.tokens.saving >= _LEAST_SAVING:
+            return
+        masks = input_masks(inputs)
+        padded = sum(mask.numel() for mask in masks)
+        if not self.tokens.backbones:
+            why = ", because it has no transformers backbone that takes an attention_mask"
+            self.tokens.add(PassTokens(padded, padded, why))
+        is_by_row = len({mask.shape[:-1] for mask in masks}) == 1 and masks[0].ndim == 2
+        if is_by_row and len(self._batches) < _BATCHES_KEPT:
+            self._batches.append((torch.stack([mask.sum(1) for mask in masks], 1), padded))
+
+    def on_step_end(self, *_: object, **__: object) -> None:
+        self._is_in_step, self._steps = False, self._steps + 1
+        self.tokens.end_step()
+        self._of_others.end_step()
+        if self._steps == _FIRST_STEPS:
+            self._log()
+
+    def on_train_end(self, *_: object, **__: object) -> None:
+        if self._steps not in (0, _FIRST_STEPS):
+            self._log()
+        self.tokens.backbones, self._of_others.backbones, self._batches = [], [], []
+
+    def _log(self) -> None:
+        args, tokens = self._trainer.args, self.tokens
+        if args.process_index:
+            return
+        steps = f"in {self._steps:,} step{'s' * (self._steps > 1)}{' on rank 0' * (args.world_size > 1)}"
+        if not tokens.padded:
+            log_line(f"fastbatch: nothing was saved {steps}, because no tokens went to a backbone that it can unpad")
+            return
+        parts = [f"fastbatch: {steps}, the model {tokens}"]
+        if tokens.saving > 0:
+            methods = dict.fromkeys(f'"{patch.method.name}"' for patch in tokens.backbones if patch.method is not None)
+            parts += [f"unpadded by {' and '.join(methods)}"] if methods else []
+        if 2 * tokens.kept.total() > tokens.padded:
+            parts.append(f"it kept its padding{tokens.kept.most_common(1)[0][0]}")
+        if self._of_others.padded:
+            parts.append(f"the models beside it {self._of_others}")
+        if tokens.saving < _LEAST_SAVING:
+            parts.append(self._advice())
+        log_line("; ".join(parts))
+
+    def _advice(self) -> str:
+        """What other batches of the rows seen so far would have saved."""
+        trainer, size = self._trainer, self._trainer.args.train_batch_size
+        if (sampler := own_sampler(trainer)) is not None:
+            return f"another strategy would discard {sampler}"
+        shapes = {tuple(lengths.shape) for lengths, _ in self._batches}
+        if len({parts for _, parts in shapes}) != 1 or max(shapes)[0] > size:  # A row may take several lines.
+            return "fb.compare(trainer) shows what another strategy would save"
+        batches = [lengths.cpu().numpy() for lengths, _ in self._batches]
+        padded, sizes = sum(padded for _, padded in self._batches), np.concatenate(batches)
+        if sizes.sum() > (1 - _LEAST_SAVING) * padded:
+            return "by their attention masks, these batches have no padding for any strategy to save"
+        if (trimmed := 1 - sum(len(batch) * batch.max(0).sum() for batch in batches) / padded) > 0.25:
+            return f"padding each batch only as far as its longest row would save {trimmed:.0%}"
+        specs = {'strategy="uniform"': BatchSpec(size)}
+        if trainer.args.gradient_accumulation_steps == 1 and size >= 2 * USUAL_PIECES:
+            split = f'strategy="split" with micro_batches={USUAL_PIECES}'
+            specs[split] = BatchSpec(size, strategy="split", pieces=USUAL_PIECES)
+        savings = []
+        for name, spec in specs.items():
+            plan = spec.planner(sizes).plan(0)
+            saving = 1 - Padded().of_batches(sizes[plan.indices], plan.offsets).sum() / padded
+            savings.append(f"{name} would save {max(saving, 0):.0%}")
+        return f"on these {len(sizes):,} rows, {', and '.join(savings)}"

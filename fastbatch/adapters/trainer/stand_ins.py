@@ -1,0 +1,40 @@
+"""Methods of ours that are set on a trainer object, in the place of its own."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+_ATTRIBUTE = "fastbatch_replaced"
+
+
+class _Replaced(NamedTuple):
+    stand_in: object
+    # What the user had set on the object, if anything.
+    earlier: object
+
+
+def put_on(trainer: object, methods: Mapping[str, object]) -> None:
+    replaced = {name: _Replaced(method, vars(trainer).get(name)) for name, method in methods.items()}
+    vars(trainer).update(methods, **{_ATTRIBUTE: _replaced(trainer) | replaced})
+
+
+def take_off(trainer: object, names: Iterable[str] | None = None) -> None:
+    """These, or all. A method that the user has set since stays."""
+    replaced = dict(_replaced(trainer))
+    for name in list(replaced if names is None else names):
+        stand_in, earlier = replaced.pop(name)
+        if vars(trainer).get(name) is stand_in:
+            del vars(trainer)[name]
+            if earlier is not None:
+                vars(trainer)[name] = earlier
+    vars(trainer)[_ATTRIBUTE] = replaced
+
+
+def set_by_user(trainer: object, name: str) -> Any:
+    """The method that the user has set on the object itself, before `attach` or after it."""
+    method, replaced = vars(trainer).get(name), _replaced(trainer).get(name)
+    return replaced.earlier if replaced is not None and method is replaced.stand_in else method
+
+
+def _replaced(trainer: object) -> dict[str, _Replaced]:
+    replaced: dict[str, _Replaced] = vars(trainer).get(_ATTRIBUTE, {})
+    return replaced

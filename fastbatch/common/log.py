@@ -1,0 +1,41 @@
+"""The log and warnings."""
+
+import inspect
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tqdm import tqdm
+
+logger = logging.getLogger("fastbatch")
+
+
+def log_line(line: str) -> None:
+    """Logs at INFO, and is still seen by a user who has not set up logging."""
+    if logger.disabled:
+        return
+    if not logger.hasHandlers():
+        tqdm.write(line, file=sys.stderr)  # Above a progress bar, and not into it.
+        return
+    if logger.level == logging.NOTSET:
+        logger.setLevel(logging.INFO)
+    logger.info(line)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    before, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = before
+
+
+def warn(message: str) -> None:
+    """The warning points to the nearest line outside this package, however deep in it the cause was found."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "fastbatch":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(f"fastbatch: {message}", stacklevel=level)

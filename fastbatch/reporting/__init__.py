@@ -1,0 +1,1 @@
+"""`report`: the padding that each strategy would leave, from lengths alone."""

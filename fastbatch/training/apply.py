@@ -1,0 +1,128 @@
+"""Running a function over a dataset in sorted batches, for embedding, scoring and generation."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm.auto import tqdm
+
+from fastbatch._core.arguments import Array
+from fastbatch.collators.kinds import parts_of
+from fastbatch.planning.batches import BatchSpec
+from fastbatch.planning.cost import padding_of
+from fastbatch.planning.plan import Plan
+from fastbatch.table.media import MEDIA
+from fastbatch.table.parts import sampled_rows, token_columns
+from fastbatch.table.row_source import Collate, NoLengths, Row, RowSource
+from fastbatch.table.sources import numbered_rows, source_of
+from fastbatch.training import ranks
+from fastbatch.training.agreement import refuse_fixed_widths
+from fastbatch.training.collation import Collation, check_indexed
+from fastbatch.training.device import on_device
+from fastbatch.training.measure import USUAL_COLUMN, Measurer, fixed_random_state
+from fastbatch.training.results import Result, joined, real_in, result_of
+from fastbatch.training.sorted_batches import SortedBatches
+
+_USUAL_BATCH_SIZE = 32
+
+
+def apply(
+    fn: Callable[[Any], object],
+    data: object,
+    collator: Collate,
+    batch_size: int | None = None,
+    *,
+    max_tokens: int | None = None,
+    device: torch.device | str | int | None = None,
+    per_token: bool | None = None,
+) -> Any:
+    """Calls `fn(batch)` without gradients, longest rows first, and gives each row's result in the dataset's order.
+
+    The results are on the CPU, in the form that `fn` returns: a tensor or array, a list, or a dict or tuple of those.
+    One with an entry for each token becomes a list of the rows' own, without padding; so does one whose shape differs
+    between batches, but whole. `per_token` says whether a result as wide as the tokens is such a one, where batches
+    are all equally wide. Every rank must call it: they share the work, and each gets all results.
+    A batch has 32 rows by default.
+
+    >>> import fastbatch as fb
+    >>> rows = [{"input_ids": [1]}, {"input_ids": [2, 3, 4]}, {"input_ids": [5, 6]}]
+    >>> apply(lambda batch: batch["input_ids"].sum(1), rows, fb.Collator(pad_token_id=0))
+    tensor([ 1,  9, 11])
+    """
+    check_indexed(data, collator, "apply")
+    if not callable(fn):
+        raise TypeError(f"fn must be a function of a batch, not {type(fn).__name__}.")
+    (rank, world_size), packer = ranks.rank_and_world_size(), parts_of(collator).packer
+    ranks.require_group("apply", world_size)
+    if packer is None:
+        refuse_fixed_widths(collator, max_tokens)
+    collation = Collation(collator if packer is None else packer.unpacked, masker=parts_of(collator).masker)
+    size = _USUAL_BATCH_SIZE if batch_size is None and max_tokens is None else batch_size
+    spec = BatchSpec(size, max_tokens, "sorted", pad_to_multiple_of=padding_of(collator).multiple, too_long="alone")
+    plan = _sorted_plan(source_of(data), collation, spec)
+    if world_size > 1 and any(other != plan for other in ranks.from_every_rank(plan)):
+        raise ValueError("The ranks have different rows or options. Give apply the whole dataset on every rank.")
+    batches = SortedBatches(plan, rank, world_size)
+    with torch.no_grad():
+        mine = list(_results(fn, data, collation, batches, device, shows_progress=rank == 0))
+    without_filler = mine[: np.count_nonzero(batches.rows[:, rank])]
+    results = [result for of_rank in ranks.from_every_rank(without_filler) for result in of_rank]
+    return joined(results, per_token) if results else []
+
+
+def _results(
+    fn: Callable[[Any], object],
+    data: object,
+    collation: Collation,
+    batches: SortedBatches,
+    device: torch.device | str | int | None,
+    shows_progress: bool,
+) -> Iterator[Result]:
+    collated: Iterator[tuple[Any, dict[str, Array]]] = (
+        (batch, real_in(batch)) for batch in collation.batches(data, batches)
+    )
+    collated = collated if device is None else on_device(collated, torch.device(device))
+    with tqdm(total=len(batches.plan.indices), unit=" rows", delay=1, disable=not shows_progress) as progress:
+        for rows, of_all_ranks, (batch, real) in zip(batches, batches.rows, collated, strict=True):
+            yield result_of(np.array(rows), fn(batch), real)
+            progress.update(int(of_all_ranks.sum()))
+
+
+def _sorted_plan(source: RowSource, collation: Collation, spec: BatchSpec) -> Plan:
+    """It has two widths at least, if the rows allow: only then can a value for each token be told from a vector."""
+    planner = spec.planner(_sizes(source, collation, exact=spec.max_tokens is not None))
+    plan = planner.plan(0)
+    widths = spec.cost.of_rows(planner.sizes[plan.indices])
+    if len(plan) and widths[plan.offsets[-2]] == widths[0] > widths[-1]:
+        last = plan.offsets[-2] + int(np.argmax(widths[plan.offsets[-2] :] < widths[0]))
+        return Plan(plan.indices, np.insert(plan.offsets, -1, last))
+    return plan
+
+
+def _sizes(source: RowSource, collation: Collation, exact: bool) -> Array:
+    """Without a budget, characters sort raw text well enough, and spare tokenizing it twice."""
+    with fixed_random_state():
+        if not exact and not token_columns(source):
+            if _characters(first := sampled_rows(source)[0][1]):
+                return np.array([_characters(row) for _, row in numbered_rows(source)])
+            column = next((name for name in MEDIA if isinstance(first, Mapping) and name in first), USUAL_COLUMN)
+            with suppress(NoLengths):
+                return Measurer(column, collation, collates=False).sizes(source).for_planning()
+            return np.zeros(len(source), np.int32)
+        try:
+            return (
+                Measurer(USUAL_COLUMN, replace(collation, budget=math.inf), collates=exact).sizes(source).for_planning()
+            )
+        except NoLengths:
+            raise NoLengths(
+                "max_tokens needs rows with input_ids, or a collator that makes them. Pass batch_size."
+            ) from None
+
+
+def _characters(row: Row) -> int:
+    values = row.values() if isinstance(row, Mapping) else row if isinstance(row, (list, tuple)) else [row]
+    return sum(len(value) + 1 for value in values if isinstance(value, str))
