@@ -75,14 +75,14 @@ def results_of(request, tmp_path):
 
 @pytest.fixture
 def attached(caplog):
-    """Gives the first epoch's batches, and the line that was logged."""
+    """Gives the first epoch's planned batches, and the line that describes them. They are "uniform" by default."""
     import fastbatch as fb
 
     def attach(trainer, *sampler, **options):
         caplog.clear()
         with caplog.at_level(logging.INFO, "fastbatch"):
-            fb.attach(trainer, *sampler, **options)
-        line = [record.message for record in caplog.records if record.name == "fastbatch"][-1]
+            fb.attach(trainer, *sampler, **options or ({} if sampler else {"strategy": "uniform"}))
+        line = next(record.message for record in caplog.records if record.name == "fastbatch")
         draws = trainer.get_train_dataloader.__self__.loader  # The loop's own, in which a split step has its pieces.
         return [batch for draw in draws for batch in (draw if isinstance(draw, list) else [draw])], line
 

@@ -16,7 +16,7 @@ ROWS = named_rows(30)
 
 def trained(folder, rows=ROWS, options=None, **arguments):
     trainer = trainer_of(folder, Recorder(), rows, **arguments)
-    fb.attach(trainer, **options or {})
+    fb.attach(trainer, **options or {"strategy": "uniform"})
     trainer.train()
     return trainer
 
@@ -31,7 +31,7 @@ def test_it_logs_one_line_and_reads_only_the_used_columns_buffers(tmp_path, capl
 
     trainer = trainer_of(tmp_path, Recorder(), ROWS, collator)
     with caplog.at_level(logging.INFO, "fastbatch"):
-        fb.attach(trainer)
+        fb.attach(trainer, strategy="uniform")
         given.clear()  # Another library's collator is tried on two rows.
         trainer.train()
     (line,) = [record.message for record in caplog.records if record.name == "fastbatch"]
@@ -60,7 +60,7 @@ def test_it_honours_the_trainers_arguments(tmp_path):
     assert trainer.model.seen == [*sampler, *sampler]
     assert trained(tmp_path, seed=6).model.seen[:8] == list(fb.BatchSampler(fb.lengths_of(ROWS), 4, seed=6))
     trainer = trainer_of(tmp_path, Recorder(), ROWS, remove_unused_columns=False)
-    fb.attach(trainer)
+    fb.attach(trainer, strategy="uniform")
     assert "unused" in next(iter(trainer.get_train_dataloader()))
 
 
@@ -90,7 +90,7 @@ def test_split_changes_nothing_but_the_padding(tmp_path, accumulated, pieces):
 def test_attaching_again_replaces_the_first_and_training_again_starts_over(tmp_path):
     trainer = trainer_of(tmp_path, Recorder(), ROWS)
     fb.attach(trainer, strategy="split")
-    fb.attach(trainer)
+    fb.attach(trainer, strategy="uniform")
     trainer.train()
     assert torch.equal(weights_of(trainer.model), weights_of(trained(tmp_path).model))
     trainer.train()
@@ -100,7 +100,7 @@ def test_attaching_again_replaces_the_first_and_training_again_starts_over(tmp_p
 @pytest.mark.parametrize(
     ("collator", "arguments", "options", "message"),
     [
-        (None, {"accelerator_config": {"split_batches": True}}, {}, "split_batches"),
+        (None, {"accelerator_config": {"split_batches": True}}, {"seed": 1}, "split_batches"),
         (None, {}, {"sampler": fb.BatchSampler([1], 1)}, "The sampler has 1 rows"),
         (None, {}, {"sampler": fb.PackingSampler([1] * 30, 64)}, "capacity 64"),
         (
@@ -111,9 +111,17 @@ def test_attaching_again_replaces_the_first_and_training_again_starts_over(tmp_p
         ),
         (fb.Collator(pad_token_id=0, padding="max_length", max_length=50), {}, {"max_tokens": 99}, "exceed max_tokens"),
         (None, {"gradient_accumulation_steps": 4}, {"strategy": "split", "micro_batches": 2}, "at least 4"),
-        (None, {"dataloader_drop_last": True, "per_device_train_batch_size": 31}, {}, "All 30 rows would be dropped"),
+        (
+            None,
+            {"dataloader_drop_last": True, "per_device_train_batch_size": 31},
+            {"seed": 1},
+            "All 30 rows would be dropped",
+        ),
         (None, {}, {"column": "ids"}, "column 'ids' is missing"),
         (None, {}, {"rank": 1}, "no option 'rank'"),
+        (None, {}, {"balance_ranks": True, "strategy": "uniform"}, "leave out one of the two"),
+        (None, {}, {"balance_ranks": True, "max_tokens": 99}, "leave out one of the two"),
+        (None, {}, {"balance_ranks": "yes"}, "balance_ranks"),
     ],
 )
 def test_set_ups_that_would_go_wrong_are_refused(tmp_path, collator, arguments, options, message):
@@ -129,7 +137,7 @@ def test_resuming_with_other_data_or_options_is_refused(tmp_path):
         (ROWS, {"gradient_accumulation_steps": 2}, "gradient_accumulation_steps=1"),
     ):
         trainer = trainer_of(tmp_path, Recorder(), rows, **arguments)
-        fb.attach(trainer)
+        fb.attach(trainer, strategy="uniform")
         with pytest.raises(ValueError, match=message):
             trainer.train(str(tmp_path / "checkpoint-3"))
 
@@ -159,7 +167,7 @@ def test_predictions_are_in_dataset_order_though_computed_longest_first(tmp_path
     rows = [{"input_ids": [i + 1] * n} for i, n in enumerate([1, 3, 2])]
     trainer = trainer_of(tmp_path, Recorder(), None, per_device_eval_batch_size=1)
     stock = trainer.predict(rows).predictions
-    fb.attach(trainer)
+    fb.attach(trainer, strategy="uniform")
     assert np.array_equal(trainer.predict(rows).predictions, stock)
     assert trainer.model.seen[3:] == [[1], [2], [0]]
     assert np.array_equal(trainer.predict(Stream(rows)).predictions, stock)
@@ -188,7 +196,7 @@ def test_seq2seq_generation_is_in_dataset_order(tmp_path):
         tmp_path, model, rows, fb.Collator(pad_token_id=0, model=model), transformers.Seq2SeqTrainer, **arguments
     )
     stock = trainer.predict(rows)
-    fb.attach(trainer)
+    fb.attach(trainer, strategy="uniform")
     ours = trainer.predict(rows)
     assert len({tuple(row) for row in stock.predictions}) > 1
     assert np.array_equal(ours.predictions, stock.predictions)
@@ -273,12 +281,12 @@ def test_evaluation_with_rows_that_are_tuples_or_are_flattened(tmp_path):
     ):
         trainer = trainer_of(tmp_path, model, None, collator, remove_unused_columns=False)
         stock = trainer.predict(rows)
-        fb.attach(trainer)
+        fb.attach(trainer, strategy="uniform")
         assert np.array_equal(trainer.predict(rows).label_ids, stock.label_ids)
 
 
 def test_the_special_tokens_mask_reaches_a_masking_collator(tmp_path):
     masker = fb.MaskedLMCollator(pad_token_id=0, mask_token_id=1, vocab_size=60, mlm_probability=1)
     trainer = trainer_of(tmp_path, tiny("ForMaskedLM"), [{"input_ids": [5, 6], "special_tokens_mask": [1, 0]}], masker)
-    fb.attach(trainer)
+    fb.attach(trainer, strategy="uniform")
     assert next(iter(trainer.get_train_dataloader()))["labels"].tolist() == [[-100, 6]]

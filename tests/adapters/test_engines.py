@@ -6,6 +6,7 @@ import importlib.util
 import engine_runs as runs
 import pytest
 from processes import run_on_two_ranks
+from same_runs import assert_same_run
 from trainer_runs import VERSION_5
 
 pytestmark = pytest.mark.skipif(not VERSION_5, reason="the engines are run on transformers 5")
@@ -19,7 +20,7 @@ def results_under(tmp_path_factory):
     def run(engine):
         try:
             return run_on_two_ranks(
-                "engine_runs.py", tmp_path_factory.mktemp(engine), ENGINE=engine, DS_ACCELERATOR="cpu"
+                "engine_runs.py", tmp_path_factory.mktemp("engine"), ENGINE=engine, DS_ACCELERATOR="cpu"
             )
         except AssertionError as error:
             return error
@@ -32,6 +33,13 @@ def results_under(tmp_path_factory):
         return found
 
     return results
+
+
+@pytest.mark.parametrize("case", runs.SAME_RUNS, ids=str)
+@pytest.mark.parametrize("engine", ["ddp", *ENGINES, "zero2 with offload"])
+def test_the_default_is_the_stock_run_under_the_same_engine(results_under, engine, case):
+    for rank in results_under(engine):
+        assert_same_run(rank[("same_run", *case)])
 
 
 @pytest.mark.parametrize("accumulated", [1, 2])

@@ -1,13 +1,15 @@
 """Batches of unequal size give the gradient of random ones, or a warning that names the strategy that does."""
 
 import warnings
+from collections import deque
 
 import pytest
 import torch
+import transformers
 from torch.nn.functional import cross_entropy
 from toys import Recorder, Stream, named_rows
-from trainer_runs import TASKS, task_rows, tiny, trainer_of, weights_of
-from unpadded_runs import LOSSES
+from trainer_runs import TASKS, summed_loss, task_rows, tiny, trainer_of, weights_of
+from unpadded_runs import LOSSES, logged_lines
 
 import fastbatch as fb
 
@@ -78,3 +80,52 @@ def test_a_loss_that_cannot_be_tried_is_trusted_only_if_it_is_a_stock_heads(tmp_
         arguments = {"extras": {"compute_loss_func": function}, "max_steps": 1}
         trainer = trainer_of(tmp_path, TASKS["classification"](), Stream(task_rows("classification")), **arguments)
         assert ["could not be shown" in own for own in warnings_of(trainer, max_tokens=70)] == [True] * bool(function)
+
+
+def test_a_loss_of_the_users_is_told_of_even_where_it_seems_to_be_a_mean(tmp_path):
+    with logged_lines() as lines:
+        assert not warnings_of(one_step(tmp_path, "classification", summed_loss), strategy="uniform")
+        assert not warnings_of(one_step(tmp_path, "classification", None), strategy="uniform")
+    assert ["grouping changes it" in line for line in lines] == [False, True, False]
+
+
+def test_a_models_own_class_weights_are_warned_of_under_grouping(tmp_path):
+    class Weighing(Recorder):
+        def forward(self, input_ids, attention_mask, labels):
+            logits = super().forward(input_ids, attention_mask)["logits"]
+            return {"loss": cross_entropy(logits, labels, weight=torch.tensor([1.0, 5.0, 0.2]))}
+
+    assert len(warnings_of(trainer_of(tmp_path, Weighing(), named_rows(30)), strategy="uniform")) == 1
+    assert not warnings_of(trainer_of(tmp_path, Recorder(), named_rows(30)), strategy="uniform")
+
+
+def test_the_trial_makes_as_many_passes_whichever_rows_have_labels(tmp_path):
+    """Ranks that share weights wait for each other in every pass, and mask their rows differently."""
+
+    def passes(fewest_labelled_rows):
+        def collator(rows):
+            batch = fb.Collator(pad_token_id=0)(rows)
+            return batch if len(rows) >= fewest_labelled_rows else {**batch, "labels": batch["labels"].fill_(-100)}
+
+        trainer, calls = trainer_of(tmp_path, TASKS["causal"](), task_rows("causal"), collator), []
+        trainer.model.lm_head.register_forward_pre_hook(lambda *_: calls.append(1))
+        fb.attach(trainer, max_tokens=200)
+        return len(calls)
+
+    assert passes(1) == passes(2) > 0
+
+
+def test_the_trial_leaves_no_trace_on_the_trainer_or_the_collator(tmp_path):
+    class WithBank(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            self.bank.append(self.state.global_step)
+            return model(**inputs).loss
+
+    tried, unused = (fb.MaskedLMCollator(pad_token_id=0, mask_token_id=1, vocab_size=60) for _ in range(2))
+    rows = [{"input_ids": [5] * (20 + 9 * i)} for i in range(8)]
+    trainer = trainer_of(tmp_path, tiny("ForMaskedLM"), rows, tried, WithBank)
+    trainer.bank, state = deque(maxlen=99), torch.get_rng_state()
+    with pytest.warns(UserWarning, match="could not be shown"):  # Its masks are random.
+        fb.attach(trainer, strategy="uniform")
+    assert not trainer.bank and torch.equal(torch.get_rng_state(), state)
+    assert torch.equal(tried(rows)["labels"], unused(rows)["labels"])

@@ -56,11 +56,11 @@ def test_measuring_through_a_random_collator_moves_no_random_state_and_names_a_b
 
     good = trainer(9, 9, 9)
     before = random.getstate(), torch.get_rng_state()
-    fb.attach(good)
+    fb.attach(good, strategy="uniform")
     assert random.getstate() == before[0]
     assert torch.equal(torch.get_rng_state(), before[1])
     with pytest.raises(ValueError, match=r"row 2 could not be measured .* column="):
-        fb.attach(trainer(9, 9, 0))
+        fb.attach(trainer(9, 9, 0), strategy="uniform")
 
 
 def texts_of(count=80):
@@ -149,7 +149,7 @@ def test_evaluation_collates_raw_rows_once_and_needs_no_lengths(tmp_path):
         return fb.Collator(pad_token_id=0)([{"input_ids": [1] * row["n"]} for row in rows])
 
     trainer = trainer_of(tmp_path, Recorder(), None, collator, remove_unused_columns=False)
-    for options in ({}, {"column": lambda row: row["length"]}):
+    for options in ({"strategy": "uniform"}, {"column": lambda row: row["length"]}):
         fb.attach(trainer, **options)
         given.clear()
         assert len(trainer.predict([{"n": n} for n in range(1, 41)]).predictions) == 40
@@ -167,4 +167,4 @@ def test_a_mask_that_is_no_flag_for_each_token_says_nothing_of_padding(tmp_path,
 
 def test_raw_text_that_the_trainer_removes_is_named(tmp_path):
     with pytest.raises(ValueError, match="remove_unused_columns=False"):
-        fb.attach(trainer_of(tmp_path, Recorder(), tuple(texts_of()), lambda rows: rows[0]["text"]))
+        fb.attach(trainer_of(tmp_path, Recorder(), tuple(texts_of()), lambda rows: rows[0]["text"]), strategy="uniform")

@@ -28,7 +28,8 @@ def for_whisper():
 
 def test_the_line_says_that_whispers_decoder_is_unpadded(tmp_path):
     with logged_lines() as lines:
-        fb.attach(trainer_of(tmp_path, *for_whisper()), strategy="unpadded")
+        fb.attach(trainer := trainer_of(tmp_path, *for_whisper(), learning_rate=0.001))
+        trainer.train()
     assert 'unpadded by "groups"' in lines[-1]
 
 
@@ -55,7 +56,7 @@ TASKS = [
 ]
 
 
-@pytest.mark.parametrize("options", [{}, {"strategy": "unpadded"}, {"strategy": "split", "micro_batches": 2}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"strategy": "uniform"}, {"strategy": "split", "micro_batches": 2}], ids=str)
 @pytest.mark.parametrize("task", TASKS)
 def test_it_trains_as_on_one_batch_and_each_row_has_its_own_logits(tmp_path, task, options):
     model, rows, collator = task()
@@ -90,9 +91,10 @@ def test_a_budget_counts_image_tokens_and_the_model_names_them(tmp_path, family)
     assert not any(batch["labels"].eq(model.config.image_token_id).any() for batch in batches)
 
 
-def test_the_trainers_model_says_that_it_wants_no_mask(tmp_path):
+@pytest.mark.parametrize("strategy", ["unpadded", "uniform"])
+def test_the_trainers_model_says_that_it_wants_no_mask(tmp_path, strategy):
     trainer = trainer_of(tmp_path, *for_wav2vec2("group"))
-    fb.attach(trainer)
+    fb.attach(trainer, strategy=strategy)
     assert all(batch.keys() == {"input_values", "labels"} for batch in trainer.get_train_dataloader())
 
 
@@ -100,7 +102,7 @@ def test_the_trainers_model_says_that_it_wants_no_mask(tmp_path):
 def test_a_loss_mask_is_no_unused_column_and_does_not_reach_the_model(tmp_path, collator):
     rows = [{"input_ids": [5, 6, 7, 8], "completion_mask": [0, 0, 1, 1]}] * 4
     trainer = trainer_of(tmp_path, tiny("ForCausalLM", "llama"), rows, collator)
-    fb.attach(trainer)
+    fb.attach(trainer, seed=1)
     for batch in (*trainer.get_train_dataloader(), *trainer.get_eval_dataloader(rows)):
         assert set(batch["labels"].flatten().tolist()) == {-100, 7, 8}
         assert "completion_mask" not in batch
@@ -112,7 +114,9 @@ def test_flattening_numbers_rows_as_hugging_face_does():
     torch.testing.assert_close(fb.PackingCollator(return_seq_idx=True)(rows)["seq_idx"], expected)
 
 
-@pytest.mark.parametrize("hold", [Stream, lambda rows: datasets.Dataset.from_list(rows).to_iterable_dataset()])
+@pytest.mark.parametrize(
+    "hold", [list, tuple, Stream, lambda rows: datasets.Dataset.from_list(rows).to_iterable_dataset()]
+)
 def test_it_holds_in_the_loaders_that_a_trainer_keeps(tmp_path, hold):
     rows, model, seen = (
         [{"input_ids": [5, 6, 7, 8], "completion_mask": [0, 0, 1, 1]}] * 4,
@@ -120,7 +124,7 @@ def test_it_holds_in_the_loaders_that_a_trainer_keeps(tmp_path, hold):
         [],
     )
     trainer = trainer_of(tmp_path, model, hold(rows), fb.CausalLMCollator(pad_token_id=0), max_steps=1)
-    fb.attach(trainer, strategy="unpadded")
+    fb.attach(trainer)
     model.register_forward_pre_hook(lambda _, __, inputs: seen.append(inputs), with_kwargs=True)
     trainer.train(), trainer.evaluate(hold(rows))
     labelled = [inputs for inputs in seen if "labels" in inputs]

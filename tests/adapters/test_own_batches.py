@@ -1,4 +1,4 @@
-"""A trainer that has its own idea of a batch keeps it, or hears that it does not."""
+"""A trainer that has its own idea of a batch keeps it."""
 
 import pytest
 import torch
@@ -11,7 +11,14 @@ import fastbatch as fb
 
 pytestmark = pytest.mark.filterwarnings("error:fastbatch")
 ROWS = named_rows(24)
-OTHERS = [{}, {"strategy": "split"}, {"max_tokens": 99}, {"sampler": fb.BatchSampler(fb.lengths_of(ROWS), 4)}]
+OTHERS = [
+    {"strategy": "uniform"},
+    {"balance_ranks": True},
+    {"strategy": "unpadded", "seed": 1},
+    {"strategy": "split"},
+    {"max_tokens": 99},
+    {"sampler": fb.BatchSampler(fb.lengths_of(ROWS), 4)},
+]
 
 
 class Weighted(transformers.Trainer):
@@ -47,33 +54,26 @@ def test_unpadded_keeps_the_trainers_batches(tmp_path, kind):
     assert rows_trained(tmp_path, kind, strategy="unpadded") == rows_trained(tmp_path, kind)
 
 
-@pytest.mark.parametrize("options", [*OTHERS, {"strategy": "unpadded", "seed": 1}])
-def test_another_strategy_warns_that_it_replaces_a_sampler(tmp_path, options):
-    model = tiny("ForSequenceClassification", num_labels=3)
-    with pytest.warns(UserWarning, match='Weighted\'s own _get_train_sampler is replaced.*"unpadded"') as caught:
-        fb.attach(trainer_of(tmp_path, model, ROWS, kind=Weighted), **options)
-    assert caught[0].filename == __file__
-
-
 @pytest.mark.parametrize("options", OTHERS)
-@pytest.mark.parametrize("kind", [Grouped, GroupedByItsLoader])
-def test_groups_are_found_in_a_trainer_that_nobody_has_seen(tmp_path, kind, options):
-    trainer, state = trainer_of(tmp_path, Recorder(), ROWS, kind=kind), torch.get_rng_state()
-    with pytest.raises(ValueError, match=r'repeats each row.*"unpadded"'):
+@pytest.mark.parametrize("kind", [Weighted, Grouped, GroupedByItsLoader])
+def test_a_choice_that_would_discard_them_is_refused(tmp_path, kind, options):
+    trainer = trainer_of(tmp_path, Recorder(), ROWS, kind=kind)
+    with pytest.raises(ValueError, match=rf"discard {kind.__name__}'s own .*fb\.attach\(trainer\) with no option"):
         fb.attach(trainer, **options)
     assert "get_train_dataloader" not in vars(trainer)
-    assert torch.equal(torch.get_rng_state(), state)
 
 
 def test_a_sampler_set_on_the_trainer_or_in_its_arguments_counts_too(tmp_path):
     trainer = trainer_of(tmp_path, Recorder(), ROWS)
-    fb.attach(trainer)
+    fb.attach(trainer, strategy="uniform")
     fb.attach(trainer, strategy="random")
     trainer._get_train_sampler = lambda *_: range(24)
+    with pytest.raises(ValueError, match="would discard"):
+        trainer.train()
     order = {"train_sampling_strategy": "sequential"} if VERSION_5 else {"group_by_length": True}
-    for own in (trainer, trainer_of(tmp_path, Recorder(), ROWS, **order)):
-        with pytest.warns(UserWarning, match="is replaced"):
-            fb.attach(own)
+    for with_sampler in (trainer, trainer_of(tmp_path, Recorder(), ROWS, **order)):
+        with pytest.raises(ValueError, match="would discard"):
+            fb.attach(with_sampler, strategy="uniform")
 
 
 class OwnStep(transformers.Trainer):
@@ -108,16 +108,16 @@ def stepping(folder, kind):
     return trainer_of(folder, model, ROWS, kind=kind, learning_rate=0.1, **arguments)
 
 
-@pytest.mark.parametrize("strategy", ["unpadded", "uniform"])
+@pytest.mark.filterwarnings("ignore:fastbatch.*a mean over rows")
 @pytest.mark.parametrize("kind", [OwnStep, OwnSamples, OwnCount])
-def test_a_trainer_that_makes_its_own_steps_keeps_them(tmp_path, kind, strategy):
+def test_a_trainer_that_makes_its_own_steps_keeps_them_on_planned_batches(tmp_path, kind):
     ours, theirs = stepping(tmp_path, kind), stepping(tmp_path, kind)
-    fb.attach(ours, strategy=strategy)
+    fb.attach(ours, strategy="uniform")
     ours.train(), theirs.train()
     torch.testing.assert_close(weights_of(ours.model), weights_of(theirs.model))
 
 
-@pytest.mark.parametrize("options", [{"strategy": "split"}, {"max_tokens": 99}])
+@pytest.mark.parametrize("options", [{"strategy": "split"}, {"max_tokens": 99}, {"balance_ranks": True}])
 def test_its_batches_cannot_be_weighted_unless_it_hands_the_step_on(tmp_path, options):
     fb.attach(stepping(tmp_path, HandsOn), **options)
     for kind in (OwnStep, OwnSamples, OwnCount):

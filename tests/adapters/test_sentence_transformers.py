@@ -2,15 +2,19 @@ from functools import partial
 
 import pytest
 import torch
+import transformers
+from same_runs import against_stock, assert_same_run
 from trainer_runs import VERSION_5, weights_of
 
 import fastbatch as fb
+from fastbatch.adapters.planned.steps import loss_items
 
 if not VERSION_5:
     pytest.skip("sentence-transformers is run on transformers 5", allow_module_level=True)
 from sentence_trainers import CASES, SCORED, run, sentence_trainer, texts
 
 pytestmark = pytest.mark.filterwarnings("error:fastbatch")
+ACCUMULATED = ["in-batch negatives", "cached", "scored", "dict", "cross"]
 
 
 @pytest.fixture
@@ -18,12 +22,27 @@ def made(tmp_path):
     return partial(sentence_trainer, tmp_path)
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_unpadded_gives_the_stock_update_on_fewer_tokens(made, case):
-    (expected, padded, _), (found, tokens, (line,)) = run(made(case)), run(made(case), strategy="unpadded")
-    assert (found - expected).norm() < 1e-5 * expected.norm()
-    assert tokens < 0.8 * padded
-    assert ("models beside it" in line) == (case == "guided")
+@pytest.mark.parametrize(
+    ("case", "accumulated"), [*((case, 1) for case in CASES), *((case, 2) for case in ACCUMULATED)]
+)
+def test_the_default_is_the_stock_run(made, case, accumulated):
+    found = against_stock(lambda: made(case, gradient_accumulation_steps=accumulated, logging_steps=1))
+    assert_same_run(found)
+    assert ("models beside it" in found["lines"][-1]) == (case == "guided")
+
+
+@pytest.mark.parametrize("accumulated", [1, 2])
+def test_the_default_keeps_no_duplicates(made, accumulated):
+    arguments = {"batch_sampler": "no_duplicates", "gradient_accumulation_steps": accumulated}
+    assert_same_run(against_stock(lambda: made("in-batch negatives", texts(32, "a", "b", distinct=16), **arguments)))
+
+
+def test_flattened_batches_without_labels_count_by_their_rows(made):
+    """Under flash attention, its collator makes one line of each column."""
+    flatten = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    line = flatten([{"input_ids": [5] * length} for length in (3, 1, 4)])
+    batch = {f"{column}_{name}": value for column in ("anchor", "positive") for name, value in line.items()}
+    assert loss_items(made("in-batch negatives")).count(batch) == 3
 
 
 @pytest.mark.parametrize("options", [{"strategy": "uniform"}, {"max_tokens": 400}], ids=str)
@@ -63,13 +82,14 @@ def test_split_gives_the_stock_update_of_a_loss_by_rows(made, case):
 @pytest.mark.parametrize("case", ["in-batch negatives", "cached"])
 def test_uneven_batches_warn_of_in_batch_negatives_and_leave_no_gradient(made, case, options):
     trainer = made(case)
-    with pytest.warns(UserWarning, match='"unpadded" keeps the gradient'):
+    with pytest.warns(UserWarning, match="is not a mean over rows or labels"):
         fb.attach(trainer, **options)
     assert all(weight.grad is None for weight in trainer.model.parameters())
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"strategy": "split"}, {"sampler": fb.BatchSampler([1] * 64, 8)}, {"max_tokens": 999}]
+    "options",
+    [{"strategy": "uniform"}, {"strategy": "split"}, {"sampler": fb.BatchSampler([1] * 64, 8)}, {"max_tokens": 999}],
 )
 def test_no_duplicates_is_kept_or_the_strategy_is_refused(made, options):
     trainer = made("in-batch negatives", texts(64, "a", "b", distinct=16), batch_sampler="no_duplicates")
@@ -82,8 +102,8 @@ def test_no_duplicates_is_kept_or_the_strategy_is_refused(made, options):
 
 
 def test_other_ways_to_draw_from_a_dict_are_refused(made):
-    with pytest.raises(ValueError, match=r'equally many batches.*"unpadded"'):
-        fb.attach(made("dict", multi_dataset_batch_sampler="round_robin"))
+    with pytest.raises(ValueError, match=r'round_robin.*"unpadded"'):
+        fb.attach(made("dict", multi_dataset_batch_sampler="round_robin"), strategy="uniform")
     with pytest.raises(ValueError, match='no "split"'):
         fb.attach(made("dict"), strategy="split")
 
@@ -91,7 +111,7 @@ def test_other_ways_to_draw_from_a_dict_are_refused(made):
 def test_a_grouped_run_over_a_dict_resumes_exactly(made, tmp_path):
     unbroken, resumed = made("dict", save_strategy="steps", save_steps=3), made("dict")
     for trainer, checkpoint in ((unbroken, None), (resumed, str(tmp_path / "checkpoint-3"))):
-        fb.attach(trainer)
+        fb.attach(trainer, strategy="uniform")
         trainer.train(checkpoint)
     assert torch.equal(weights_of(resumed.model), weights_of(unbroken.model))
 

@@ -10,9 +10,10 @@ from toys import Recorder, named_rows, names_in
 from trainer_runs import VERSION_5, task_rows, tiny, trainer_of
 
 import fastbatch as fb
-from fastbatch.adapters.trainer import steps
+from fastbatch.adapters.planned import steps
 
 ROWS = named_rows(30)
+UNIFORM = {"strategy": "uniform"}
 SPLIT = {"strategy": "split", "micro_batches": 3}
 
 
@@ -22,7 +23,7 @@ SPLIT = {"strategy": "split", "micro_batches": 3}
         ("0.18.9", "cpu", SPLIT, True),
         ("0.19.0", "cpu", SPLIT, False),
         ("0.18.9", "none", SPLIT, False),
-        ("0.18.9", "cpu", {}, False),
+        ("0.18.9", "cpu", UNIFORM, False),
     ],
 )
 def test_an_old_deepspeed_that_offloads_cannot_split(tmp_path, monkeypatch, version, offload, options, refused):
@@ -48,22 +49,35 @@ def test_dataparallel_takes_no_flat_line(tmp_path):
         fb.attach(flat)
 
 
-def test_xla_is_refused(tmp_path, monkeypatch):
+@pytest.mark.parametrize("options", [{}, UNIFORM], ids=str)
+def test_xla_is_refused(tmp_path, monkeypatch, options):
     trainer = trainer_of(tmp_path, Recorder(), ROWS)
     monkeypatch.setattr(type(trainer.args), "device", torch.device("xla"))
     with pytest.raises(ValueError, match=r"XLA.*Collator alone"):
-        fb.attach(trainer)
+        fb.attach(trainer, **options)
+
+
+@pytest.mark.parametrize("options", [{}, UNIFORM], ids=str)
+@pytest.mark.parametrize("size", ["cp_size", "sp_size"])
+def test_context_and_sequence_parallelism_are_refused(tmp_path, monkeypatch, size, options):
+    trainer, parallelism = (
+        trainer_of(tmp_path, Recorder(), ROWS),
+        SimpleNamespace(non_data_parallel_size=2, **{size: 2}),
+    )
+    monkeypatch.setattr(type(trainer.accelerator), "parallelism_config", parallelism, raising=False)
+    with pytest.raises(ValueError, match=r"parallelism.*Collator alone"):
+        fb.attach(trainer, **options)
 
 
 @pytest.mark.parametrize("optimizer", ["galore_adamw_layerwise", "apollo_adamw_layerwise", "lomo", "adalomo"])
 def test_an_optimizer_that_steps_in_the_backward_pass_cannot_split(tmp_path, optimizer):
     trainer = trainer_of(tmp_path, Recorder(), ROWS, optim=optimizer)
-    fb.attach(trainer)
+    fb.attach(trainer, strategy="uniform")
     with pytest.raises(ValueError, match=f'{optimizer}.*"unpadded"'):
         fb.attach(trainer, strategy="split")
 
 
-@pytest.mark.parametrize("options", [{}, SPLIT, {"max_tokens": 60}], ids=str)
+@pytest.mark.parametrize("options", [UNIFORM, SPLIT, {"max_tokens": 60}], ids=str)
 def test_a_callback_gets_whole_batches_and_its_pass_changes_nothing(tmp_path, options):
     class Reads(transformers.TrainerCallback):
         def on_train_begin(self, *_, train_dataloader, **__):
@@ -84,7 +98,7 @@ def test_a_callback_gets_whole_batches_and_its_pass_changes_nothing(tmp_path, op
 def test_loaders_move_their_batches_to_the_trainers_device(tmp_path, monkeypatch):
     trainer = trainer_of(tmp_path, Recorder(), ROWS, accelerator_config={"non_blocking": True})
     monkeypatch.setattr(type(trainer.args), "device", torch.device("meta"))
-    fb.attach(trainer)
+    fb.attach(trainer, strategy="uniform")
     for loader in (
         trainer.get_train_dataloader(),
         trainer.get_eval_dataloader(ROWS),
@@ -93,7 +107,7 @@ def test_loaders_move_their_batches_to_the_trainers_device(tmp_path, monkeypatch
         assert all(batch["input_ids"].is_meta for batch in loader)
     asked = []
     monkeypatch.setattr(torch.Tensor, "to", lambda _, device, **options: asked.append(options))
-    steps.on_device(trainer, {"input_ids": torch.ones(1)})
+    steps.to_trainers_device(trainer, {"input_ids": torch.ones(1)})
     assert asked == [{"non_blocking": True}]
 
 
@@ -104,7 +118,7 @@ def test_evaluation_reads_no_loss_until_its_end(tmp_path, monkeypatch):
         reads.extend([len(trainer.model.seen)] * tensor.is_floating_point())
         return tolist(tensor)
 
-    fb.attach(trainer)
+    fb.attach(trainer, strategy="uniform")
     monkeypatch.setattr(torch.Tensor, "tolist", counted)
     trainer.evaluate(ROWS)
     assert set(reads) == {15}

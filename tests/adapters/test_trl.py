@@ -1,7 +1,7 @@
 from functools import partial
 
 import pytest
-import torch
+from same_runs import against_stock, assert_same_run
 from trainer_runs import VERSION_5
 
 import fastbatch as fb
@@ -22,8 +22,7 @@ def made(tmp_path):
 @pytest.mark.parametrize(
     ("options", "size", "accumulated"),
     [
-        ({"strategy": "unpadded"}, 16, 1),
-        ({"strategy": "unpadded"}, 8, 2),
+        ({"balance_ranks": True}, 8, 2),
         ({"strategy": "uniform"}, 8, 2),
         ({"strategy": "split", "micro_batches": 3}, 16, 1),
         ({"max_tokens": 256}, 1, 16),
@@ -42,12 +41,12 @@ def test_a_step_is_the_stock_trainers_on_fewer_tokens(made, kind, options, size,
 def test_the_reference_model_is_unpadded_too_until_another_strategy_is_attached(made):
     trainer, shapes = made("DPO"), []
     (line,) = update_of(trainer, strategy="unpadded")[2]
-    assert "the models beside it are unpadded too" in line
+    assert "the models beside it computed" in line
     layer = trainer.ref_model.model.layers[0].mlp  # The check runs a copy of it.
     layer.register_forward_pre_hook(lambda module, args: shapes.append(len(args[0])) if module is layer else None)
     trainer.train()
     assert set(shapes) == {1}
-    fb.attach(trainer)
+    fb.attach(trainer, strategy="uniform")
     trainer.train()
     assert shapes[-1] == 16
 
@@ -73,16 +72,26 @@ def test_grpo_keeps_its_groups_and_its_update(made):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"strategy": "split"}, {"max_tokens": 99}, {"column": "prompt"}, {"sampler": fb.BatchSampler([1] * 16, 8)}],
+    [
+        {"strategy": "uniform"},
+        {"strategy": "split"},
+        {"max_tokens": 99},
+        {"column": "prompt"},
+        {"sampler": fb.BatchSampler([1] * 16, 8)},
+    ],
 )
-@pytest.mark.parametrize(("kind", "promise"), [("GRPO", "groups"), ("KTO", "KL term")])
-def test_strategies_that_would_break_a_trainers_batches_are_refused(made, kind, promise, options):
-    with pytest.raises(ValueError, match=f'{promise}.*"unpadded"'):
+@pytest.mark.parametrize("kind", ["GRPO", "KTO"])
+def test_strategies_that_would_break_a_trainers_batches_are_refused(made, kind, options):
+    with pytest.raises(ValueError, match=f'discard {kind}Trainer.*"unpadded"'):
         fb.attach(made(kind, **GRPO if kind == "GRPO" else {}), **options)
 
 
-def test_kto_keeps_its_update(made):
-    torch.testing.assert_close(update_of(made("KTO"), strategy="unpadded")[0], update_of(made("KTO"))[0])
+@pytest.mark.parametrize("accumulated", [1, 2])
+@pytest.mark.parametrize("kind", ["SFT", "DPO", "Reward", "KTO", "GRPO"])
+def test_the_default_is_the_stock_run(made, kind, accumulated):
+    arguments = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": accumulated, "logging_steps": 1}
+    arguments |= GRPO | {"max_steps": 4} if kind == "GRPO" else {}
+    assert_same_run(against_stock(lambda: made(kind, **arguments)))
 
 
 def test_sft_can_be_packed_and_preferences_cannot(made):
@@ -94,7 +103,7 @@ def test_sft_can_be_packed_and_preferences_cannot(made):
     assert (found - expected).norm() < 1e-5 * expected.norm()
     assert tokens < padded
     for trainer in (dpo, reward, grpo):
-        with pytest.raises(ValueError, match=r"input_ids|groups|one row"):
+        with pytest.raises(ValueError, match=r"input_ids|discard|one row"):
             fb.attach(trainer)
 
 

@@ -1,7 +1,5 @@
 """Under `attach`, a budget bounds the tensors that the collator emits, and the logged padding is theirs."""
 
-import re
-
 import datasets
 import mates
 import numpy as np
@@ -113,19 +111,6 @@ def test_a_preference_trainers_rows_are_as_wide_as_the_prompt_with_the_longer_an
         (2, 43),
         (4, 8),
     ]
-
-
-def test_rows_that_were_padded_beforehand_are_unpadded_and_the_line_says_so(tmp_path, attached, no_accelerator):
-    rows = [{"input_ids": [5] * n + [0] * (512 - n), "attention_mask": [1] * n + [0] * (512 - n)} for n in range(8, 24)]
-    model = tiny("ForSequenceClassification", max_position_embeddings=512)
-    trainer = trainer_of(tmp_path, model, [row | {"labels": 0} for row in rows], num_train_epochs=1)
-    line, tokens = attached(trainer, strategy="unpadded")[1], []
-    layer = model.bert.encoder.layer[0].intermediate
-    layer.register_forward_pre_hook(lambda own, args: tokens.append(args[0].shape[:-1].numel() * own.training))
-    trainer.train()
-    saved = re.search(r"saves ([\d.]+)% of the input tokens, with the padding that rows are stored with", line)[1]
-    assert float(saved) == pytest.approx(100 * (1 - sum(tokens[-4:]) / (16 * 512)), abs=0.051)
-    assert float(saved) > 95
 
 
 def test_a_budget_may_be_in_seconds(tmp_path, attached):

@@ -1,8 +1,6 @@
 """Each private name of Trainer and accelerate that we lean on, so that an upgrade which moves one says so."""
 
 import inspect
-import sys
-import types
 from collections import namedtuple
 
 import accelerate
@@ -13,7 +11,6 @@ from trainer_runs import task_rows, tiny, trainer_of
 from transformers.trainer_utils import EvalLoopOutput
 
 import fastbatch as fb
-from fastbatch.adapters import attach
 from fastbatch.adapters.trainer import upstream
 
 
@@ -48,18 +45,15 @@ def test_accelerate_can_be_told_not_to_sync_and_marks_a_model_under_autocast(tra
     assert f"model.{upstream.AUTOCAST_MARK} =" in inspect.getsource(accelerate.Accelerator.prepare_model)
 
 
-def test_a_trainer_of_another_framework_needs_only_its_module_and_its_line(monkeypatch):
-    class Other:
-        pass
+def test_what_is_no_trainer_is_refused():
+    with pytest.raises(TypeError, match="not Linear"):
+        fb.attach(torch.nn.Linear(1, 1))
 
-    with pytest.raises(TypeError, match="not Other"):
-        fb.attach(Other())
-    calls = []
-    adapter = types.SimpleNamespace(attach=lambda *arguments: calls.append(arguments[1:]))
-    monkeypatch.setitem(sys.modules, "fastbatch.adapters.other", adapter)
-    monkeypatch.setitem(attach.ADAPTERS, f"{__name__}.Other", "other")
-    fb.attach(type("Subclass", (Other,), {})(), seed=3)
-    assert calls == [(None, "input_ids", {"seed": 3})]
+
+def test_liger_is_applied_as_training_begins_or_else_as_the_trainer_is_made():
+    at_training = hasattr(transformers.trainer, "apply_liger_kernel")
+    applier = transformers.Trainer.train if at_training else transformers.Trainer.__init__
+    assert "apply_liger_kernel" in inspect.getsource(applier)
 
 
 def test_an_evaluation_keeps_the_further_fields_of_its_output():

@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -98,33 +99,21 @@ def test_the_default_demo_has_text_to_learn_from():
     assert len(set(labels)) > 5
 
 
-def test_the_demo_trains_four_ways(tmp_path, capsys, caplog):
+def test_the_demo_shows_the_same_losses_on_fewer_tokens(tmp_path, capsys, caplog):
     lines = [f"{'good' if i % 2 else 'bad'},{'so ' * (i % 23)},{i % 2}" for i in range(300)]
     (tmp_path / "a.csv").write_text("\n".join(["a,b,Kind", *lines]))
-    assert (
-        main(
-            [
-                "demo",
-                str(tmp_path / "a.csv"),
-                "--text",
-                "a",
-                "b",
-                "--label",
-                "kind",
-                "--max-length",
-                "32",
-                "--epochs",
-                "4",
-            ]
-        )
-        == 0
-    )
-    table = [line.replace("%", "").split()[-2:] for line in capsys.readouterr().out.splitlines()[-5:-1]]
-    padding, accuracy = np.array(table, float).T
-    assert padding[0] > padding[1] > 2 * padding[2]
-    assert padding[3] == 0
-    assert all(f"batches, {share}% now" in caplog.text for share in padding[1:3])
-    assert accuracy.min() > 90
+    demo = ["demo", str(tmp_path / "a.csv"), "--text", "a", "b", "--label", "kind", "--max-length", "32"]
+    assert main([*demo, "--epochs", "4", "--plot", str(tmp_path / "losses.png")]) == 0
+    printed = capsys.readouterr().out
+    padding, accuracy = np.array(re.findall(r"x +([\d.]+)% +([\d.]+)%", printed), float).T
+    assert padding[0] > padding[1] > 2 * padding[3]
+    assert padding[2] == 0
+    assert f"batches, {padding[3]}% now" in caplog.text
+    assert accuracy.min() > 90 and accuracy[1] == accuracy[2]
+    assert float(re.search(r"losses differ by (\S+) at most", printed)[1]) < 1e-4
+    assert (tmp_path / "losses.png").read_bytes().startswith(b"\x89PNG")
+    assert main([*demo, "--plot", str(tmp_path / "absent" / "losses.png")]) == 1
+    assert "--plot needs" in capsys.readouterr().err
     assert main(["demo", str(tmp_path / "a.csv"), "--text", "a"]) == 1
     assert "no column 'label'" in capsys.readouterr().err
 

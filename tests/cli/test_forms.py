@@ -15,8 +15,9 @@ import pytest
 import transformers
 
 import fastbatch as fb
-from fastbatch.cli import blocks, files, tally, text_files
+from fastbatch.cli import blocks, files, text_files
 from fastbatch.cli.main import main
+from fastbatch.reporting import tally
 
 TEMPLATE = "{% for m in messages %}<{{ m.role }}{{ ' named' if 'name' in m }}> {{ m.content }}\n{% endfor %}"
 

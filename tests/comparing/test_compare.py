@@ -1,15 +1,19 @@
 import copy
 import random
+from types import MethodType
 
 import datasets
 import numpy as np
 import pytest
 import torch
 import transformers
+from data_parallel import on_two_devices, use_two_devices
+from same_runs import skewed_rows
 from toys import Stream
 from trainer_runs import VERSION_5, task_rows, tiny, trainer_of, weights_of
 
 import fastbatch as fb
+from fastbatch.models.layout import Layout
 from fastbatch.models.unpad import method_of
 
 ROWS = task_rows("classification", 48)
@@ -84,7 +88,7 @@ def causal(folder, **arguments):
 
 
 def attached(folder):
-    fb.attach(trainer := classifier(folder), strategy="unpadded")
+    fb.attach(trainer := classifier(folder))
     return trainer
 
 
@@ -144,6 +148,76 @@ def test_its_table_has_each_strategy_whose_line_runs(tmp_path):
     lengths, plan = fb.lengths_of(IDS), fb.BatchSampler(fb.lengths_of(IDS), 4, seed=42)
     padded = sum(len(rows) * lengths[rows].max() for rows in plan)
     assert strategies["uniform"]["padding"] == pytest.approx(1 - lengths.sum() / padded)
+
+
+def test_the_verdict_on_a_gradient_is_measured(tmp_path):
+    """Under accumulation the stock trainer averages its batches' means, and "split" takes the mean of all labels."""
+    for accumulated in (1, 2):
+        model, rows = tiny("ForTokenClassification", num_labels=3, **DROPOUT), skewed_rows("token classification")
+        trainer = trainer_of(
+            tmp_path, model, rows, per_device_train_batch_size=5, gradient_accumulation_steps=accumulated
+        )
+        trainer.model_accepts_loss_kwargs = False
+        found = fb.compare(trainer, steps=2).to_dict()
+        stock, unpadded, split, uniform = (
+            found["strategies"][name] for name in ("stock", "unpadded", "split", "uniform")
+        )
+        assert stock["distance"] == 0 < unpadded["distance"] < 1e-5
+        assert (split["distance"] < 1e-5, split["stock_gradient"]) == (accumulated == 1,) * 2
+        assert uniform["distance"] > 0.1 > found["half_precision_distance"] > 1e-3
+
+
+def test_an_unpadded_gradient_that_is_wrong_is_not_called_stock(tmp_path, monkeypatch):
+    scatter = Layout.scatter
+    trainer = trainer_of(tmp_path, tiny("ForCausalLM", "llama"), skewed_rows("causal"), per_device_train_batch_size=8)
+    monkeypatch.setattr(Layout, "scatter", lambda self, line: scatter(self, line) * (1 + 0.1 * line.requires_grad))
+    unpadded = fb.compare(trainer, steps=1).to_dict()["strategies"]["unpadded"]
+    assert unpadded["distance"] > 0.01 and unpadded["stock_gradient"] is False
+
+
+@pytest.mark.parametrize("half", ["autocast", "weights"])
+def test_in_half_precision_rounding_alone_is_the_measure(tmp_path, monkeypatch, half):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # transformers 4 would leave it set for later tests.
+    model = tiny("ForCausalLM", "llama").to(torch.bfloat16 if half == "weights" else torch.float32)
+    trainer = trainer_of(tmp_path, model, skewed_rows("causal"), bf16=half == "autocast")
+    comparison = fb.compare(trainer, steps=1)
+    found = comparison.to_dict()
+    assert 1e-3 < found["half_precision_distance"] < 0.1
+    assert f"Half precision alone gives {found['half_precision_distance']:.1e}" in repr(comparison)
+    assert [found["strategies"][name]["stock_gradient"] for name in ("unpadded", "uniform")] == [True, False]
+
+
+def test_under_data_parallel_in_bfloat16_each_replica_runs_its_own_weights(tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
+    use_two_devices(monkeypatch)
+    trainer, passes = on_two_devices(classifier(tmp_path, skewed_rows(), bf16=True)), []
+    trainer.model.classifier.register_forward_hook(
+        lambda layer, _, output: passes.append((getattr(layer, "_is_replica", False), output.dtype))
+    )
+    trainer.train()
+    (stock,) = set(passes)
+    passes.clear()
+    trainer.model_wrapped = trainer.model
+    strategies = fb.compare(trainer, steps=1).to_dict()["strategies"]
+    assert strategies["unpadded"]["stock_gradient"]
+    assert max(set(passes), key=passes.count) == stock and stock[0]
+
+
+@pytest.mark.skipif(not VERSION_5, reason="transformers 4 applies Liger as the trainer is made")
+def test_every_row_runs_liger_if_the_trainer_would(tmp_path, monkeypatch):
+    def apply_liger(model, _):
+        def fused(self, **inputs):
+            used.add(self)
+            return type(self).forward(self, **inputs)
+
+        model.forward = MethodType(fused, model)
+
+    monkeypatch.setattr(transformers.trainer, "apply_liger_kernel", apply_liger)
+    trainer, used = causal(tmp_path), set()
+    trainer.args.use_liger_kernel = True
+    strategies = fb.compare(trainer, steps=1).to_dict()["strategies"]
+    assert len(used) >= len(strategies) and all(row["tokens_per_second"] for row in strategies.values())
+    assert "forward" not in vars(trainer.model)
 
 
 def test_running_out_of_memory_is_a_row(tmp_path):

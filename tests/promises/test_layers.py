@@ -12,10 +12,14 @@ import fastbatch as fb
 
 PACKAGE = Path(fb.__file__).parent
 SOURCES = {path.relative_to(PACKAGE): path.read_text("utf-8") for path in sorted(PACKAGE.rglob("*.py"))}
-ROOMS = ["_core", "table planning", "store mixing", "samplers collators streams", "models training", "adapters", "cli"]
+ROOMS = ["_core", "common", "table planning", "store mixing reporting", "samplers collators streams", "models training"]
+ROOMS += ["adapters", "comparing", "cli"]
 LAYERS = {room: layer for layer, rooms in enumerate(ROOMS) for room in rooms.split()}
-TRAINERS = dict.fromkeys(["accelerate", "trl", "lightning", "sentence_transformers"], ("adapters",))
-ONLY_IN = TRAINERS | {"transformers": ("models", "adapters", "cli"), "torch": set(LAYERS) - {"table", "planning"}}
+TRAINERS = dict.fromkeys(["accelerate", "trl", "lightning", "sentence_transformers"], ("adapters", "comparing"))
+ONLY_IN = TRAINERS | {
+    "transformers": ("models", "adapters", "comparing", "cli"),
+    "torch": set(LAYERS) - {"table", "planning"},
+}
 
 
 def imported(source):

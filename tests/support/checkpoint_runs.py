@@ -1,6 +1,6 @@
 """Runs whose checkpoints every later release must finish.
 
-Under a release, `checkpoint_runs.py FOLDER write` makes its samples, on one rank or two.
+Under a release, `checkpoint_runs.py FOLDER write RELEASE` makes its samples, on one rank or two.
 """
 
 import dataclasses
@@ -10,6 +10,7 @@ import sys
 import zlib
 from pathlib import Path
 
+import accelerate
 import transformers
 from processes import run_as_rank
 from toys import Stream, named_rows
@@ -17,7 +18,7 @@ from trainer_runs import RANKS, tiny, trainer_of
 
 import fastbatch as fb
 
-SAMPLES = Path(__file__).parents[1] / "golden" / "release-1"
+GOLDEN = Path(__file__).parents[1] / "golden"
 STEP = 5
 ROWS = [{"input_ids": row["input_ids"], "labels": row["labels"]} for row in named_rows(57, longest=60)]
 CASES = {
@@ -33,6 +34,23 @@ CASES = {
     "seq2seq": lambda: {"max_tokens": 200},
     "choices": lambda: {},
 }
+LATER_CASES = {
+    "default": lambda: {},
+    "unpadded": lambda: {"strategy": "unpadded"},
+    "stream by default": lambda: {},
+    "own sampler": lambda: {},
+    "own sampler, budget": lambda: {"max_tokens": 200},
+}
+RELEASES = {"release-1": CASES, "release-2": LATER_CASES}
+
+
+class InOrder(transformers.Trainer):
+    def _get_train_sampler(self, *_):
+        return range(len(ROWS))
+
+
+def sample_path(release):
+    return GOLDEN / release / f"checkpoints-{RANKS}-{os.environ.get('RANK', 0)}.json"
 
 
 def attached(folder, case, **arguments):
@@ -46,9 +64,11 @@ def attached(folder, case, **arguments):
         rows, model = [row | {"labels": [3] * (i % 9 + 1)} for i, row in enumerate(ROWS)], tiny("ForSeq2SeqLM", "t5")
     elif case == "choices":
         rows, model = [row | {"input_ids": [row["input_ids"], [1], [2]]} for row in ROWS], tiny("ForMultipleChoice")
-    data = Stream(rows) if case == "stream" else rows
-    trainer = trainer_of(folder, model, data, collator, max_steps=STEP + 1 if case == "stream" else 18, **arguments)
-    fb.attach(trainer, **CASES[case]())
+    data, kind = Stream(rows) if "stream" in case else rows, InOrder if "own" in case else transformers.Trainer
+    trainer = trainer_of(
+        folder, model, data, collator, kind, max_steps=STEP + 1 if case == "stream" else 18, **arguments
+    )
+    fb.attach(trainer, **(CASES | LATER_CASES)[case]())
 
     def record(module, _, inputs):
         if module.training:
@@ -58,18 +78,20 @@ def attached(folder, case, **arguments):
     return trainer, seen
 
 
-def finished(folder, case):
+def finished(folder, release, case):
     """The batches after the release's checkpoint: ours, and its own. Then ours after a checkpoint of that run."""
-    sample = json.loads((SAMPLES / f"checkpoints-{RANKS}-{os.environ.get('RANK', 0)}.json").read_text())[case]
-    folder = folder / "released" / case
-    trainer, seen = attached(folder, case, learning_rate=0.0, save_strategy="steps", save_only_model=True)
-    trainer.save_model(folder / "saved")
-    if trainer.args.process_index == 0:
+    sample, folder = json.loads(sample_path(release).read_text())[case], folder / "released" / case
+    checkpoint = folder / f"checkpoint-{STEP}"
+    if os.environ.get("RANK", "0") == "0":
         known = {field.name for field in dataclasses.fields(transformers.TrainerState)}
         state = {name: value for name, value in sample["state"].items() if name in known}
-        (folder / "saved" / "trainer_state.json").write_text(json.dumps(state))
+        checkpoint.mkdir(parents=True)
+        (checkpoint / "trainer_state.json").write_text(json.dumps(state))
+    accelerate.PartialState(cpu=True, backend="gloo" if RANKS > 1 else None).wait_for_everyone()
+    trainer, seen = attached(folder, case, learning_rate=0.0, save_strategy="steps", save_only_model=True)
+    trainer.save_model(checkpoint)
     trainer.accelerator.wait_for_everyone()
-    trainer.train(str(folder / "saved"))
+    trainer.train(str(checkpoint))
     trainer.accelerator.wait_for_everyone()
     if case == "stream":
         return seen, sample["rest"], seen
@@ -93,8 +115,10 @@ def sample_of(folder, case):
     return {"state": json.loads((folder / f"checkpoint-{STEP}" / "trainer_state.json").read_text()), "rest": seen}
 
 
-if __name__ == "__main__" and sys.argv[2:] != ["write"]:
-    run_as_rank([(finished, case) for case in CASES])
+RUNS = [(release, case) for release, cases in RELEASES.items() for case in cases]
+
+if __name__ == "__main__" and sys.argv[2:3] != ["write"]:
+    run_as_rank([(finished, *run) for run in RUNS])
 elif __name__ == "__main__":
-    lines = [f'"{case}": {json.dumps(sample_of(Path(sys.argv[1], case), case))}' for case in CASES]
-    (SAMPLES / f"checkpoints-{RANKS}-{os.environ.get('RANK', 0)}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    lines = [f'"{case}": {json.dumps(sample_of(Path(sys.argv[1], case), case))}' for case in RELEASES[sys.argv[3]]]
+    sample_path(sys.argv[3]).write_text("{\n" + ",\n".join(lines) + "\n}\n")

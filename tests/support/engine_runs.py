@@ -11,8 +11,9 @@ from accelerate import Accelerator, FullyShardedDataParallelPlugin
 from accelerate.state import PartialState
 from accelerate.utils import DistributedType
 from processes import run_as_rank
+from same_runs import against_stock
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
-from trainer_runs import TASKS, MaskedMean, task_rows, tiny, trainer_of
+from trainer_runs import TASKS, MaskedMean, task_rows, tiny, trainer_of, weights_of
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import fastbatch as fb
@@ -21,9 +22,8 @@ ENGINE = os.environ.get("ENGINE", "")
 SPLIT = {"strategy": "split", "micro_batches": 3}
 # name: (task, options)
 CASES = {
-    "unpadded": ("causal", {"strategy": "unpadded"}),
-    "unpadded encoder": ("classification", {"strategy": "unpadded"}),
-    "uniform": ("causal", {}),
+    "balanced": ("causal", {"balance_ranks": True}),
+    "uniform": ("causal", {"strategy": "uniform"}),
     "split": ("causal", SPLIT),
     "split where it pays": ("classification", {"strategy": "split"}),
     "budget": ("causal", {"max_tokens": 70}),
@@ -42,9 +42,11 @@ def let_deepspeed_run_on_the_cpu():
 
 
 def deepspeed_arguments():
-    zero = {"stage": int(ENGINE[-1]), "stage3_param_persistence_threshold": 0}
+    zero = {"stage": int(ENGINE[4]), "stage3_param_persistence_threshold": 0}
+    zero |= {"offload_optimizer": {"device": "cpu"}} if "offload" in ENGINE else {}
     sizes = dict.fromkeys(["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto")
     config = sizes | {"zero_optimization": zero, "zero_allow_untested_optimizer": True, "gradient_clipping": 0.0}
+    config["zero_force_ds_cpu_optimizer"] = False
     return {"deepspeed": config, "use_cpu": False, "dataloader_pin_memory": False}
 
 
@@ -116,6 +118,19 @@ def update(folder, case, accumulated):
     }
 
 
+def same_run(folder, task, accumulated):
+    """The default against the stock trainer under the same engine."""
+
+    def make():
+        unset_hf_deepspeed_config()
+        model = TASKS[task]()
+        model.config.use_cache, before[:] = False, [weights_of(model)]
+        return made(folder, task, model, num_train_epochs=1, gradient_accumulation_steps=accumulated, logging_steps=1)
+
+    before = []
+    return against_stock(make, whole_weights, task_rows(task, 9), lambda _: before[0])
+
+
 def leaking(folder):
     """What is said of a family whose packed rows leak."""
     unset_hf_deepspeed_config()
@@ -128,7 +143,10 @@ def leaking(folder):
         return str(error), trainer.state.global_step
 
 
-RUNS = [*((update, case, accumulated) for case in CASES for accumulated in (1, 2)), (leaking,)]
+SAME_RUNS = [("causal", 1), ("causal", 2), ("classification", 2)]
+RUNS = [(same_run, *case) for case in SAME_RUNS]
+if ENGINE != "zero2 with offload":
+    RUNS += [*((update, case, accumulated) for case in CASES for accumulated in (1, 2)), (leaking,)]
 
 if __name__ == "__main__":
     if ENGINE.startswith("zero"):

@@ -12,6 +12,7 @@ import fastbatch as fb
 
 STRATEGIES = {
     "unpadded": {"strategy": "unpadded"},
+    "balanced": {"balance_ranks": True},
     "uniform": {"strategy": "uniform"},
     "split": {"strategy": "split", "micro_batches": 2},
 }
@@ -34,7 +35,7 @@ def uneven(folder, kind):
     """The ranks' last batches differ in their rows, in training and in evaluation."""
     trainer = trl_trainer(folder, kind, per_device_train_batch_size=3, per_device_eval_batch_size=3)
     trainer.train_dataset = trainer.train_dataset.take(15)
-    update_of(trainer, strategy="unpadded")
+    update_of(trainer, balance_ranks=True)
     return trainer.state.global_step, trainer.evaluate(trainer.train_dataset)["eval_loss"]
 
 
@@ -62,12 +63,14 @@ def gathering(folder, strategy, drop_last, pads):
     return trainer.state.global_step
 
 
-GATHERINGS = [(strategy, *case) for strategy in STRATEGIES for case in ((False, False), (True, False), (False, True))]
+PLANNED = ["balanced", "uniform", "split"]
+GATHERINGS = [(strategy, *case) for strategy in PLANNED for case in ((False, False), (True, False), (False, True))]
 UPDATES = [
-    *((of_trl, kind, strategy) for kind in ("SFT", "DPO", "Reward") for strategy in STRATEGIES),
+    *((of_trl, kind, strategy) for kind in ("SFT", "DPO", "Reward") for strategy in ("unpadded", "uniform", "split")),
+    (of_trl, "SFT", "balanced"),
     (of_trl, "GRPO", "unpadded"),
     *((of_sentences, case, "unpadded") for case in ("in-batch negatives", "cached", "dict")),
-    *((of_sentences, case, strategy) for case in ("scored", "cross") for strategy in STRATEGIES),
+    *((of_sentences, case, strategy) for case in ("scored", "cross") for strategy in ("unpadded", "uniform", "split")),
 ]
 
 if __name__ == "__main__":

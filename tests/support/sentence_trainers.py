@@ -80,7 +80,7 @@ def run(trainer, **options):
     with logged_lines() as lines:
         if options:
             fb.attach(trainer, **options)
-    layer = trainer.model.transformers_model.base_model.encoder.layer[0].intermediate
-    layer.register_forward_pre_hook(lambda own, args: tokens.append(args[0].shape[:-1].numel() * own.training))
-    trainer.train()
+        layer = trainer.model.transformers_model.base_model.encoder.layer[0].intermediate
+        layer.register_forward_pre_hook(lambda own, args: tokens.append(args[0].shape[:-1].numel() * own.training))
+        trainer.train()
     return weights_of(trainer.model) - before, sum(tokens), lines

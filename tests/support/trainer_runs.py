@@ -92,8 +92,8 @@ class EpochMarker(transformers.TrainerCallback):
 
 
 COVERAGE = {
-    "uniform": (41, {}, {}),
-    "few rows": (3, {}, {}),
+    "uniform": (41, {"strategy": "uniform"}, {}),
+    "few rows": (3, {"strategy": "uniform"}, {}),
     "budget": (43, {"max_tokens": 60}, {"gradient_accumulation_steps": 3}),
     "split": (45, {"strategy": "split", "micro_batches": 3}, {}),
     "split, accumulated": (35, {"strategy": "split"}, {"gradient_accumulation_steps": 2}),
@@ -119,7 +119,7 @@ def coverage(folder, case):
 
 
 RESUMES = {
-    "uniform": ({}, {}),
+    "uniform": ({"strategy": "uniform"}, {}),
     "budget": (
         {"max_tokens": 60},
         {"gradient_accumulation_steps": 2, "dataloader_num_workers": 1, "dataloader_persistent_workers": True},
@@ -242,7 +242,7 @@ def evaluation(folder, task, count):
     trainer = trainer_of(
         folder, model, None, extras=extras, include_for_metrics=["inputs", "loss"], dataloader_drop_last=True
     )
-    fb.attach(trainer)
+    fb.attach(trainer, strategy="uniform")
     data = datasets.Dataset.from_list(rows)
     return (
         [trainer.predict(data), trainer.predict(data)],
@@ -269,7 +269,7 @@ def meetings(folder, static_graph):
 
 def refusal(folder):
     try:
-        fb.attach(trainer_of(folder, Recorder(), named_rows(41), per_device_train_batch_size=1))
+        fb.attach(trainer_of(folder, Recorder(), named_rows(41), per_device_train_batch_size=1), strategy="uniform")
     except ValueError as error:
         return str(error)
 
@@ -278,7 +278,7 @@ def other_lengths(folder):
     """What training says, and the labels predicted, when each rank crops the rows in its own way."""
     rows = [row | {"labels": i % 3} for i, row in enumerate(named_rows(20, seed=int(os.environ["RANK"])))]
     trainer = trainer_of(folder, Recorder(), rows)
-    fb.attach(trainer)
+    fb.attach(trainer, strategy="uniform")
     try:
         trainer.train()
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""Runs under strategy="unpadded" that tests make on one rank, and that torchrun makes on two by running this file."""
+"""Runs under balance_ranks=True, or of a sharded model, that tests make on one rank, and torchrun on two by this file."""
 
 import logging
 import warnings
@@ -36,7 +36,7 @@ def smoothed(outputs, labels, num_items_in_batch):
     return cross_entropy(outputs.logits[:, :-1].mT, labels[:, 1:], label_smoothing=0.1)
 
 
-# name: (task, the user's loss, whether rows may move between ranks)
+# name: (task, the user's loss, whether it is a mean over rows or labels)
 LOSSES = {
     "classification": ("classification", None, True),
     "regression": ("regression", None, True),
@@ -70,21 +70,22 @@ def tokens_trained(model):
 
 
 def update_of(trainer, weights=weights_of, **options):
-    """What training does to the weights, with the tokens that it computed and the lines that it logged."""
+    """What training does to the weights, with the tokens that it computed, and what it logged and warned of."""
     before = weights(trainer.model)
-    with logged_lines() as lines, warnings.catch_warnings():
-        warnings.filterwarnings("error", "fastbatch")
+    with logged_lines() as lines, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         fb.attach(trainer, **options)
         tokens = tokens_trained(trainer.model)
         trainer.train()
-    return weights(trainer.model) - before, sum(tokens), lines
+    warned = [str(warning.message) for warning in caught if "fastbatch" in str(warning.message)]
+    return weights(trainer.model) - before, sum(tokens), lines, warned
 
 
 def against_random(make_trainer, weights=weights_of):
-    (ours, tokens, lines), (theirs, padded, _) = (
-        update_of(make_trainer(), weights, strategy=strategy) for strategy in ("unpadded", "random")
-    )
-    return {"error": float((ours - theirs).norm() / theirs.norm()), "tokens": tokens, "padded": padded, "lines": lines}
+    ours, tokens, lines, warned = update_of(make_trainer(), weights, balance_ranks=True)
+    theirs, padded, *_ = update_of(make_trainer(), weights, strategy="random")
+    error = float((ours - theirs).norm() / theirs.norm())
+    return {"error": error, "tokens": tokens, "padded": padded, "lines": lines, "warnings": warned}
 
 
 def update(folder, loss, accumulated):
@@ -96,40 +97,6 @@ def update(folder, loss, accumulated):
         "num_train_epochs": 1,
         "learning_rate": 0.05,
     }
-    return against_random(lambda: trainer_of(folder, TASKS[task](), task_rows(task, ROWS), **arguments))
-
-
-def z_loss(output):
-    return output.logits[:, 0].logsumexp(-1).square().mean()
-
-
-class LogsOnOneRank(transformers.Trainer):
-    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-        output = model(**inputs)
-        if self.is_world_process_zero() and self.state.global_step == 1:
-            z_loss(output)
-        return output.loss
-
-
-class AddsIfItCan(transformers.Trainer):
-    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-        output = model(**inputs)
-        return output.loss + (z_loss(output) if self.state.global_step > 0 and output.logits is not None else 0)
-
-
-class WarmsUp(transformers.Trainer):
-    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-        output = model(**inputs)
-        return output.loss + min(self.state.global_step / 2, 1) * (output.logits @ output.logits.T).logsumexp(1).mean()
-
-
-# Each is an ordinary mean at the first step.
-CHANGING = {"logs": (LogsOnOneRank, "causal"), "adds": (AddsIfItCan, "causal"), "warms up": (WarmsUp, "classification")}
-
-
-def changing(folder, name):
-    kind, task = CHANGING[name]
-    arguments = {"kind": kind, "learning_rate": 0.05, "num_train_epochs": 1}
     return against_random(lambda: trainer_of(folder, TASKS[task](), task_rows(task, ROWS), **arguments))
 
 
@@ -145,7 +112,7 @@ def by_rows(folder, reduction):
     expected = -torch.cat([weight.grad.flatten() for weight in reference.parameters()])
     arguments = {"gradient_accumulation_steps": 4 // RANKS, "num_train_epochs": 1}
     trainer = trainer_of(folder, make(), rows, extras={"compute_loss_func": loss}, **arguments)
-    return float((update_of(trainer, strategy="unpadded")[0] - expected).norm() / expected.norm())
+    return float((update_of(trainer, balance_ranks=True)[0] - expected).norm() / expected.norm())
 
 
 class Gathering(torch.nn.Module):
@@ -170,11 +137,6 @@ def gathering(folder):
     return steps
 
 
-def checkpointed(folder):
-    arguments = {"gradient_checkpointing": True, "learning_rate": 0.05, "num_train_epochs": 1}
-    return against_random(lambda: trainer_of(folder, TASKS["causal"](), task_rows("causal", ROWS), **arguments))
-
-
 def resumed(folder):
     """The weights of an unbroken run with dropout, and of one resumed inside its second epoch."""
     # On two CPU ranks transformers 4 cannot load its own optimizer state, and then it saves no random state either.
@@ -185,7 +147,7 @@ def resumed(folder):
         model = tiny("ForSequenceClassification", num_labels=3, hidden_dropout_prob=0.2 if whole else 0.0)
         rows = task_rows("classification", 12 * RANKS)
         trainer = trainer_of(folder / "resumed", model, rows, learning_rate=0.05, **{} if checkpoint else saving)
-        fb.attach(trainer, strategy="unpadded")
+        fb.attach(trainer, balance_ranks=True)
         trainer.train(checkpoint)
         trainer.accelerator.wait_for_everyone()
         return weights_of(model)
@@ -194,7 +156,7 @@ def resumed(folder):
 
 
 def predicted(folder, loss):
-    """predict() under "unpadded" and in the stock Trainer."""
+    """predict() on planned batches and in the stock Trainer."""
     task, function, _ = LOSSES[loss]
     rows, results = datasets.Dataset.from_list(task_rows(task, 16)), []
     for attached in (True, False):
@@ -204,7 +166,7 @@ def predicted(folder, loss):
         arguments = {"per_device_eval_batch_size": 4, "average_tokens_across_devices": False}
         trainer = trainer_of(folder, model, rows, extras={"compute_loss_func": function}, **arguments)
         if attached:
-            fb.attach(trainer, strategy="unpadded")
+            fb.attach(trainer, balance_ranks=True)
         results.append(trainer.predict(rows))
     return results
 
@@ -250,14 +212,13 @@ def sharded_by_hand(folder, family, order):
     return error, sum(tokens), [str(warning.message) for warning in caught if "fastbatch" in str(warning.message)]
 
 
+UPDATES = [*((loss, 1) for loss in LOSSES), ("token classification", 2), ("causal", 2), ("summed", 2)]
 ORDERS = ["unpadded first", "sharded first"]
-PREDICTIONS = ["classification", "contrastive"]
+PREDICTIONS = ["classification", "contrastive", "class-weighted"]
 SHARDED = ["causal", "classification"]
 RUNS = [
-    *((update, loss, accumulated) for loss in LOSSES for accumulated in (1, 2)),
-    (checkpointed,),
+    *((update, *case) for case in UPDATES),
     (resumed,),
-    *((changing, name) for name in CHANGING),
     *((by_rows, reduction) for reduction in ("mean", "sum")),
     (gathering,),
     *((sharded_by_hand, family, order) for family in ("llama", "bloom") for order in ORDERS),

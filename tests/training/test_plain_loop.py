@@ -10,11 +10,17 @@ import torch
 
 import fastbatch as fb
 from fastbatch.planning.batches import BatchSpec
-from fastbatch.table.sources import source_of
-from fastbatch.training.collation import Collation, TrainingDraws
-from fastbatch.training.measure import Measurer
-from fastbatch.training.sorted_batches import SortedDraws
-from fastbatch.training.weights import LossItems, StepWeights, zero_gradients_if_unweighted
+from fastbatch.samplers.base import PlannedSampler
+from fastbatch.training.batches import PlannedBatches
+from fastbatch.training.collation import Collation
+from fastbatch.training.sorted_batches import SortedBatches
+from fastbatch.training.weights import (
+    LossItems,
+    StepWeights,
+    WeightedBatch,
+    micro_batches_of,
+    zero_gradients_if_unweighted,
+)
 
 LENGTHS = np.random.default_rng(0).integers(1, 12, 23)
 TABLE = fb.Table({"input_ids": [[row] * n for row, n in enumerate(LENGTHS)], "unused": ["text"] * 23})
@@ -50,8 +56,10 @@ def test_weighted_batches_give_the_gradient_of_the_whole_steps_mean(spec, ranks)
         return torch.nn.Embedding.from_pretrained(torch.arange(23.0)[:, None], freeze=False)
 
     def first_step(rank, gather):
-        model, draws = new_model(), TrainingDraws(spec.planner(LENGTHS, ranks), rank, accumulated=2)
-        step = StepWeights(gather).weigh(islice(COLLATING.loader(TABLE, draws), 2), LossItems(), torch.device("cpu"))
+        model, draws = new_model(), PlannedBatches(PlannedSampler(spec.planner(LENGTHS, ranks), rank), rank, 2)
+        loaded = map(micro_batches_of, islice(COLLATING.loader(TABLE, draws), 2))
+        counted = [[WeightedBatch(piece, LossItems().count(piece)) for piece in pieces] for pieces in loaded]
+        step = StepWeights(gather).weigh(counted)
         for share in (share for draw in step for share in draw):
             assert "unused" not in share.batch
             with zero_gradients_if_unweighted(share, model):
@@ -65,13 +73,12 @@ def test_weighted_batches_give_the_gradient_of_the_whole_steps_mean(spec, ranks)
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4])
-@pytest.mark.parametrize("column", ["input_ids", "absent", None])
-def test_results_come_back_once_each_in_the_datasets_order(column, ranks):
+def test_results_come_back_once_each_in_the_datasets_order(ranks):
     def results(rank, gather):
-        draws = SortedDraws(source_of(TABLE), column and Measurer(column, COLLATING), 5, rank, ranks)
+        draws = SortedBatches(BatchSpec(5, strategy="sorted").planner(LENGTHS).plan(0), rank, ranks)
         batches = enumerate(COLLATING.loader(TABLE, draws))
         found = torch.cat([draws.gathered(step, batch["input_ids"][:, 0], gather) for step, batch in batches])
-        assert (found.tolist() == sorted(found.tolist())) == (column != "input_ids")
+        assert LENGTHS[found].tolist() == sorted(LENGTHS, reverse=True)
         return draws.in_order({"rows": found.numpy()})["rows"].tolist()
 
     assert on_ranks(ranks, results) == [list(range(23))] * ranks

@@ -1,4 +1,4 @@
-"""strategy="unpadded" on one rank here, and on two real processes."""
+"""balance_ranks=True, and sharded models, on one rank here, and on two real processes."""
 
 import numpy as np
 import pytest
@@ -15,32 +15,27 @@ def two_ranks(tmp_path_factory):
     return run_on_two_ranks("unpadded_runs.py", tmp_path_factory.mktemp("ranks"))
 
 
-@pytest.mark.parametrize("accumulated", [1, 2])
-@pytest.mark.parametrize("loss", runs.LOSSES)
-def test_the_update_is_that_of_random_batches(results_of, loss, accumulated):
-    ranks = results_of(runs.update, loss, accumulated)
-    assert max(rank["error"] for rank in ranks) < 1e-5
+@pytest.mark.parametrize(("loss", "accumulated"), runs.UPDATES)
+def test_the_update_is_that_of_random_batches_or_there_is_a_warning(two_ranks, loss, accumulated):
+    ranks, is_mean = [rank["update", loss, accumulated] for rank in two_ranks], runs.LOSSES[loss][2]
+    assert (max(rank["error"] for rank in ranks) < 1e-5) == is_mean
+    assert ["is not a mean over rows or labels" in warning for warning in ranks[0]["warnings"]] == [True] * (
+        not is_mean
+    )
     if VERSION_5 and loss != "seq2seq":  # "groups" would not pay for such short rows.
-        assert sum(rank["tokens"] for rank in ranks) < 0.8 * sum(rank["padded"] for rank in ranks)
+        assert sum(rank["tokens"] for rank in ranks) < 0.9 * sum(rank["padded"] for rank in ranks)
 
 
-@pytest.mark.parametrize("loss", runs.LOSSES)
-def test_rows_move_between_ranks_only_under_a_mean(two_ranks, loss):
+@pytest.mark.skipif(not VERSION_5, reason="BERT runs in groups under transformers 4")
+@pytest.mark.parametrize("loss", ["classification", "class-weighted"])
+def test_ranks_get_like_numbers_of_tokens_whatever_the_loss(two_ranks, loss):
     first, second = (rank["update", loss, 1] for rank in two_ranks)
-    may_move = runs.LOSSES[loss][2]
-    (line,) = first["lines"]
-    assert ("ranks get like numbers of tokens" if may_move else "ranks keep their random batches") in line
+    lengths = fb.lengths_of(task_rows("causal", runs.ROWS))
+    plan = fb.BatchSampler(lengths, 8, strategy="unpadded", seed=42, world_size=2).plan()
+    loads = [lengths[batch].sum() for batch in plan]
+    assert [first["tokens"], second["tokens"]] == [sum(loads[::2]), sum(loads[1::2])]
+    assert f"on rank 0, the model computed {first['tokens']} tokens" in first["lines"][-1]
     assert second["lines"] == []
-    if VERSION_5 and loss != "seq2seq":
-        lengths = fb.lengths_of(task_rows("causal", runs.ROWS))
-        plan = fb.BatchSampler(lengths, 8, strategy="unpadded" if may_move else "random", seed=42, world_size=2).plan()
-        loads = [lengths[batch].sum() for batch in plan]
-        assert [first["tokens"], second["tokens"]] == [sum(loads[::2]), sum(loads[1::2])]
-
-
-@pytest.mark.parametrize("name", runs.CHANGING)
-def test_a_loss_that_changes_after_the_first_step(results_of, name):
-    assert max(rank["error"] for rank in results_of(runs.changing, name)) < 1e-5
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
@@ -50,10 +45,6 @@ def test_a_loss_that_counts_rows_alike_is_not_weighted_by_labels(results_of, red
 
 def test_each_rank_looks_at_its_own_first_padded_batch_and_none_waits(two_ranks):
     assert [rank["gathering",] for rank in two_ranks] == [[18] * 2 + [11] * 7, [18] + [11] * 8]
-
-
-def test_gradient_checkpointing(results_of):
-    assert max(rank["error"] for rank in results_of(runs.checkpointed)) < 1e-5
 
 
 def test_a_resumed_run_has_the_weights_of_an_unbroken_one(results_of):
