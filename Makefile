@@ -8,6 +8,7 @@ CORE_SOURCES := setup.py pyproject.toml $(wildcard csrc/* fastbatch/_core/*.pyx 
 TRANSFORMERS_4 := $(VENV)/transformers4
 # A third, with DeepSpeed, which accelerate would otherwise import in every test.
 DEEPSPEED := $(VENV)/deepspeed
+OLD_DEEPSPEED := $(VENV)/old-deepspeed
 PACKAGES := 'import sysconfig; print(sysconfig.get_path("purelib"))'
 IN_PARALLEL := --numprocesses 2 --dist loadfile
 SLOW_ON_4 := test_engines or compile
@@ -20,13 +21,14 @@ demo: $(VENV)/.package
 
 test: $(VENV)/.tools $(TRANSFORMERS_4)/.installed $(DEEPSPEED)/.installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(IN_PARALLEL)
-	OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(TRANSFORMERS_4)/bin/python -m pytest -q -p timeout -p xdist $(IN_PARALLEL) tests/models tests/adapters -k "not ($(SLOW_ON_4))"
+	OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(TRANSFORMERS_4)/bin/python -m pytest -q -p timeout -p xdist $(IN_PARALLEL) tests/models tests/adapters tests/comparing -k "not ($(SLOW_ON_4))"
 	$(DEEPSPEED)/bin/python -m pytest -q tests/adapters/test_engines.py -k zero3
 
 # Every sharded engine on two CPU ranks. `make test` leaves out ZeRO 1 and 2, and on transformers 4 also FSDP and torch.compile.
-engines: $(VENV)/.tools $(TRANSFORMERS_4)/.installed $(DEEPSPEED)/.installed
-	OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(TRANSFORMERS_4)/bin/python -m pytest -q -p timeout tests/models tests/adapters -k "$(SLOW_ON_4)"
+engines: $(VENV)/.tools $(TRANSFORMERS_4)/.installed $(DEEPSPEED)/.installed $(OLD_DEEPSPEED)/.installed
+	OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(TRANSFORMERS_4)/bin/python -m pytest -q -p timeout tests/models tests/adapters tests/comparing -k "$(SLOW_ON_4)"
 	$(DEEPSPEED)/bin/python -m pytest -q tests/adapters/test_engines.py
+	$(OLD_DEEPSPEED)/bin/python -m pytest -q tests/adapters/test_engines.py -k offload
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -88,8 +90,10 @@ $(TRANSFORMERS_4)/.installed: $(VENV)/.tools
 	$(TRANSFORMERS_4)/bin/python -m pip install --quiet --no-warn-conflicts transformers==4.57.6 'datasets==4.4.*'
 	touch $@
 
-$(DEEPSPEED)/.installed: $(VENV)/.tools
-	$(BIN)/python -m venv --clear --without-pip $(DEEPSPEED)
-	echo "import site; site.addsitedir('$$($(BIN)/python -c $(PACKAGES))')" >"$$($(DEEPSPEED)/bin/python -c $(PACKAGES))/main.pth"
-	$(DEEPSPEED)/bin/python -m pip install --quiet 'deepspeed>=0.20,<0.21'
+$(DEEPSPEED)/.installed: VERSION := 0.20
+$(OLD_DEEPSPEED)/.installed: VERSION := 0.18
+$(DEEPSPEED)/.installed $(OLD_DEEPSPEED)/.installed: $(VENV)/.tools
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	echo "import site; site.addsitedir('$$($(BIN)/python -c $(PACKAGES))')" >"$$($(@D)/bin/python -c $(PACKAGES))/main.pth"
+	$(@D)/bin/python -m pip install --quiet 'deepspeed==$(VERSION).*'
 	touch $@

@@ -94,9 +94,11 @@ def wait_for_device() -> None:
 
 
 def training(make_trainer: Callable[[], Any], strategy: str | None) -> Callable[[int], Callable[[], Any]]:
-    """A contender that makes a trainer before each round. Its work gives the trainer's final state."""
+    """A contender that makes a trainer before each round. Its work attaches, trains and gives the final state."""
 
     def train(trainer: Any) -> Any:
+        if strategy:
+            fb.attach(trainer, strategy=strategy)
         trainer.train()
         wait_for_device()
         return trainer.state
@@ -104,8 +106,6 @@ def training(make_trainer: Callable[[], Any], strategy: str | None) -> Callable[
     def prepare(_: int) -> Callable[[], Any]:
         trainer = make_trainer()
         trainer.remove_callback(transformers.PrinterCallback)
-        if strategy:
-            fb.attach(trainer, strategy=strategy)
         return partial(train, trainer)
 
     return prepare

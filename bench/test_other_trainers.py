@@ -1,4 +1,4 @@
-"""TRL and sentence-transformers, stock and unpadded. `attach` is called before the clock starts."""
+"""TRL and sentence-transformers, stock and unpadded. The call of `attach` is timed too."""
 
 from functools import partial
 from itertools import pairwise

@@ -1,4 +1,4 @@
-"""Through Trainer, on CUDA where there is one. A round is a short run; `attach` is called before the clock starts."""
+"""Through Trainer, on CUDA where there is one. A round is a short run, with its call of `attach`."""
 
 from functools import partial
 

@@ -5,7 +5,7 @@ from pydoc_data.topics import topics
 
 import pytest
 
-CORE = ("core", "table", "planning", "store", "mixing")
+CORE = ("core", "table", "planning", "store", "mixing", "reporting")
 NEED_TORCH = ("test_datasets.py", "test_upstream.py", "test_reopening.py", "test_cliffs.py")
 
 

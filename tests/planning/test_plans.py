@@ -259,13 +259,6 @@ def test_bad_input(make, message):
         make()
 
 
-def test_report_figures():
-    figures = fb.report([2, 2, 10, 30], 2, max_length=10).to_dict()
-    assert (figures["rows"], figures["tokens"], figures["cut_rows"], figures["cut_tokens"]) == (4, 24, 1, 20)
-    fixed, uniform = figures["strategies"]["fixed"], figures["strategies"]["uniform"]
-    assert (fixed["tokens"], fixed["padding"], uniform["tokens"], uniform["against_fixed"]) == (40, 0.4, 24, 0.6)
-
-
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs POSIX timers")
 def test_a_signal_stops_the_cutting_of_steps_before_their_end():
     rows, step = 1 << 21, 1 << 12

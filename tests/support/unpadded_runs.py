@@ -1,4 +1,4 @@
-"""Runs under balance_ranks=True, or of a sharded model, that tests make on one rank, and torchrun on two by this file."""
+"""Balanced ranks and sharded models: on one rank, and on two when torchrun runs this file."""
 
 import logging
 import warnings
