@@ -9,6 +9,8 @@ import torch
 Arguments = dict[str, Any]
 _SWITCHES = "output_hidden_states", "output_router_logits", "use_cache", "is_causal"
 _BY_ROW = ("encoder_hidden_states", "encoder_attention_mask")
+# Only a loss reads it. Under nn.DataParallel it has two axes.
+_LOSS_COUNT = "num_items_in_batch"
 
 
 class Unsupported(RuntimeError):
@@ -82,7 +84,7 @@ def _sorted(arguments: Arguments) -> Call | None:
     for name, value in arguments.items():
         if value is None or (isinstance(value, int) and shape.get(name) == value):
             continue
-        if is_plain(value):
+        if is_plain(value) or name == _LOSS_COUNT:
             call.options[name] = value
         elif not isinstance(value, torch.Tensor):
             return None

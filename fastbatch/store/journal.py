@@ -34,7 +34,7 @@ class Journal:
                 if not 0 < length <= size - end - _HEADER.size or zlib.crc32(body := file.read(length)) != checksum:
                     break
                 self._note(_pieces(body), end, length)
-                end = file.log_line()
+                end = file.tell()
             file.truncate(end)
 
     def append(self, pieces: dict[str, Piece]) -> None:
@@ -50,7 +50,7 @@ class Journal:
             writer.write_batch(batch)
         body = sink.getvalue()
         with open(self.path, "ab") as file:
-            self._note(pieces, file.log_line(), body.size)
+            self._note(pieces, file.tell(), body.size)
             file.write(_HEADER.pack(body.size, zlib.crc32(body)))
             file.write(body)
 

@@ -1,5 +1,7 @@
 """A trainer that has its own idea of a batch keeps it."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import transformers
@@ -108,11 +110,11 @@ def stepping(folder, kind):
     return trainer_of(folder, model, ROWS, kind=kind, learning_rate=0.1, **arguments)
 
 
-@pytest.mark.filterwarnings("ignore:fastbatch.*a mean over rows")
 @pytest.mark.parametrize("kind", [OwnStep, OwnSamples, OwnCount])
 def test_a_trainer_that_makes_its_own_steps_keeps_them_on_planned_batches(tmp_path, kind):
     ours, theirs = stepping(tmp_path, kind), stepping(tmp_path, kind)
-    fb.attach(ours, strategy="uniform")
+    with pytest.warns(UserWarning, match="not a mean") if kind is OwnCount else nullcontext():
+        fb.attach(ours, strategy="uniform")
     ours.train(), theirs.train()
     torch.testing.assert_close(weights_of(ours.model), weights_of(theirs.model))
 

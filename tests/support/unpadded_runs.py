@@ -64,7 +64,10 @@ def logged_lines():
 
 def tokens_trained(model):
     """A list that gets the tokens of each pass with gradients through the model's first linear layer."""
-    counts, layer = [], next(part for part in model.modules() if isinstance(part, torch.nn.Linear))
+    counts, layer = (
+        [],
+        next((part for part in model.modules() if isinstance(part, torch.nn.Linear)), torch.nn.Identity()),
+    )
     layer.register_forward_pre_hook(lambda _, args: counts.append(args[0].shape[:-1].numel() * torch.is_grad_enabled()))
     return counts
 

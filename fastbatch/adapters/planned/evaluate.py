@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate.utils import broadcast_object_list
+from torch.utils.data import DataLoader
 from transformers.trainer_utils import EvalLoopOutput
 
 from fastbatch.adapters.planned.checks import Checks
@@ -43,7 +44,7 @@ class Evaluation:
         self._has_own_test = overridden_method(trainer, *makers, "get_test_dataloader")
         self._loaders: dict[str | None, tuple[tuple[object, ...], object, DeviceLoader]] = {}
 
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> DeviceLoader:
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
         trainer, name = self._trainer, eval_dataset if isinstance(eval_dataset, str) else None
         held: Any = trainer.eval_dataset
         dataset = held[name] if name else held if eval_dataset is None else eval_dataset
@@ -56,7 +57,7 @@ class Evaluation:
             self._loaders[name] = made_for, dataset, self._loader(dataset)
         return self._loaders[name][2]
 
-    def get_test_dataloader(self, test_dataset: Any) -> DeviceLoader:
+    def get_test_dataloader(self, test_dataset: Any) -> DataLoader[Any]:
         if not self._has_own_test and not self._needs_stock_loader(test_dataset):
             return self._loader(test_dataset)
         with overridden(self._trainer, data_collator=self._collate()):
@@ -95,7 +96,7 @@ class Evaluation:
         loader.device = args.device
         return loader
 
-    def evaluation_loop(self, dataloader: DeviceLoader, *arguments: Any, **options: Any) -> EvalLoopOutput:
+    def evaluation_loop(self, dataloader: DataLoader[Any], *arguments: Any, **options: Any) -> EvalLoopOutput:
         trainer, sampler = self._trainer, getattr(dataloader, "batch_sampler", None)
         if not isinstance(sampler, SortedBatches):
             return self._stock_loop(dataloader, *arguments, **options)

@@ -133,7 +133,7 @@ class _Trial:
         """The loss, and its gradient by each weight of the probe."""
         count = items_argument(self._trainer, batch, self._items.count(batch), is_replicated=False)
         with self._probe.applied():
-            loss = self._trainer.compute_loss(self._trainer.model, copy.copy(batch), num_items_in_batch=count)
+            loss: Any = self._trainer.compute_loss(self._trainer.model, copy.copy(batch), num_items_in_batch=count)
         return {"loss": loss.detach().float(), **self._probe.gradients(loss)}
 
     def _agree(self, actual: dict[object, torch.Tensor], expected: dict[object, torch.Tensor]) -> bool:

@@ -40,7 +40,7 @@ class Resuming(TrainerCallback):
         args, loaders, saved = self._trainer.args, self.loaders, saved_plan(checkpoint)
         # The first release saved nothing of a stream.
         unnamed = 1 if checkpoint and loaders.batches is None else PLAN_VERSIONS[-1]
-        version = saved.get("plan_version") if saved else unnamed
+        version: Any = saved.get("plan_version") if saved else unnamed
         loaders.version = one_of("The checkpoint is from a later fastbatch. Its plan_version", version, *PLAN_VERSIONS)
         self._saved_streams = saved.get(_STREAMS) if saved and not args.ignore_data_skip else None
         with self._skipping_nothing, overridden(loaders, loop_asks_next=True):
