@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,7 +16,6 @@ from torch.utils.data import Subset
 from tqdm.auto import tqdm
 from transformers import DataCollatorForLanguageModeling
 
-from fastbatch._core.plans import sample, stream_key
 from fastbatch.adapters.attach import attach
 from fastbatch.adapters.trainer import upstream
 from fastbatch.adapters.trainer.upstream import Trainer
@@ -24,12 +23,14 @@ from fastbatch.collators.kinds import parts_of
 from fastbatch.collators.labelling import LABELS, LOSS_MASKS
 from fastbatch.common.log import silenced
 from fastbatch.comparing.copies import copy_of, idle_optimizer, trainer_restored
-from fastbatch.comparing.distance import distance, rounding_limit
+from fastbatch.comparing.distance import Gradient, distance, rounding_limit
 from fastbatch.comparing.stepping import Stepper
 from fastbatch.comparing.strategy_run import StrategyRun
 from fastbatch.models.kinds import shifts_labels, with_head
 from fastbatch.models.packing import PackingCollator
+from fastbatch.models.unpad import unpadded_backbones
 from fastbatch.planning.cost import padding_of
+from fastbatch.planning.steps import SplitPlanner
 from fastbatch.streams.upstream import is_streaming_dataset
 from fastbatch.table.media import MEDIA
 from fastbatch.table.parts import real_sizes, sampled_rows
@@ -108,21 +109,24 @@ class _Race:
         for name, run in self._running.items():
             entry = self._entries[name]
             with suppress(torch.OutOfMemoryError):
-                if run.stepper.loaders is None:  # It has the stock batches.
-                    for _ in range(1 if name == STOCK else _PASSES_TO_UNPAD):
-                        gradient = run.stepper.gradient_of(step)
-                    entry.distance = distance(gradient, expected)
-                elif run.stepper.loaders.choice.strategy == "split":
-                    entry.distance = self._distance_on_one_step(run.stepper.loaders.choice.options)
-                else:
-                    entry.distance = distance(run.stepper.gradient_of(run.typical_step), expected)
+                entry.distance = self._distance_of(run, step, expected)
             entry.stock_gradient = None if entry.distance is None else entry.distance <= limit
 
-    def _distance_on_one_step(self, options: dict[str, object]) -> float | None:
-        """For a strategy whose steps are random rows, like the stock trainer's: both are given the same ones."""
-        count = upstream.batch_size(self._trainer) * self._trainer.args.gradient_accumulation_steps
-        rows: Any = self._rows
-        chosen = sample(len(rows), min(count, len(rows)), stream_key("compare")).tolist()
+    def _distance_of(self, run: StrategyRun, stock_step: list[object], expected: Gradient) -> float | None:
+        if (loaders := run.stepper.loaders) is None:  # It has the stock batches.
+            for _ in range(_PASSES_TO_UNPAD if unpadded_backbones(run.stepper.trainer.model) else 1):
+                gradient = run.stepper.gradient_of(stock_step)
+            return distance(gradient, expected)
+        if loaders.batches is not None and isinstance(planner := loaders.batches.planner, SplitPlanner):
+            return self._distance_of_split(planner, loaders.choice.options)
+        return distance(run.stepper.gradient_of(run.typical_step), expected)
+
+    def _distance_of_split(self, planner: SplitPlanner, options: dict[str, object]) -> float | None:
+        """Its steps are random rows, like the stock trainer's. Both are given those of the one that it cuts most."""
+        plan, rows = planner.plan(0), cast(Any, self._rows)
+        pieces = planner.step_pieces(plan)
+        first = int(pieces[: pieces.argmax()].sum())
+        chosen = np.concatenate(plan[first : first + pieces.max()]).tolist()
         rows, gradients = rows.select(chosen) if hasattr(rows, "with_format") else Subset(rows, chosen), []
         for given in (options, None):
             with warnings.catch_warnings():

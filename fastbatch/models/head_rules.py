@@ -17,7 +17,7 @@ from fastbatch.models.kinds import (
     parameters_of,
     without_wrappers,
 )
-from fastbatch.models.patch import wrapped_functions
+from fastbatch.models.patch import ForwardPatch, patch_of, wrapped_functions
 from fastbatch.models.snapshot import Snapshot, user_hooks
 
 # Classifiers that read the first column and real tokens, and those that read the last id that is not the pad's.
@@ -91,6 +91,13 @@ class HeadCode:
 
     def has_changed(self) -> bool:
         return self._snapshot.has_changed() or vars(self._head).get(upstream.LOSS_FUNCTION) is not self._loss_function
+
+
+def is_changed_head(head: nn.Module) -> bool:
+    """Whether a head that has a rule has been given other code, such as a `loss_function` or a layer."""
+    patch, rule = patch_of(head, ForwardPatch), rule_of(head)
+    forward = vars(head).get("forward") if patch is None or patch.is_bypassed() else patch.earlier
+    return rule is not None and not HeadCode(head, rule, forward).is_stock
 
 
 def _parts_of(module: nn.Module, backbones: list[nn.Module]) -> Iterator[nn.Module]:

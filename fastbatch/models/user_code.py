@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
@@ -75,22 +76,31 @@ class _ObservedHook:
         owners = list(map(sys.getrefcount, keepable))
         with _Use(values) as use:
             result = self._hook(module, *given)
-        self._is_idle = result is None and not use.was_seen and bool(values)
+        has_taken = use.has_taken_values()
+        self._is_idle = result is None and not has_taken and bool(values)
         result = None if result is given[-1] else result
-        if result is None and (use.was_seen or owners != list(map(sys.getrefcount, keepable))):
+        if result is None and (has_taken or owners != list(map(sys.getrefcount, keepable))):
             self._readers.append(type(module).__name__)
         return result
 
 
 class _Use(TorchFunctionMode):
-    """Sees whether a torch call takes the values of one of these tensors."""
+    """Follows these tensors, and all that torch calls make of them."""
 
     def __init__(self, tensors: list[torch.Tensor]) -> None:
         super().__init__()
-        self._ids, self.was_seen = set(map(id, tensors)), False
+        self._ids, self._made, self._have_left = set(map(id, tensors)), WeakValueDictionary[int, torch.Tensor](), False
+
+    def has_taken_values(self) -> bool:
+        """Whether values have left torch, were written into a tensor, or are in a result that is still held."""
+        return self._have_left or len(self._made) > 0
 
     def __torch_function__(
         self, function: Forward, types: object, args: Sequence[object] = (), kwargs: Arguments | None = None
     ) -> object:
-        self.was_seen |= not is_blind(function) and any(id(x) in self._ids for _, x in tensors_in((args, kwargs)))
-        return function(*args, **kwargs or {})
+        result, given = function(*args, **kwargs or {}), {id(x) for _, x in tensors_in((args, kwargs))}
+        if not is_blind(function) and given & {*self._ids, *self._made}:
+            made = [x for _, x in tensors_in(result)]
+            self._have_left |= not made or any(id(x) in given for x in made)
+            self._made.update({id(x): x for x in made})
+        return result

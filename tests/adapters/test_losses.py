@@ -107,7 +107,8 @@ def test_the_trial_makes_as_many_passes_whichever_rows_have_labels(tmp_path):
             batch = fb.Collator(pad_token_id=0)(rows)
             return batch if len(rows) >= fewest_labelled_rows else {**batch, "labels": batch["labels"].fill_(-100)}
 
-        trainer, calls = trainer_of(tmp_path, TASKS["causal"](), task_rows("causal"), collator), []
+        extras, calls = {"compute_loss_func": LOSSES["reads logits"][1]}, []
+        trainer = trainer_of(tmp_path, TASKS["causal"](), task_rows("causal"), collator, extras=extras)
         trainer.model.lm_head.register_forward_pre_hook(lambda *_: calls.append(1))
         fb.attach(trainer, max_tokens=200)
         return len(calls)
@@ -129,3 +130,15 @@ def test_the_trial_leaves_no_trace_on_the_trainer_or_the_collator(tmp_path):
         fb.attach(trainer, strategy="uniform")
     assert not trainer.bank and torch.equal(torch.get_rng_state(), state)
     assert torch.equal(tried(rows)["labels"], unused(rows)["labels"])
+
+
+def test_a_stock_head_is_not_tried_unless_it_was_changed(tmp_path):
+    def weighted(logits, labels, **_):
+        return cross_entropy(logits[:, :-1].mT, labels[:, 1:], weight=torch.arange(60.0))
+
+    trainer, calls = one_step(tmp_path, "causal", None), []
+    trainer.model.register_forward_pre_hook(lambda *_: calls.append(1))
+    fb.attach(trainer, max_tokens=200)
+    assert not calls
+    trainer.model.loss_function = weighted
+    assert len(warnings_of(trainer, strategy="uniform")) == 1

@@ -82,7 +82,7 @@ def test_split_gives_the_stock_update_of_a_loss_by_rows(made, case):
 @pytest.mark.parametrize("case", ["in-batch negatives", "cached"])
 def test_uneven_batches_warn_of_in_batch_negatives_and_leave_no_gradient(made, case, options):
     trainer = made(case)
-    with pytest.warns(UserWarning, match="is not a mean over rows or labels"):
+    with pytest.warns(UserWarning, match="a mean over rows or labels, so"):
         fb.attach(trainer, **options)
     assert all(weight.grad is None for weight in trainer.model.parameters())
 

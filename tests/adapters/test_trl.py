@@ -90,7 +90,7 @@ def test_strategies_that_would_break_a_trainers_batches_are_refused(made, kind, 
 @pytest.mark.parametrize("kind", ["SFT", "DPO", "Reward", "KTO", "GRPO"])
 def test_the_default_is_the_stock_run(made, kind, accumulated):
     arguments = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": accumulated, "logging_steps": 1}
-    arguments |= GRPO | {"max_steps": 4} if kind == "GRPO" else {}
+    arguments |= GRPO | {"max_steps": 4, "per_device_train_batch_size": 8} if kind == "GRPO" else {}
     assert_same_run(against_stock(lambda: made(kind, **arguments)))
 
 

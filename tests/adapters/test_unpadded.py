@@ -174,7 +174,7 @@ class Normalizing(torch.nn.Module):
 
 
 def test_a_head_that_divides_by_each_tokens_norm_and_then_masks(tmp_path):
-    found = against_stock(lambda: trainer_of(tmp_path, Normalizing(), skewed_rows(), **ARGUMENTS))
+    found = against_stock(lambda: trainer_of(tmp_path, Normalizing(), skewed_rows(count=64), **ARGUMENTS))
     assert found["error"] < 1e-5
     assert found["tokens"] < 0.5 * found["padded"]
 

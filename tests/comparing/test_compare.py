@@ -1,4 +1,5 @@
 import copy
+import functools
 import random
 from types import MethodType
 
@@ -19,6 +20,8 @@ from fastbatch.models.unpad import method_of
 ROWS = task_rows("classification", 48)
 IDS = [{"input_ids": row["input_ids"]} for row in ROWS]
 DROPOUT = {"hidden_dropout_prob": 0.3, "attention_probs_dropout_prob": 0.3}
+# A model whose tokens cost enough for a step to be worth cutting.
+WIDE = {"hidden_size": 128, "intermediate_size": 512}
 
 
 class Events(transformers.TrainerCallback):
@@ -206,6 +209,7 @@ def test_under_data_parallel_in_bfloat16_each_replica_runs_its_own_weights(tmp_p
 @pytest.mark.skipif(not VERSION_5, reason="transformers 4 applies Liger as the trainer is made")
 def test_every_row_runs_liger_if_the_trainer_would(tmp_path, monkeypatch):
     def apply_liger(model, _):
+        @functools.wraps(type(model).forward)
         def fused(self, **inputs):
             used.add(self)
             return type(self).forward(self, **inputs)
@@ -243,14 +247,17 @@ def test_a_loss_that_is_no_mean_loses_its_gradient_when_split(tmp_path):
             logits = model(**inputs).logits
             return (logits @ logits.T).logsumexp(-1).mean()
 
-    trainer = trainer_of(tmp_path, tiny("ForSequenceClassification", num_labels=3), ROWS, kind=Contrastive)
+    trainer = trainer_of(
+        tmp_path, tiny("ForSequenceClassification", num_labels=3, **WIDE), skewed_rows(), kind=Contrastive
+    )
     strategies = fb.compare(trainer, steps=1).to_dict()["strategies"]
     assert strategies["unpadded"]["stock_gradient"] and not strategies["split"]["stock_gradient"]
     assert "the loss is not a mean" in strategies["split"]["note"]
 
 
 def test_batch_normalization_changes_a_split_gradient_and_a_failure_is_a_row(tmp_path):
-    trainer = classifier(tmp_path, [*ROWS[:47], {"input_ids": [5] * 120, "labels": 0}])
+    rows = [*ROWS[:47], {"input_ids": [5] * 120, "labels": 0}]
+    trainer = classifier(tmp_path, rows, per_device_train_batch_size=2, gradient_accumulation_steps=2)
     trainer.model.classifier = torch.nn.Sequential(torch.nn.BatchNorm1d(16), trainer.model.classifier)
     comparison = fb.compare(trainer, steps=12)
     strategies = comparison.to_dict()["strategies"]

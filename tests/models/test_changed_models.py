@@ -1,5 +1,7 @@
 """Stock models into which a user has put layers, hooks or a loss of their own, before or after `unpad`."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from families import LONG, batch_of, error_of, loss_on_real_tokens, pair, small, tokens_of, with_labels
@@ -124,6 +126,24 @@ def test_a_hook_that_only_counts_sees_one_pass_of_the_check():
     ours.model.layers[0].mlp.register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape[:2]))
     ours(**labelled(ours))
     assert shapes[1:] == [(1, sum(LONG))]
+
+
+@pytest.mark.parametrize(
+    ("look", "takes_values"),
+    [
+        (lambda x: x[..., 0].numel(), False),
+        (lambda x: x.flatten(0, 1).shape, False),
+        (lambda x: x.square().mean().item(), True),
+        (lambda x: x.detach().numpy(), True),
+        (lambda x: torch.zeros(()).add_(x.sum()).numel(), True),
+    ],
+)
+def test_a_hook_takes_values_only_if_they_outlive_it(look, takes_values):
+    _, ours = pair(small("llama", "ForSequenceClassification"))
+    seen = []
+    ours.model.layers[0].mlp.register_forward_pre_hook(lambda _, args: seen.append(look(args[0])))
+    with keeps_its_padding("a hook reads") if takes_values else nullcontext():
+        assert (tokens_of(ours, labelled(ours)) == sum(LONG)) != takes_values
 
 
 def test_a_forward_that_is_replaced_on_a_layers_class_is_checked(monkeypatch):

@@ -1,4 +1,3 @@
-
 import fastbatch as fb
 
 

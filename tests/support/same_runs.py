@@ -3,6 +3,7 @@
 import copy
 import warnings
 
+import accelerate
 import datasets
 import pytest
 import torch
@@ -180,6 +181,7 @@ def tensor_parallel(folder, accumulated):
     saved, kind = folder / "parallel", type(model := tiny("ForCausalLM", "llama", use_cache=False))
     model.save_pretrained(saved)
     torch.distributed.barrier()
+    accelerate.Accelerator.multi_device = True  # It allows tensor parallelism only on accelerators.
 
     def make():
         config = transformers.distributed.DistributedConfig(tp_size=2)

@@ -8,10 +8,17 @@ from fastbatch.adapters.planned.loaders import TrainLoaders
 from fastbatch.adapters.planned.loss_trial import LossKind, try_loss
 from fastbatch.adapters.planned.steps import loss_items
 from fastbatch.adapters.trainer.engines import is_prepared_later
-from fastbatch.adapters.trainer.profiles import datasets_of, has_stock_loss, has_users_loss, has_users_loss_code
+from fastbatch.adapters.trainer.profiles import (
+    datasets_of,
+    has_stock_loss,
+    has_users_loss,
+    has_users_loss_code,
+    overridden_method,
+)
 from fastbatch.adapters.trainer.stand_ins import set_by_user
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.common.log import log_line, warn
+from fastbatch.models.head_rules import is_changed_head, rule_of
 from fastbatch.models.kinds import has_head, is_sharded, unwrapped
 from fastbatch.models.packing import PackingCollator, can_run_now, fit
 from fastbatch.models.verify import verify_packing
@@ -60,7 +67,9 @@ class Checks(TrainerCallback):
         has_ranks = trainer.args.world_size > 1
         rests_on_weights = choice.cuts_unevenly or (choice.deals_rows and has_ranks)
         groups_rows = choice.strategy not in ("random", "unpadded") and trainer.train_dataset is not None
-        may_change_loss = rests_on_weights or (groups_rows and has_users_loss(trainer))
+        is_users = has_users_loss(trainer) or is_changed_head(unwrapped(trainer.model))
+        may_change_loss = (rests_on_weights and not self._is_plain_mean()) or (groups_rows and is_users)
+        self.loss = LossKind()
         if may_change_loss or (not has_stock_loss(trainer) and (has_ranks or self._may_count_rows())):
             self.loss = try_loss(trainer, batches)
             if self.loss.gathers_rows and batches is not None and not batches.ranks_have_equal_rows():
@@ -70,21 +79,31 @@ class Checks(TrainerCallback):
                 )
         self._checked_for = subjects
         if may_change_loss and not self._has_spoken:
-            self._say_what_grouping_can_do()
+            self._say_what_grouping_can_do(rests_on_weights)
 
-    def _say_what_grouping_can_do(self) -> None:
-        if (doubt := self._doubt()) is not None:
-            self._has_spoken = True
+    def _is_plain_mean(self) -> bool:
+        """The rule, which spares the trial: Trainer's own loss over one of the usual heads, as it was written."""
+        trainer, head = self._trainer, unwrapped(self._trainer.model)
+        if not has_stock_loss(trainer) or overridden_method(trainer, "compute_loss") or rule_of(head) is None:
+            return False
+        is_more = getattr(head.config, "output_router_logits", False) or self._reads_padding()
+        return not is_more and not is_changed_head(head) and not self._has_batch_norm()
+
+    def _say_what_grouping_can_do(self, rests_on_weights: bool) -> None:
+        doubt, has_code = self._doubt(), has_users_loss_code(self._trainer)
+        self._has_spoken = has_code or doubt is not None
+        if doubt is not None and (rests_on_weights or has_code or self.loss.is_no_mean or self._has_batch_norm()):
             warn(
                 f"{doubt} a mean over rows or labels, so these batches can give it another gradient than random "
                 f"ones do: {_EXAMPLES}. {KEEP_BATCHES}"
             )
-        elif has_users_loss_code(self._trainer) and self._trainer.args.process_index == 0:
-            self._has_spoken = True
+        elif self._has_spoken and self._trainer.args.process_index == 0:
             log_line(
-                "fastbatch: your loss was a mean over rows or labels on the few rows that it was tried on. If it is "
-                f"not always one, grouping changes it: {_EXAMPLES}"
+                f"fastbatch: unless your loss is always a mean over rows or labels, grouping changes it: {_EXAMPLES}"
             )
+
+    def _has_batch_norm(self) -> bool:
+        return any(isinstance(part, _BATCH_NORMS) for part in self._trainer.model.modules())
 
     def _may_count_rows(self) -> bool:
         """Whether a step joins batches of equally many rows, whose labels might be the wrong weights."""
@@ -100,7 +119,7 @@ class Checks(TrainerCallback):
         return has_head(unwrapped(self._trainer.model), "ForQuestionAnswering")
 
     def _doubt(self) -> str | None:
-        if any(isinstance(part, _BATCH_NORMS) for part in self._trainer.model.modules()):
+        if self._has_batch_norm():
             return "with batch normalization, the loss is not"
         if self.loss.is_no_mean:
             return "the loss is not"
