@@ -52,7 +52,8 @@ class FineTuning:
         self._max_length = max_length
         sizes = {"per_device_train_batch_size": batch_size, "per_device_eval_batch_size": batch_size}
         schedule = {"num_train_epochs": epochs, "learning_rate": 5e-5 if name else 1e-3}
-        self._arguments: dict[str, Any] = {**_QUIET, **sizes, **schedule}
+        pinning = {"dataloader_pin_memory": torch.accelerator.is_available()}
+        self._arguments: dict[str, Any] = {**_QUIET, **sizes, **schedule, **pinning}
 
         self.cut_rows = sum(length > max_length for length in token_counts(tokenizer, texts))
         columns = {**tokenizer(*texts, truncation=True, max_length=max_length), "labels": numbers.tolist()}
