@@ -1,3 +1,4 @@
+import sys
 from functools import partial
 
 import pytest
@@ -35,6 +36,18 @@ def test_the_default_is_the_stock_run(made, case, accumulated):
 def test_the_default_keeps_no_duplicates(made, accumulated):
     arguments = {"batch_sampler": "no_duplicates", "gradient_accumulation_steps": accumulated}
     assert_same_run(against_stock(lambda: made("in-batch negatives", texts(32, "a", "b", distinct=16), **arguments)))
+
+
+def test_a_version_without_its_base_classes_gets_the_default_or_is_named(made, monkeypatch):
+    """5.3 has no `sentence_transformers.base`, and no `preprocess`."""
+    trainer = made("cross")
+    for name in [name for name in sys.modules if name.startswith("sentence_transformers.base")]:
+        monkeypatch.setitem(sys.modules, name, None)
+    for kind in filter(lambda kind: "preprocess" in vars(kind), type(trainer.model).__mro__):
+        monkeypatch.delattr(kind, "preprocess")
+    fb.attach(trainer)
+    with pytest.raises(ValueError, match=r"sentence-transformers 5\.4 or later"):
+        fb.attach(trainer, strategy="uniform")
 
 
 def test_flattened_batches_without_labels_count_by_their_rows(made):

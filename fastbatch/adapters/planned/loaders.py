@@ -62,8 +62,6 @@ def _tokens_of_pairs(trainer: Any, row: Row) -> int:
     batch, model = trainer.data_collator([row]), trainer.model
     first, *others = (batch[name][0] for name in row if name in batch and name not in ("label", "dataset_name"))
     pairs = [(first, text) for other in others for text in (other if isinstance(other, list) else [other])]
-    if not hasattr(model, "preprocess"):
-        raise ValueError("Grouping a cross-encoder's rows needs sentence-transformers 5.4 or later.")
     tokens: int = model.preprocess(pairs, prompt=batch.get("prompt"))["input_ids"].numel()
     return tokens
 
@@ -139,6 +137,10 @@ class TrainLoaders:
     def _measurer(self, collates: bool = True) -> Measurer:
         trainer, column = self._trainer, self.choice.column
         joins_columns = has_head(trainer.model, "CrossEncoder") and column == USUAL_COLUMN
+        if joins_columns and not hasattr(trainer.model, "preprocess"):
+            raise ValueError(
+                f"Grouping a cross-encoder's rows needs sentence-transformers 5.4 or later. {KEEP_BATCHES}"
+            )
         return measurer_of(trainer, partial(_tokens_of_pairs, trainer) if joins_columns else column, collates)
 
     def _with_defaults(self) -> dict[str, Any]:
