@@ -35,11 +35,11 @@ CASES = {
 
 def let_deepspeed_run_on_the_cpu():
     import deepspeed
+    from deepspeed.comm.torch import TorchBackend
 
     deepspeed.comm.torch.build_shm_op = lambda: None
     # Before 0.19 it gathers into weights with gradients on, which gloo does not allow.
-    backend = deepspeed.comm.torch.TorchBackend
-    backend.all_gather_into_tensor = torch.no_grad()(backend.all_gather_into_tensor)
+    TorchBackend.all_gather_into_tensor = torch.no_grad()(TorchBackend.all_gather_into_tensor)
     PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_CPU)
     PartialState.set_device = lambda state: setattr(state, "device", torch.device("cpu"))
 
