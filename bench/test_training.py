@@ -56,8 +56,12 @@ def test_predict(raced, tokenizer):
         tokenized_set("QNLI", tokenizer).select(range(512)),
         (fb.Collator, transformers.DataCollatorWithPadding),
     )
-    model = minilm(num_hidden_layers=3)
-    ours, stock = (quiet_trainer(model, None, kind(tokenizer), per_device_eval_batch_size=32) for kind in kinds)
+    models = [minilm(num_hidden_layers=3) for _ in kinds]
+    models[1].load_state_dict(models[0].state_dict())
+    ours, stock = (
+        quiet_trainer(model, None, kind(tokenizer), per_device_eval_batch_size=32)
+        for model, kind in zip(models, kinds, strict=True)
+    )
     fb.attach(ours)
     works = {"fastbatch": partial(ours.predict, data), "stock Trainer": partial(stock.predict, data)}
     np.testing.assert_allclose(*(own.predictions for own in raced("predict on QNLI", works, 3).values()), atol=1e-5)

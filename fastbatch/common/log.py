@@ -14,7 +14,7 @@ logger = logging.getLogger("fastbatch")
 
 def log_line(line: str) -> None:
     """Logs at INFO, and is still seen by a user who has not set up logging."""
-    if logger.disabled:
+    if logger.disabled or logger.level > logging.INFO:
         return
     if not logger.hasHandlers():
         tqdm.write(line, file=sys.stderr)  # Above a progress bar, and not into it.

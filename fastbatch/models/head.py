@@ -85,7 +85,7 @@ class StockHead(ForwardPatch):
         is_whole = isinstance(keep := arguments.get("logits_to_keep", 0), int) and not keep
         is_known = bool(code.is_stock and not code.is_observed and as_dict and is_whole)
         # TRL's fused head returns values at labelled places alone.
-        loss_only = code.is_stock and (loss_only or bool(arguments.get("fused_lm_head")))
+        loss_only = code.is_stock and not code.is_observed and (loss_only or bool(arguments.get("fused_lm_head")))
         reading = Reading(is_known=is_known, loss_only=loss_only)
         if self.rule == "labels":
             may_skip = as_dict and is_whole and self._wants_no_logits(module, arguments, loss_only)

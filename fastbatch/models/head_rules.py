@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
 from torch import nn
@@ -29,7 +30,9 @@ FIRST_TOKEN = frozenset(
 LAST_TOKEN = frozenset({"bloom", "falcon", "gpt2", "gpt_neox", "opt"})
 _FOR_EACH_TOKEN = "ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForConditionalGeneration", "ForTokenClassification"
 # A `forward` that these libraries put in a head reads what the stock one does.
-_KNOWN_PACKAGES = {"transformers", "trl", "peft", "bitsandbytes", "liger_kernel", "accelerate", "torch", "fastbatch"}
+_KNOWN_PACKAGES = frozenset(
+    {"transformers", "trl", "peft", "bitsandbytes", "liger_kernel", "accelerate", "deepspeed", "torch", "fastbatch"}
+)
 # torch's layers that take each place by itself, and its containers.
 _BY_PLACE = nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Embedding, nn.Dropout, nn.Identity, nn.CrossEntropyLoss
 _ACTIVATIONS = nn.GELU, nn.ReLU, nn.SiLU, nn.Tanh
@@ -98,6 +101,12 @@ def is_changed_head(head: nn.Module) -> bool:
     patch, rule = patch_of(head, ForwardPatch), rule_of(head)
     forward = vars(head).get("forward") if patch is None or patch.is_bypassed() else patch.earlier
     return rule is not None and not HeadCode(head, rule, forward).is_stock
+
+
+def is_called_unseen(head: nn.Module, model: nn.Module) -> bool:
+    """Whether a call of `model`, which is the head or a wrapper of it, passes no code of the user's on its way."""
+    way = [*takewhile(lambda module: module is not head, model.modules()), head]
+    return not user_hooks(way) and all(_is_known_code(module.forward) for module in way)
 
 
 def _parts_of(module: nn.Module, backbones: list[nn.Module]) -> Iterator[nn.Module]:

@@ -17,10 +17,10 @@ from fastbatch.models.restore import PATCH
 from fastbatch.models.upstream import REPLICATE
 
 Model = TypeVar("Model", bound=nn.Module)
-Choice = Literal["auto", "flat", "groups", "off"]
+MethodName = Literal["auto", "flat", "groups", "off"]
 
 
-def unpad(model: Model, *, method: Choice = "auto", keep_logits: bool = True) -> Model:
+def unpad(model: Model, *, method: MethodName = "auto", keep_logits: bool = True) -> Model:
     """Makes a model skip its padding, in place, and returns it. Inputs, outputs and gradients stay as they were.
     Code that reads the outputs at padded places is noticed, and gets the stock model's.
 
@@ -49,9 +49,9 @@ def can_unpad(model: nn.Module) -> bool:
     return any("attention_mask" in parameters_of(backbone) for backbone in backbones_of(without_wrappers(model)))
 
 
-def method_of(model: nn.Module) -> Choice:
+def method_of(model: nn.Module) -> MethodName:
     """The method that `unpad` was last asked for."""
-    return cast(Choice, next((backbone.wanted for backbone in unpadded_backbones(model)), "off"))
+    return cast(MethodName, next((backbone.wanted for backbone in unpadded_backbones(model)), "off"))
 
 
 def unpadded_backbones(model: nn.Module) -> list[UnpaddedBackbone]:

@@ -21,6 +21,7 @@ _FEWEST_LOOKS, _MOST_LOOKS = 2, 8
 # The passes between two rounds grow by this many each time.
 _GAP_GROWTH = 3
 _PASSES_BEFORE_A_WARNING = 32
+_HOW_TO_MASK = "To unpad it, mask those places before the values are pooled, stored or turned into arrays or lists"
 
 
 class Caller(NamedTuple):
@@ -85,13 +86,13 @@ class Watch:
                 f"Code has begun to read {self._name}'s outputs at padded places (seen in {how}), which fb.unpad does "
                 f"not compute. It may have touched the last {touched:,} steps, counting each forward pass as one, or "
                 f"any of the {self.unpadded_passes:,} unpadded ones if it runs only now and then. Go back to before "
-                'them, and mask those places or call fb.unpad(model, method="off").'
+                f'them. {_HOW_TO_MASK}, or call fb.unpad(model, method="off"), after any fb.attach.'
             )
         caller = self._caller
         where = (" on the left" if caller.pads_left else "") + ("" if caller.has_gradients else " without gradients")
         self._warn(
             f"{self._name} keeps its padding{where}, because code reads its outputs at padded places (seen in {how}), "
-            "as a pooling, a softmax or an LSTM without the mask does. Mask them to unpad it."
+            f"as a pooling without the mask does, or a copy of all its logits. {_HOW_TO_MASK}."
         )
 
 

@@ -3,6 +3,7 @@
 import checkpoint_runs as runs
 import pytest
 from processes import run_on_two_ranks
+from same_runs import run_of, trainer_for
 
 
 @pytest.fixture(scope="module")
@@ -37,3 +38,14 @@ def test_a_choice_that_finishes_a_plan_cannot_begin_one_over_the_trainers_own_sa
     trainer, _ = runs.attached(tmp_path / "released" / case, case)
     with pytest.raises(ValueError, match="would discard InOrder's own"):
         trainer.train()
+
+
+def test_a_run_that_has_left_its_plan_is_not_put_back_on_it(tmp_path):
+    def batches(options, step=0):
+        saving = {"save_strategy": "steps", "save_steps": 2, "num_train_epochs": 2}
+        checkpoint = str(tmp_path / f"checkpoint-{step}") if step else None
+        return run_of(trainer_for(tmp_path, "classification", **saving), options=options, checkpoint=checkpoint)[1]
+
+    steps = len(batches({"strategy": "uniform"})) // 2
+    without_attach = batches(None, steps)
+    assert batches({}, steps + 2) == without_attach[2:] != []

@@ -1,10 +1,12 @@
 """`attach(trainer)` gives the run of the stock trainer, without fastbatch, on fewer tokens."""
 
+import functools
 import gc
 import weakref
 from collections import Counter
 
 import numpy as np
+import peft
 import pytest
 import same_runs as runs
 import torch
@@ -58,6 +60,47 @@ def test_under_data_parallel(tmp_path, monkeypatch, name, accumulated):
 @pytest.mark.parametrize("accumulated", [1, 2])
 def test_with_an_optimizer_that_steps_in_the_backward_pass(tmp_path, accumulated):
     assert_same_run(against_stock(lambda: trainer_for(tmp_path, "causal", accumulated, optim="lomo")))
+
+
+@pytest.mark.parametrize("way", ["hook", "closure", "named arguments", "hook on a wrapper", "hook on the last layer"])
+def test_code_around_the_model_gets_its_logits(tmp_path, way):
+    def add_term(output):
+        output["loss"] = output.loss + runs.z_loss(output)
+        return output
+
+    def run(attaches):
+        trainer, shapes = trainer_for(tmp_path, "causal", max_steps=4), []
+        if way == "hook on a wrapper":
+            torch.manual_seed(0)
+            model = peft.get_peft_model(trainer.model, peft.LoraConfig(task_type="CAUSAL_LM"))
+            trainer = trainer_of(tmp_path, model, trainer.train_dataset, learning_rate=0.02, max_steps=4)
+        if attaches:
+            fb.attach(trainer)
+        model, forward = trainer.model, trainer.model.forward
+        if way == "closure":
+            model.forward = functools.wraps(forward)(lambda **inputs: add_term(forward(**inputs)))
+        elif way == "named arguments":
+            model.forward = lambda input_ids, attention_mask, labels, num_items_in_batch: add_term(
+                forward(input_ids=input_ids, attention_mask=attention_mask, labels=labels)
+            )
+        elif way == "hook on the last layer":
+            model.lm_head.register_forward_hook(lambda _, __, logits: shapes.append(logits.shape))
+        else:
+            model.register_forward_hook(lambda _, __, output: add_term(output))
+        return runs.run_of(trainer)[0], shapes
+
+    (update, shapes), (expected, stock_shapes) = run(True), run(False)
+    assert (update - expected).norm() < 1e-5 * expected.norm()
+    assert shapes == stock_shapes
+
+
+@pytest.mark.parametrize("was_unpadded", [False, True])
+def test_a_model_that_is_turned_off_after_attach_stays_off(tmp_path, was_unpadded):
+    trainer = trainer_for(tmp_path, "classification", max_steps=2)
+    fb.unpad(trainer.model, method="auto" if was_unpadded else "off")
+    fb.attach(trainer)
+    fb.unpad(trainer.model, method="off")
+    assert runs.run_of(trainer)[3] == runs.run_of(trainer_for(tmp_path, "classification", max_steps=2))[3]
 
 
 def rare_and_long(count=320):

@@ -1,11 +1,13 @@
 """The line that `attach` logs is true of the real passes."""
 
+import logging
 import re
 
 import pytest
 import torch
+import transformers
 from same_runs import Weighted, against_stock, run_of, skewed_rows
-from toys import Recorder, named_rows
+from toys import Recorder, Stream, named_rows
 from trainer_runs import TASKS, VERSION_5, tiny, trainer_of
 from unpadded_runs import smoothed
 
@@ -63,6 +65,12 @@ def test_where_nothing_is_saved_it_says_why_and_what_other_strategies_would_save
     assert saving == pytest.approx(100 * (1 - tokens(strategy="uniform") / tokens()), abs=1)
 
 
+class OwnStep(transformers.Trainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        self.accelerator.backward(loss := self.compute_loss(model.train(), inputs))
+        return loss.detach()
+
+
 def with_attentions(rows):
     return {**fb.Collator(pad_token_id=0)(rows), "output_attentions": True}
 
@@ -81,9 +89,11 @@ WIDE = fb.Collator(pad_token_id=0, padding="max_length", max_length=128)
     [
         ("ForQuestionAnswering", ANSWERS, {}, r'softmax reads padded places; on these 24 rows, strategy="uniform"'),
         ("ForQuestionAnswering", ANSWERS, {"kind": Weighted}, "another strategy would discard Weighted's own"),
+        ("ForQuestionAnswering", ANSWERS, {"kind": OwnStep}, r'"uniform" would save \d+%$'),
+        ("ForQuestionAnswering", Stream(ANSWERS), {"max_steps": 3}, r'"uniform" would save \d+%$'),
         ("ForQuestionAnswering", ANSWERS[1:5], {"collator": WIDE}, "as far as its longest row would save 95%"),
         ("ForSequenceClassification", skewed_rows(), {"collator": with_attentions}, "ask for a cache or attentions"),
-        ("ForSequenceClassification", EQUAL, {}, "skip less than 5%; .* no padding for any strategy to save"),
+        ("ForSequenceClassification", EQUAL, {}, "fewer; by their attention masks, these batches have no padding"),
         ("ForMaskedLM", skewed_rows("causal"), {"extras": {"compute_loss_func": careless}}, "code reads its outputs"),
     ],
 )
@@ -104,3 +114,22 @@ def test_evaluation_and_later_calls_are_not_counted_and_each_run_starts_anew(tmp
     first = lines_of(trainer)
     trainer.model(torch.ones(1, 9, dtype=torch.long))
     assert run_of(trainer)[4] == first
+
+
+def test_the_passes_of_a_users_callback_are_not_counted(tmp_path):
+    class Sampling(transformers.TrainerCallback):
+        def on_step_end(self, *_, model, **__):
+            model(torch.ones(1, 9, dtype=torch.long))
+
+    plain, sampling = (trainer_of(tmp_path, TASKS["classification"](), skewed_rows(), **ARGUMENTS) for _ in range(2))
+    sampling.add_callback(Sampling())
+    assert lines_of(sampling) == lines_of(plain) != []
+
+
+@pytest.mark.parametrize("level", [logging.NOTSET, logging.ERROR])
+def test_the_loggers_level_holds_where_logging_is_not_set_up(tmp_path, capsys, monkeypatch, level):
+    monkeypatch.setattr(logger := logging.getLogger("fastbatch"), "propagate", False)
+    monkeypatch.setattr(logger, "level", level)
+    fb.attach(trainer := trainer_of(tmp_path, TASKS["classification"](), skewed_rows(), **ARGUMENTS))
+    trainer.train()
+    assert ("fastbatch: in 3 steps" in capsys.readouterr().err) == (level == logging.NOTSET)

@@ -2,8 +2,8 @@ import pytest
 import stream_runs as runs
 import torch
 from processes import run_on_two_ranks
-from toys import Recorder, named_rows
-from trainer_runs import VERSION_5, trainer_of
+from toys import Recorder, Stream, named_rows
+from trainer_runs import TASKS, VERSION_5, task_rows, trainer_of
 
 import fastbatch as fb
 
@@ -43,3 +43,17 @@ def test_other_workers_are_refused_unless_the_epoch_starts_anew(tmp_path):
         runs.stream_trainer(tmp_path, "shards", 2).train(str(tmp_path / "checkpoint-5"))
     anew = runs.stream_trainer(tmp_path, "shards", 2, ignore_data_skip=True)
     assert anew.train(str(tmp_path / "checkpoint-5")).global_step == runs.STEPS
+
+
+@pytest.mark.parametrize("padding", [{}, {"padding": "max_length", "max_length": 64}], ids=str)
+def test_a_checkpoint_of_the_trainers_own_batches_is_not_taken_for_the_first_releases(tmp_path, padding):
+    def make(**arguments):
+        rows, collator = Stream(task_rows("classification", 40)), fb.Collator(pad_token_id=0, **padding)
+        return trainer_of(tmp_path, TASKS["classification"](), rows, collator, max_steps=6, **arguments)
+
+    make(save_strategy="steps", save_steps=3).train()
+    fb.attach(grouped := make(), strategy="uniform")
+    with pytest.raises(ValueError, match=r"not saved on these batches of the stream.*with no option"):
+        grouped.train(str(tmp_path / "checkpoint-3"))
+    fb.attach(anew := make(ignore_data_skip=True), strategy="uniform")
+    assert anew.train(str(tmp_path / "checkpoint-3")).global_step == 6

@@ -1,8 +1,10 @@
 """Telling the sampler each epoch, and checking that a resumed run can be the one that was stopped."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import islice
 from typing import Any, cast
 
 from accelerate.utils import gather_object
@@ -11,18 +13,20 @@ from transformers import TrainerCallback, TrainerState, TrainingArguments
 from fastbatch._core.arguments import one_of
 from fastbatch._core.plans import stream_key
 from fastbatch.adapters.planned.loaders import TrainLoaders, data_seed
-from fastbatch.adapters.trainer.checkpoints import STATE_NAME, saved_plan
+from fastbatch.adapters.trainer.checkpoints import STATE_NAME, STEP, saved_plan
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.common.overriding import overridden
 from fastbatch.planning.batches import BatchSpec
 from fastbatch.planning.cursor import State
 from fastbatch.planning.spec import PLAN_VERSIONS
 from fastbatch.samplers.state import check_identity, identity_of
+from fastbatch.training.agreement import capacity_of
 from fastbatch.training.stream_loader import StreamLoader
 from fastbatch.training.weights import StepWeights
 
 _STREAMS = "streams"
 _START_ANEW = "or pass ignore_data_skip=True to start the epoch anew"
+_RESUME_AS_BEGUN = f"Resume as the run began, such as under fb.attach(trainer) with no option, {_START_ANEW}."
 
 
 class Resuming(TrainerCallback):
@@ -31,13 +35,15 @@ class Resuming(TrainerCallback):
     def __init__(self, trainer: Trainer, loaders: TrainLoaders, weights: StepWeights) -> None:
         self._trainer, self.loaders, self._weights, self._epoch = trainer, loaders, weights, 0
         self._skipping_nothing = ExitStack()
+        self._saved: State | None = None
         # Each rank's place, until the first pass has taken it.
         self._saved_streams: list[State] | None = None
 
     @contextmanager
     def from_checkpoint(self, checkpoint: str | None) -> Iterator[None]:
         """Around a run, which has the plans of the version that its checkpoint names."""
-        args, loaders, saved = self._trainer.args, self.loaders, saved_plan(checkpoint)
+        args, loaders = self._trainer.args, self.loaders
+        self._saved = saved = saved_plan(checkpoint)
         # The first release saved nothing of a stream.
         unnamed = 1 if checkpoint and loaders.batches is None else PLAN_VERSIONS[-1]
         version: Any = saved.get("plan_version") if saved else unnamed
@@ -75,6 +81,7 @@ class Resuming(TrainerCallback):
         batches, self._epoch, handler = self.loaders.batches, 0, vars(self._trainer.callback_handler)
         handler["train_dataloader"] = self.loaders.for_others
         self._skipping_nothing.close()
+        skips_rows, saved = state.global_step and not args.ignore_data_skip, self._saved
         if batches is None:
             loader = self.loaders.loader
             if (
@@ -85,6 +92,11 @@ class Resuming(TrainerCallback):
                 raise ValueError(
                     "The ranks' streams begin with different rows, so rows would be lost and repeated. Give every rank "
                     "the whole stream, with the same seed for any shuffling."
+                )
+            if skips_rows and saved is None and not self._has_trained_on_stream(state):
+                raise ValueError(
+                    "This checkpoint was not saved on these batches of the stream, so rows would be lost and repeated. "
+                    f"{_RESUME_AS_BEGUN}"
                 )
             state.stateful_callbacks[STATE_NAME] = {"plan_version": self.loaders.version}
             return
@@ -101,17 +113,28 @@ class Resuming(TrainerCallback):
         steps = max(-(-len(batches) // args.gradient_accumulation_steps), 1)
         self._epoch, steps_done = divmod(state.global_step, steps)
         layout = {"world_size": args.world_size, "gradient_accumulation_steps": args.gradient_accumulation_steps}
-        saved = state.stateful_callbacks.get(STATE_NAME)
-        if state.global_step and not args.ignore_data_skip:
+        if skips_rows:
             if saved is not None and "options" in saved:
                 _check_saved(identity, saved, layout)
             elif steps_done:
                 raise ValueError(
                     "This checkpoint was saved on the trainer's own batches, and falls inside an epoch, so rows would "
-                    f"be lost and repeated. Resume under fb.attach(trainer) with no option, {_START_ANEW}."
+                    f"be lost and repeated. {_RESUME_AS_BEGUN}"
                 )
         # The place in the epoch follows from global_step, so only what the plan depends on is kept.
         state.stateful_callbacks[STATE_NAME] = identity | layout | {"deals_rows": self.loaders.choice.deals_rows}
+
+    def _has_trained_on_stream(self, state: TrainerState) -> bool:
+        """Only the count of operations tells the first release's checkpoints from those of a trainer's own batches."""
+        trainer, count = self._trainer, state.global_step * self._trainer.args.gradient_accumulation_steps
+        own = [trainer.floating_point_ops(batch) for batch in islice(self.loaders.for_others, count)]
+        operations = gather_object(own)
+        # Batches of one shape count the same whatever their rows. Only packs have no other likely maker.
+        is_telling = len(set(operations)) > 1 or capacity_of(trainer.data_collator) is not None
+        return is_telling and math.isclose(sum(operations), state.total_flos, rel_tol=1e-6)
+
+    def on_step_end(self, args: TrainingArguments, state: Any, control: object, **_: object) -> None:
+        state.stateful_callbacks[STATE_NAME][STEP] = state.global_step
 
     def on_epoch_begin(self, args: TrainingArguments, state: TrainerState, control: object, **_: object) -> None:
         batches, loader = self.loaders.batches, self.loaders.loader

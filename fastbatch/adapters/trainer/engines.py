@@ -41,15 +41,16 @@ def refuse_for_plans(trainer: Trainer, splits: bool) -> None:
             f"nn.DataParallel would cut the one flat line's bounds among {args.n_gpu} GPUs, and rows would leak. "
             "Launch with torchrun, set CUDA_VISIBLE_DEVICES to one GPU, or give the collator a capacity."
         )
-    if splits and updates_in_backward(trainer):
-        raise ValueError(
-            f'optim="{_optimizer(trainer)}" updates weights in each backward pass, so no step can be split. '
-            f"{KEEP_BATCHES}"
-        )
-    if splits and _offload_loses_passes(trainer):
-        raise ValueError(
-            f"DeepSpeed before 0.19 gets a split step wrong when it offloads the optimizer. {KEEP_BATCHES}"
-        )
+    if splits and (reason := why_not_split(trainer)):
+        raise ValueError(f"{reason}. {KEEP_BATCHES}")
+
+
+def why_not_split(trainer: Trainer) -> str | None:
+    if updates_in_backward(trainer):
+        return f'optim="{_optimizer(trainer)}" updates weights in each backward pass, so no step can be split'
+    if _offload_loses_passes(trainer):
+        return "DeepSpeed before 0.19 gets a split step wrong when it offloads the optimizer"
+    return None
 
 
 def is_prepared_later(trainer: Trainer) -> bool:

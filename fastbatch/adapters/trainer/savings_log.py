@@ -7,13 +7,15 @@ import numpy as np
 import torch
 from transformers import TrainerCallback
 
-from fastbatch.adapters.trainer.profiles import other_models, own_sampler
+from fastbatch.adapters.trainer.engines import why_not_split
+from fastbatch.adapters.trainer.profiles import datasets_of, other_models, own_sampler, own_steps
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.common.log import log_line
 from fastbatch.models.backbone import PassTokens, UnpaddedBackbone
 from fastbatch.models.unpad import unpadded_backbones
 from fastbatch.planning.batches import USUAL_PIECES, BatchSpec
 from fastbatch.planning.cost import Padded
+from fastbatch.training.collation import is_stream
 from fastbatch.training.tokens import input_masks
 
 _FIRST_STEPS = 5
@@ -21,6 +23,7 @@ _FIRST_STEPS = 5
 _LEAST_SAVING = 0.01
 # The lengths of this many batches are kept, to tell what other batches would save.
 _BATCHES_KEPT = 1000
+_NO_PADDING = "by their attention masks, these batches have no padding for any strategy to save"
 
 
 @dataclass
@@ -85,10 +88,13 @@ class SavingsLog(TrainerCallback):
         if is_by_row and len(self._batches) < _BATCHES_KEPT:
             self._batches.append((torch.stack([mask.sum(1) for mask in masks], 1), padded))
 
-    def on_step_end(self, *_: object, **__: object) -> None:
+    def on_pre_optimizer_step(self, *_: object, **__: object) -> None:
+        """Not at the step's end, where other callbacks evaluate and generate."""
         self._is_in_step, self._steps = False, self._steps + 1
         self.tokens.end_step()
         self._of_others.end_step()
+
+    def on_step_end(self, *_: object, **__: object) -> None:
         if self._steps == _FIRST_STEPS:
             self._log()
 
@@ -109,13 +115,12 @@ class SavingsLog(TrainerCallback):
         if tokens.saving > 0:
             methods = dict.fromkeys(f'"{patch.method.name}"' for patch in tokens.backbones if patch.method is not None)
             parts += [f"unpadded by {' and '.join(methods)}"] if methods else []
-        if 2 * tokens.kept.total() > tokens.padded:
+        advice = self._advice() if tokens.saving < _LEAST_SAVING else None
+        if 2 * tokens.kept.total() > tokens.padded and advice != _NO_PADDING:
             parts.append(f"it kept its padding{tokens.kept.most_common(1)[0][0]}")
         if self._of_others.padded:
             parts.append(f"the models beside it {self._of_others}")
-        if tokens.saving < _LEAST_SAVING:
-            parts.append(self._advice())
-        log_line("; ".join(parts))
+        log_line("; ".join([*parts, advice] if advice else parts))
 
     def _advice(self) -> str:
         """What other batches of the rows seen so far would have saved."""
@@ -128,11 +133,11 @@ class SavingsLog(TrainerCallback):
         batches = [lengths.cpu().numpy() for lengths, _ in self._batches]
         padded, sizes = sum(padded for _, padded in self._batches), np.concatenate(batches)
         if sizes.sum() > (1 - _LEAST_SAVING) * padded:
-            return "by their attention masks, these batches have no padding for any strategy to save"
+            return _NO_PADDING
         if (trimmed := 1 - sum(len(batch) * batch.max(0).sum() for batch in batches) / padded) > 0.25:
             return f"padding each batch only as far as its longest row would save {trimmed:.0%}"
         specs = {'strategy="uniform"': BatchSpec(size)}
-        if trainer.args.gradient_accumulation_steps == 1 and size >= 2 * USUAL_PIECES:
+        if trainer.args.gradient_accumulation_steps == 1 and size >= 2 * USUAL_PIECES and _can_split(trainer):
             split = f'strategy="split" with micro_batches={USUAL_PIECES}'
             specs[split] = BatchSpec(size, strategy="split", pieces=USUAL_PIECES)
         savings = []
@@ -141,3 +146,8 @@ class SavingsLog(TrainerCallback):
             saving = 1 - Padded().of_batches(sizes[plan.indices], plan.offsets).sum() / padded
             savings.append(f"{name} would save {max(saving, 0):.0%}")
         return f"on these {len(sizes):,} rows, {', and '.join(savings)}"
+
+
+def _can_split(trainer: Trainer) -> bool:
+    has_one_dataset = not is_stream(trainer.train_dataset) and not datasets_of(trainer)
+    return has_one_dataset and not own_steps(trainer) and why_not_split(trainer) is None

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 from torch import nn
 from transformers import Trainer as StockTrainer
@@ -13,6 +13,7 @@ from fastbatch.adapters.trainer.profiles import other_models
 from fastbatch.adapters.trainer.savings_log import SavingsLog
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.models.head import StockHead
+from fastbatch.models.head_rules import is_called_unseen
 from fastbatch.models.kinds import unwrapped
 from fastbatch.models.patch import patch_of
 from fastbatch.models.reading import LOSS_ONLY
@@ -22,8 +23,8 @@ from fastbatch.models.unpad import can_unpad, language_heads, method_of, unpad, 
 class Unpadding(TrainerCallback):
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._log = trainer, SavingsLog(trainer)
-        # Those that the user had not unpadded. `model_init` makes a model for each run, which must not stay alive.
-        self._unpadded_here: WeakSet[nn.Module] = WeakSet()
+        # For each model, whether it was unpadded here. `model_init` makes one for each run, which must not stay alive.
+        self._models: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
     def start(self) -> Callable[..., Any]:
         """Unpads the models, and returns what stands in for `compute_loss`."""
@@ -34,7 +35,7 @@ class Unpadding(TrainerCallback):
         def stand_in(model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> object:
             self._log.note_lengths(inputs)
             wants_outputs = args[0] if args else kwargs.get("return_outputs")
-            if is_stock and not wants_outputs and isinstance(inputs, Mapping) and self._takes_only_the_loss():
+            if is_stock and not wants_outputs and isinstance(inputs, Mapping) and self._takes_only_the_loss(model):
                 inputs = {**inputs, LOSS_ONLY: True}
             return compute_loss(model, inputs, *args, **kwargs)
 
@@ -43,16 +44,17 @@ class Unpadding(TrainerCallback):
         return stand_in
 
     def stop(self) -> None:
-        for model in self._unpadded_here:
-            unpad(model, method="off")
+        for model, was_unpadded_here in self._models.items():
+            if was_unpadded_here:
+                unpad(model, method="off")
 
     def unpad_models(self) -> None:
         for model in (self._trainer.model, *filter(can_unpad, other_models(self._trainer))):
             if (method := method_of(model)) != "off":
                 unpad(model, method=method, keep_logits=all(head.keep_logits for head in language_heads(model)))
-            elif model not in self._unpadded_here:
-                self._unpadded_here.add(model)
+            elif model not in self._models:  # Otherwise the user has turned it off since.
                 unpad(model)
+            self._models.setdefault(model, method == "off")
 
     def on_train_begin(self, *_: object, **__: object) -> None:
         """Since `attach`, a model may have been made anew, sharded, or given Liger's `forward`."""
@@ -65,9 +67,11 @@ class Unpadding(TrainerCallback):
 
     on_predict = on_evaluate
 
-    def _takes_only_the_loss(self) -> bool:
+    def _takes_only_the_loss(self, model: nn.Module) -> bool:
         """Trainer's own `compute_loss` takes nothing else from a stock head, which then needs no logits."""
         trainer = self._trainer
         head = patch_of(unwrapped(trainer.model), StockHead)
         reads_logits = trainer.compute_loss_func is not None or trainer.label_smoother is not None
-        return head is not None and not reads_logits and not head.is_bypassed()
+        if head is None or reads_logits or head.is_bypassed():
+            return False
+        return is_called_unseen(head.module, model)
