@@ -3,6 +3,7 @@
 import re
 from functools import partial
 from types import MethodType
+from unittest import mock
 
 import datasets
 import numpy as np
@@ -37,12 +38,11 @@ def agree(found, expected):
 def logits_computed(trainer):
     """The places that get logits in training, for each label."""
     fb.attach(trainer)
-    places, head = [], trainer.model.get_output_embeddings()
-    head.register_forward_pre_hook(lambda _, args: places.append(args[0].shape[:-1].numel()))
-    trainer.add_callback(
-        type("Start", (transformers.TrainerCallback,), {"on_epoch_begin": lambda *_, **__: places.clear()})
-    )
-    trainer.train()
+    weight = trainer.model.get_output_embeddings().weight
+    # A hook on the last layer would be given all the logits.
+    with mock.patch("torch.nn.functional.linear", wraps=torch.nn.functional.linear) as linear:
+        trainer.train()
+    places = [call.args[0].shape[:-1].numel() for call in linear.call_args_list if call.args[1] is weight]
     return sum(places) / sum(len(row["labels"]) for row in trainer.train_dataset)
 
 
@@ -174,8 +174,9 @@ class Normalizing(torch.nn.Module):
 
 
 def test_a_head_that_divides_by_each_tokens_norm_and_then_masks(tmp_path):
-    found = against_stock(lambda: trainer_of(tmp_path, Normalizing(), skewed_rows(count=64), **ARGUMENTS))
-    assert found["error"] < 1e-5
+    # In float32, dividing by small norms puts the stock run itself 2e-3 from the true one.
+    found = against_stock(lambda: trainer_of(tmp_path, Normalizing().double(), skewed_rows(count=64), **ARGUMENTS))
+    assert found["error"] < 1e-12
     assert found["tokens"] < 0.5 * found["padded"]
 
 

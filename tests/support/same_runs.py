@@ -151,6 +151,8 @@ def trainer_for(folder, name, accumulated=1, **more):
     task, arguments = SET_UPS[name][0], copy.copy(SET_UPS[name][1])
     rows, model = arguments.pop("hold", list)(skewed_rows(task, 62)), TASKS[task]()
     model.config.use_cache = False
+    if name == "contrastive":  # It divides by small norms, so in float32 the stock run's own rounding reaches 1e-5.
+        model.double()
     usual = {"learning_rate": 0.002 if task == "regression" else 0.02, "num_train_epochs": 1, "logging_steps": 1}
     usual |= {"per_device_train_batch_size": 8 if accumulated == 1 or name == "split_batches" else 4}
     usual |= {"gradient_accumulation_steps": accumulated, "per_device_eval_batch_size": 4}
