@@ -21,7 +21,7 @@ def trained(folder, rows=ROWS, options=None, **arguments):
     return trainer
 
 
-def test_it_logs_one_line_and_reads_only_the_used_columns_buffers(tmp_path, caplog):
+def test_it_logs_its_plan_once_and_reads_only_the_used_columns_buffers(tmp_path, caplog):
     given = []
 
     def collator(rows):
@@ -34,8 +34,9 @@ def test_it_logs_one_line_and_reads_only_the_used_columns_buffers(tmp_path, capl
         fb.attach(trainer, strategy="uniform")
         given.clear()  # Another library's collator is tried on two rows.
         trainer.train()
-    (line,) = [record.message for record in caplog.records if record.name == "fastbatch"]
+    line, of_own_loss = [record.message for record in caplog.records if record.name == "fastbatch"]
     assert "30 rows in 8 batches; padding" in line
+    assert "class weights can cancel" in of_own_loss
     assert given == [(["attention_mask", "input_ids", "labels"], False)] * 16
 
 

@@ -108,10 +108,12 @@ def test_the_demo_shows_the_same_losses_on_fewer_tokens(tmp_path, capsys, caplog
     padding, accuracy = np.array(re.findall(r"x +([\d.]+)% +([\d.]+)%", printed), float).T
     assert padding[0] > padding[1] > 2 * padding[3]
     assert padding[2] == 0
-    assert f"batches, {padding[3]}% now" in caplog.text
     assert accuracy.min() > 90 and accuracy[1] == accuracy[2]
     assert float(re.search(r"losses differ by (\S+) at most", printed)[1]) < 1e-4
     assert (tmp_path / "losses.png").read_bytes().startswith(b"\x89PNG")
+    assert main([*demo, "--epochs", "1"]) == 0  # The log describes a plan's first epoch.
+    counted = re.findall(r"x +([\d.]+)%", capsys.readouterr().out)[3]
+    assert f"batches, {counted}% now" in caplog.text
     assert main([*demo, "--plot", str(tmp_path / "absent" / "losses.png")]) == 1
     assert "--plot needs" in capsys.readouterr().err
     assert main(["demo", str(tmp_path / "a.csv"), "--text", "a"]) == 1
