@@ -44,6 +44,7 @@ class Stepper:
         self.model: nn.Module = nn.DataParallel(trainer.model) if args.n_gpu > 1 else trainer.model
         # Trainer leaves mixed precision to accelerate, which does not prepare a model under nn.DataParallel.
         self._is_mixed = trainer.accelerator.native_amp and args.n_gpu <= 1
+        self._has_own_autocast = bool(getattr(trainer, "use_cpu_amp", False))  # transformers 4 on a CPU
 
     @property
     def loaders(self) -> TrainLoaders | None:
@@ -53,7 +54,7 @@ class Stepper:
 
     @property
     def is_half(self) -> bool:
-        return self._is_mixed or self._half_dtype() is not None
+        return self._is_mixed or self._has_own_autocast or self._half_dtype() is not None
 
     def epoch(self) -> tuple[Iterator[list[object]], int]:
         """Each step's batches, on the host, and the number of steps if that is known."""
@@ -86,6 +87,7 @@ class Stepper:
             with (
                 all_overridden([self.model, trainer.model], train=lambda *_: None),
                 overridden(trainer.accelerator, scaler=None),
+                overridden(trainer, use_cpu_amp=self._has_own_autocast and not in_other_precision),
                 random_state_kept(trainer.args.device),
             ):
                 torch.manual_seed(0)
@@ -116,7 +118,7 @@ class Stepper:
 
     def _other_precision(self) -> Autocast | None:
         """Weights that are stored in half precision have no more digits to give, so they take the other half type."""
-        if self._is_mixed and self._half_dtype() is None:
+        if (self._is_mixed or self._has_own_autocast) and self._half_dtype() is None:
             return None
         dtype = torch.float16 if self._half_dtype() == torch.bfloat16 else torch.bfloat16
         return partial(torch.autocast, self.trainer.args.device.type, dtype)

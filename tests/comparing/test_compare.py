@@ -139,7 +139,8 @@ def test_its_table_has_each_strategy_whose_line_runs(tmp_path):
     comparison = fb.compare(causal(tmp_path), steps=2)
     found = comparison.to_dict()
     strategies = found["strategies"]
-    gradients = {"stock": True, "unpadded": True, "split": True, "uniform": False, "token budget": False}
+    # transformers 4 divides by a count that has each row's first label too, which nothing predicts.
+    gradients = {"stock": True, "unpadded": True, "split": VERSION_5, "uniform": False, "token budget": False}
     assert {name: own["stock_gradient"] for name, own in strategies.items()} == gradients | {"packing": False}
     assert found["fastest"] == max(strategies, key=lambda name: strategies[name]["tokens_per_second"])
     assert strategies[found["fastest_with_stock_gradient"]]["stock_gradient"]

@@ -68,9 +68,9 @@ def sentence_trainer(folder, case, rows=None, **arguments):
     kind, (own_rows, loss) = "SentenceTransformer" if case in BI_ENCODERS else "CrossEncoder", CASES[case]
     torch.manual_seed(0)
     model = getattr(st, kind)(saved_model().name, device="cpu")
-    # A cross-encoder's gradient is so small that at the lower rate its update is mostly the weights' rounding.
-    rate = 0.01 if case in BI_ENCODERS else 0.1
-    defaults = {"per_device_train_batch_size": 8, "optim": "sgd", "learning_rate": rate, "max_grad_norm": 0}
+    if case in CROSS_ENCODERS:  # Its update is so small that float32 rounds the stock one by 5e-5.
+        model.double()
+    defaults = {"per_device_train_batch_size": 8, "optim": "sgd", "learning_rate": 0.01, "max_grad_norm": 0}
     quiet = {"use_cpu": True, "report_to": [], "save_strategy": "no", "disable_tqdm": True, "num_train_epochs": 1}
     args = getattr(st, f"{kind}TrainingArguments")(str(folder), **quiet | defaults | arguments)
     return getattr(st, f"{kind}Trainer")(model, args, copy.deepcopy(rows or own_rows), loss=loss(model))
