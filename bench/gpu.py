@@ -15,7 +15,6 @@ from sets import DATA
 ROOT = Path(__file__).parents[1]
 CHECKS = [
     "tests/models/test_cuda.py",
-    "tests/models/test_kernels.py::test_on_cuda",
     "tests/training/test_loader.py::test_on_cuda_batches_are_copied_ahead_and_counted_when_handed_out",
     "tests/collators/test_padding.py::test_batches_can_be_pinned",
 ]

@@ -1,4 +1,4 @@
-"""Measures what `models/pass_cost.py` works out: the tokens that take as long as one more pass through Trainer.
+"""Measures what `models/prices.py` works out: the tokens that take as long as one more pass through Trainer.
 
 Usage: python bench/passes.py. It runs on CUDA where there is one, and there in bfloat16.
 """
@@ -11,7 +11,7 @@ import torch
 import transformers
 from models import bert, large_llama, minilm, quiet_trainer, small_llama, wait_for_device
 
-from fastbatch.models.pass_cost import pass_cost
+from fastbatch.models.prices import pass_cost
 
 CUDA = torch.cuda.is_available()
 

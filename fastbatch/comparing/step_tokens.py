@@ -33,8 +33,7 @@ class Step:
 class TokenCounter:
     """It goes by the method of the model's latest pass."""
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, model: nn.Module) -> None:
         self._has_decoder = getattr(getattr(with_head(model), "config", None), "is_encoder_decoder", False)
         decoders = backbones_of(model)[-1:] if self._has_decoder else []
         patches = unpadded_backbones(model)
@@ -62,7 +61,7 @@ class TokenCounter:
     def _computed(self, mask: torch.Tensor, patch: UnpaddedBackbone | None) -> int:
         if patch is None or patch.was_declined:
             return mask.numel()
-        return patch.tokens_computed(mask.reshape(-1, mask.shape[-1]).numpy(), self._device)
+        return patch.tokens_computed(mask.reshape(-1, mask.shape[-1]).numpy())
 
 
 def bytes_of(batches: object) -> int:

@@ -19,7 +19,7 @@ class StrategyRun:
     def __init__(self, stepper: Stepper, steps: int) -> None:
         self.stepper, trainer = stepper, stepper.trainer
         loaded, self._epoch_steps, self._seconds_to_load = _load(stepper, steps)
-        counter = TokenCounter(trainer.model, trainer.args.device)
+        counter = TokenCounter(trainer.model)
         if not any(counter.step_of(batches).real for batches in loaded):
             raise ValueError(
                 "compare counts tokens, and this trainer's batches have no input_ids or attention_mask with any. "

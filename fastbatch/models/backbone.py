@@ -9,24 +9,32 @@ import torch
 from torch import nn
 
 from fastbatch._core.layout import KEEP_NONE
+from fastbatch.common.nested import tensors_in
 from fastbatch.models import upstream
 from fastbatch.models.call import Arguments, Call, call_of, tokens_in
-from fastbatch.models.compiling import is_tracing, only_callees_compiled, uncompiled
-from fastbatch.models.kinds import has_process_group, is_sharded, steady_width, token_embeddings
-from fastbatch.models.layout import Costs, HostMask, Layout, lay_out, to_host
-from fastbatch.models.method import Method, Passes
+from fastbatch.models.compiling import (
+    VaryingSizes,
+    is_tracing,
+    let_vary,
+    only_callees_compiled,
+    present_compiler,
+    run_under,
+    uncompiled,
+)
+from fastbatch.models.kinds import has_process_group, is_sharded, token_embeddings
+from fastbatch.models.layout import HostMask, Layout, to_host
+from fastbatch.models.method import Method, Passes, Setting
 from fastbatch.models.outputs import DeferredCache, with_fields
 from fastbatch.models.patch import ForwardPatch
 from fastbatch.models.reading import LOSS_ONLY, Reading, reading_on
 from fastbatch.models.restore import Format1Patch as BackbonePatch  # noqa: F401
 from fastbatch.models.scratch import is_scratch
 from fastbatch.models.support import Support
-from fastbatch.models.support_cache import SupportCache
+from fastbatch.models.support_cache import Structure, SupportCache
 from fastbatch.models.watch import Caller, Look, Watch
 
 # Below this share of the tokens, moving them costs what skipping them saves.
 _LEAST_SAVING = 0.05
-_NEVER_CUT = 1e18
 
 
 class _Unpadded(NamedTuple):
@@ -53,7 +61,7 @@ class PassTokens(NamedTuple):
     why: str = ""
 
 
-_TOO_LITTLE = _Declined(f" in batches of which it could skip less than {_LEAST_SAVING:.0%}", warns=False)
+_TOO_LITTLE = _Declined(" in batches where skipping it would cost more time than it saves", warns=False)
 _OTHER_INPUTS = _Declined(" in calls that have no 2D attention_mask, or that ask for a cache or attentions", False)
 _WATCHED = " in its first passes, which show whether code reads padded places"
 
@@ -65,6 +73,9 @@ class _Route:
     args: tuple[object, ...]
     kwargs: Arguments
     reading: Reading = field(default_factory=Reading)
+    # Whether torch.compile runs the backbone or its layers, and as `present_compiler` gives it for the first.
+    is_compiled: bool = False
+    compiler: object = None
     unpadded: _Unpadded | None = None
     look: Look | None = None
 
@@ -82,6 +93,9 @@ class UnpaddedBackbone(ForwardPatch):
         self._supports = SupportCache(self.wanted)
         self._watches: dict[Caller, Watch] = {}
         self.support: Support | None = None
+        self._setting: Setting | None = None
+        self._compiler: object = None
+        self._sizes = VaryingSizes()
         # Whether the latest call had to keep its padding, whatever it would have saved.
         self.was_declined = False
         # A caller that counts tokens puts a list here. Replicas on several threads can all append to it.
@@ -97,19 +111,20 @@ class UnpaddedBackbone(ForwardPatch):
 
     @only_callees_compiled
     def run(self, module: nn.Module, args: tuple[object, ...], kwargs: Arguments) -> Any:
-        route = self._route(module, args, kwargs)
+        route = self._route(module, args, kwargs, present_compiler())
+        stock = partial(run_under, route.compiler, self.stock) if route.is_compiled else self.stock
         if (unpadded := route.unpadded) is None:
-            return _watch_and_pick(route, self.stock(module, *route.args, **route.kwargs))
+            return self._watch_and_pick(route, stock(module, *route.args, **route.kwargs))
         output = self._stock_pass_for_watch(module, route, unpadded)
         if output is None:
-            passes, outputs = self._passes(module, unpadded), []
+            passes, outputs = self._passes(module, route, unpadded), []
             for arguments in passes.arguments:
-                outputs.append(self.stock(passes.module, **arguments))
+                outputs.append(stock(passes.module, **arguments))
             output = self._padded(module, unpadded, outputs)
-        return _watch_and_pick(route, self._as_asked(module, route, unpadded, output))
+        return self._watch_and_pick(route, self._as_asked(module, route, unpadded, output))
 
     @uncompiled
-    def _route(self, module: nn.Module, args: tuple[object, ...], kwargs: Arguments) -> _Route:
+    def _route(self, module: nn.Module, args: tuple[object, ...], kwargs: Arguments, compiler: object) -> _Route:
         args = tuple(value.made if isinstance(value, DeferredCache) else value for value in args)
         kwargs = {
             name: x.made if isinstance(x, DeferredCache) else x for name, x in kwargs.items() if name != LOSS_ONLY
@@ -117,10 +132,12 @@ class UnpaddedBackbone(ForwardPatch):
         arguments = self.by_name(args, kwargs)
         if arguments is None or is_tracing():
             return _Route(args, kwargs)
-        route = _Route(args, kwargs, reading_on(arguments.get("attention_mask")))
+        structure = self._supports.refresh(self.module)
+        is_compiled = compiler is not None or structure.has_compiled_layers(module)
+        route = _Route(args, kwargs, reading_on(arguments.get("attention_mask")), is_compiled, self._kept(compiler))
         if route.reading.is_implied:
             route.args, route.kwargs = (), arguments | {"attention_mask": None}
-        verdict = self._decide(module, arguments, route)
+        verdict = self._decide(module, structure, arguments, route)
         self.was_declined = isinstance(verdict, _Declined) and verdict is not _TOO_LITTLE
         if isinstance(verdict, _Unpadded):
             route.unpadded = verdict
@@ -128,13 +145,23 @@ class UnpaddedBackbone(ForwardPatch):
         if verdict.warns:
             self.warn_once(f"{self.name} keeps its padding{verdict.why}.")
         self._count(module, padded := tokens_in(arguments), padded, verdict.why)
+        if is_compiled and verdict is _TOO_LITTLE:
+            self._sizes.mark(arguments)
         return route
+
+    def _kept(self, compiler: object) -> object:
+        """A caller that has met too many widths gives up compiling, also for its callees. Ours have few sizes."""
+        self._compiler = compiler or self._compiler
+        has_given_up = compiler is False and self._compiler and not upstream.is_told_not_to_compile()
+        return self._compiler if has_given_up else compiler
 
     def _count(self, module: nn.Module, padded: int, computed: int, why: str = "") -> None:
         if self.passes is not None and not is_scratch(module):
             self.passes.append(PassTokens(padded, computed, why))
 
-    def _decide(self, module: nn.Module, arguments: Arguments, route: _Route) -> _Unpadded | _Declined:
+    def _decide(
+        self, module: nn.Module, structure: Structure, arguments: Arguments, route: _Route
+    ) -> _Unpadded | _Declined:
         """The route is given the watch's look, if there is one."""
         reading, training = route.reading, module.training
         call, as_tuple = call_of(arguments, self.module.config)
@@ -146,7 +173,7 @@ class UnpaddedBackbone(ForwardPatch):
         if arguments.get("use_cache") and not training:
             return _OTHER_INPUTS
         # Before anything that depends on the batch: ranks that share weights must all make the check's passes.
-        support = self._supports.support(self.module, module, self.stock, call, as_tuple)
+        support = self._supports.support(module, self.stock, call, as_tuple)
         if isinstance(support, str):
             return _Declined(f" {support}")
         if (method := self._method_of(support)) is None:
@@ -157,13 +184,18 @@ class UnpaddedBackbone(ForwardPatch):
             route.args, route.kwargs = (), arguments | {"use_cache": False}
 
         mask, context_mask, hides_tokens = self._fetch(call, reading)
-        if (layout := self._layout(method, mask, call.inputs.device)) is None:
+        # DDP and ZeRO take a weight's gradient once a step, and a reentrant checkpoint gives it once a pass.
+        may_cut = method.name != "groups" or not has_process_group() or not structure.checkpoints_reentrantly()
+        setting = self._setting = Setting(
+            call.inputs.device, training, self.wanted == "auto", route.is_compiled, may_cut
+        )
+        if (layout := _layout(method, mask, setting)) is None:
             return _TOO_LITTLE
         padded = ~mask
         padded[:, 0] &= method.margin.lead == KEEP_NONE
         if reading.places is not None and (reading.places.shape != mask.shape or (reading.places & padded).any()):
             return _Declined(f" in batches whose loss reads a padded place. {reading.remedy}")
-        if mask.shape[1] > steady_width(self.module.config) and (method.name != "flat" or not mask[:, -1].any()):
+        if mask.shape[1] > structure.steady_width and (method.name != "flat" or not mask[:, -1].any()):
             return _Declined(" in batches so wide that its rotary frequencies depend on it")
 
         if reading.needs_watch(call.returns_layers):
@@ -192,18 +224,6 @@ class UnpaddedBackbone(ForwardPatch):
         mask, are_others, *contexts = to_host(call.mask, others, *[] if context is None else [context])
         return mask, next(iter(contexts), None), bool((are_others & ~mask).any())
 
-    def _layout(self, method: Method, mask: HostMask, device: torch.device) -> Layout | None:
-        """None for a batch that is left as it is."""
-        is_auto = self.wanted == "auto"
-        costs = method.costs(device, mask.size if is_auto else mask.size / 4)
-        # DDP and ZeRO take a weight's gradient once a step, and a reentrant checkpoint gives it once a pass.
-        if method.name == "groups" and has_process_group() and upstream.checkpoints_reentrantly(self.module):
-            costs = Costs(_NEVER_CUT, costs.slot, costs.pair)
-        layout = lay_out(mask, method.margin, costs, device)
-        if layout is None or 1 - method.computed(layout) / mask.size <= (_LEAST_SAVING if is_auto else 0):
-            return None
-        return layout
-
     @uncompiled
     def _stock_pass_for_watch(self, module: nn.Module, route: _Route, unpadded: _Unpadded) -> Any:
         """The stock output, if the watch wants it. It is too rare to be worth compiling."""
@@ -221,8 +241,13 @@ class UnpaddedBackbone(ForwardPatch):
         return output
 
     @uncompiled
-    def _passes(self, module: nn.Module, unpadded: _Unpadded) -> Passes:
-        return unpadded.method.passes(module, unpadded.call, unpadded.layout, unpadded.context_mask)
+    def _passes(self, module: nn.Module, route: _Route, unpadded: _Unpadded) -> Passes:
+        passes = unpadded.method.passes(module, unpadded.call, unpadded.layout, unpadded.context_mask)
+        if route.is_compiled:
+            groups = [] if unpadded.layout.groups is None else passes.arguments
+            for _, tensor in tensors_in([unpadded.call.mask, groups]):
+                let_vary(tensor)
+        return passes
 
     @uncompiled
     def _padded(self, module: nn.Module, unpadded: _Unpadded, outputs: list[Any]) -> Any:
@@ -250,27 +275,36 @@ class UnpaddedBackbone(ForwardPatch):
             return
         ones = torch.ones(1, 1, dtype=torch.long, device=weight.device)
         call, as_tuple = call_of({"input_ids": ones, "attention_mask": ones}, module.config)
-        support = call and self._supports.support(module, module, self.stock, call, as_tuple)
+        support = call and self._supports.support(module, self.stock, call, as_tuple)
         # One that could not be checked needs other inputs, which its first call will bring.
         if isinstance(support, Support) and support.was_checked and self._method_of(support) is None:
             self.warn_once(f"{self.name} keeps its padding, because {support.reason}.")
 
-    def tokens_computed(self, mask: HostMask, device: torch.device) -> int:
-        """For a batch with this mask, by the method of the latest call."""
-        method = self.method
-        layout = self._layout(method, mask, device) if method is not None and mask.size else None
+    def tokens_computed(self, mask: HostMask) -> int:
+        """For a batch with this mask, in a call like the latest."""
+        method, setting = self.method, self._setting
+        layout = _layout(method, mask, setting) if method and setting and mask.size else None
         return mask.size if method is None or layout is None else method.computed(layout)
 
     def forget_evaluations(self) -> None:
         """For a trainer, whose next evaluation may hand the outputs to other code."""
         self._watches = {caller: watch for caller, watch in self._watches.items() if caller.has_gradients}
 
+    @uncompiled
+    def _watch_and_pick(self, route: _Route, output: Any) -> Any:
+        reading = route.reading
+        if reading.is_known:
+            reading.look = route.look
+        elif route.look is not None:
+            output = route.look.watched(output)
+        output = output if reading.pick is None else reading.pick(output)
+        if route.compiler is not None and route.unpadded is not None:
+            self._sizes.mark(output)
+        return output
 
-@uncompiled
-def _watch_and_pick(route: _Route, output: Any) -> Any:
-    reading = route.reading
-    if reading.is_known:
-        reading.look = route.look
-    elif route.look is not None:
-        output = route.look.watched(output)
-    return output if reading.pick is None else reading.pick(output)
+
+def _layout(method: Method, mask: HostMask, setting: Setting) -> Layout | None:
+    """None for a batch that is left as it is."""
+    if (layout := method.lay_out(mask, setting)) is None:
+        return None
+    return layout if 1 - method.computed(layout) / mask.size > (_LEAST_SAVING if setting.is_auto else 0) else None

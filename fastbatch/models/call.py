@@ -63,15 +63,17 @@ def call_of(arguments: Arguments, config: object) -> tuple[Call | None, bool]:
 
     None for what only the stock model can run: a cache, a mask over pairs, attention weights, unknown tensors.
     """
-    settings = vars(config) | {
-        name: value for name, value in arguments.items() if value is not None and is_plain(value)
-    }
+    defaults, settings = vars(config), {}
+    for name in (*_SWITCHES, "return_dict", "output_attentions"):
+        is_given = (value := arguments.get(name)) is not None and is_plain(value)
+        if is_given or name in defaults:
+            settings[name] = value if is_given else defaults[name]
     as_tuple = not settings.get("return_dict", True)
-    call = _sorted(arguments | ({"return_dict": True} if as_tuple else {}))
+    call = _sorted(arguments | {"return_dict": True} if as_tuple else arguments)
     if call is None or settings.get("output_attentions", getattr(config, "output_attentions", False)):
         return None, as_tuple
-    switches = frozenset(name for name, value in settings.items() if name.startswith(_SWITCHES) and value)
-    return replace(call, switches=switches), as_tuple
+    switches = frozenset(name for name in _SWITCHES if settings.get(name))
+    return Call(call.tokens, call.context, call.options, switches), as_tuple
 
 
 def _sorted(arguments: Arguments) -> Call | None:

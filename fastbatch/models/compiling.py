@@ -5,9 +5,12 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from fastbatch.common.nested import tensors_in
 from fastbatch.models import upstream
 
 Function = TypeVar("Function", bound=Callable[..., object])
+# For a ladder's sizes, in training and in evaluation.
+_GRAPHS = 64
 
 
 def uncompiled(function: Function) -> Function:
@@ -28,3 +31,42 @@ def is_tracing() -> bool:
     """A trace or an export would keep one batch's layout for all, and torch.func's tensors have no values to read."""
     jit: Any = torch.jit
     return bool(jit.is_tracing() or getattr(torch.compiler, "is_exporting", bool)() or upstream.is_transforming())
+
+
+def let_vary(tensor: torch.Tensor) -> None:
+    """One graph then serves any number of rows and any width."""
+    for axis in range(min(tensor.ndim, 2)):
+        upstream.mark_dynamic(tensor, axis)
+
+
+class VaryingSizes:
+    """Lets a size vary once it has, as torch.compile does unless it is told `dynamic=False`."""
+
+    def __init__(self) -> None:
+        self._first: dict[tuple[str, int], int | None] = {}
+
+    def mark(self, values: object) -> None:
+        for name, tensor in tensors_in(values):
+            for axis, size in enumerate(tensor.shape):
+                if self._first.setdefault((name, axis), size) != size:
+                    self._first[name, axis] = None
+                    upstream.mark_dynamic(tensor, axis)
+
+
+@only_callees_compiled
+def present_compiler() -> object:
+    """None outside torch.compile, and False where that only runs the graphs that it has."""
+    compiler = upstream.set_compiler(None)
+    upstream.set_compiler(compiler)
+    return compiler
+
+
+@uncompiled
+def run_under(compiler: Any, function: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
+    """`compiler` is as from `present_compiler`. Here it may make more than its usual 8 graphs."""
+    with upstream.graphs_allowed(_GRAPHS):
+        before = upstream.set_compiler(compiler)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            upstream.set_compiler(before)

@@ -5,23 +5,57 @@ from typing import Any
 
 import torch
 
-from fastbatch.models.attention import flat_config
 from fastbatch.models.call import Call, Unsupported
 from fastbatch.models.kinds import has_pooler
-from fastbatch.models.layout import Costs, HostMask, Layout
-from fastbatch.models.method import Method, Passes
+from fastbatch.models.ladder import on_ladder
+from fastbatch.models.layout import ONE_GROUP, Costs, Group, HostMask, Layout, group_rows, lay_out, slots_and_pairs
+from fastbatch.models.line_mask import flat_config
+from fastbatch.models.method import Method, Passes, Setting
 from fastbatch.models.outputs import with_fields
 from fastbatch.models.patch import View
+
+# Moving a token into a group and back costs as much as this many pairs of a query and a key.
+_SLOT_IN_PAIRS = 32
 
 
 @dataclass(frozen=True)
 class Flat(Method):
     name = "flat"
+    # Whether variable-length kernels passed the check, and whether one is likely to serve in training.
     use_kernel: bool
+    trains_by_kernel: bool
 
-    def costs(self, device: torch.device, dearest_pass: float) -> Costs:
-        # In pairs of tokens. Each group is one call of SDPA, where no variable-length kernel serves.
-        return Costs(8e3 if device.type == "cpu" else 1e6, 32, 1)
+    def lay_out(self, mask: HostMask, setting: Setting) -> Layout | None:
+        prices, device = self.prices, setting.device
+        # Elsewhere a call costs far more than the padding that a group would spare attention.
+        has_groups = device.type == "cpu" and not setting.is_compiled
+        if (grouping := group_rows(mask, self.margin, self._group_costs() if has_groups else ONE_GROUP)) is None:
+            return None
+        if setting.is_compiled:
+            return on_ladder(grouping, device)
+        has_kernel = self.use_kernel and not grouping.has_gaps and (self.trains_by_kernel or not setting.training)
+        if (
+            setting.is_auto
+            and not has_kernel
+            and not (has_groups and self._is_short(grouping.shapes, setting.training))
+        ):
+            pairs = slots_and_pairs(grouping.shapes)[1] if has_groups else mask.size * mask.shape[1]
+            if not prices.is_no_loss(prices.seconds(grouping.tokens, pairs, gathers=len(grouping.shapes)), mask.shape):
+                return None
+        return lay_out(grouping, device, has_groups)
+
+    def _group_costs(self) -> Costs:
+        return Costs(self.prices.gather, _SLOT_IN_PAIRS * self.prices.pair, self.prices.pair)
+
+    def _is_short(self, shapes: tuple[Group, ...], training: bool) -> bool:
+        """Whether attention is cheapest over the whole line, under a mask.
+
+        NaN gets through a mask. That is harmless only in training, where it spoils the whole step anyway.
+        """
+        costs, (slots, pairs) = self._group_costs(), slots_and_pairs(shapes)
+        of_groups = len(shapes) * costs.group + slots * costs.slot + pairs * costs.pair
+        is_cheaper = sum(group.tokens for group in shapes) ** 2 * costs.pair <= of_groups
+        return training and is_cheaper and all(group.real == group.tokens for group in shapes)
 
     def computed(self, layout: Layout) -> int:
         return len(layout.gather_index)
@@ -29,13 +63,12 @@ class Flat(Method):
     def passes(self, backbone: Any, call: Call, layout: Layout, context_mask: HostMask | None = None) -> Passes:
         line = {name: layout.gather(value)[None] for name, value in self.padded_inputs(backbone, call).items()}
         arguments = Call(line, {}, call.options).arguments()
-        has_gaps = layout.groups is not None and any(group.real != group.tokens for group in layout.groups.shapes)
         config = flat_config(
             backbone.config,
             layout=layout,
             padded_mask=call.mask,
-            has_gaps=has_gaps,
-            use_kernel=self.use_kernel and not has_gaps,
+            use_kernel=self.use_kernel and not layout.has_gaps,
+            as_one_row=layout.groups is not None and self._is_short(layout.groups.shapes, backbone.training),
             passed=tuple(arguments),
         )
         # A pooler would take the line for one row, so it runs afterwards.

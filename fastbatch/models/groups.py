@@ -8,8 +8,21 @@ import torch
 
 from fastbatch.models.call import Call, Unsupported
 from fastbatch.models.kinds import token_embeddings
-from fastbatch.models.layout import Costs, Groups, HostMask, Layout, select
-from fastbatch.models.method import Method, Passes
+from fastbatch.models.layout import (
+    ONE_GROUP,
+    Costs,
+    Groups,
+    HostMask,
+    Layout,
+    group_rows,
+    lay_out,
+    select,
+    slots_and_pairs,
+)
+from fastbatch.models.method import Method, Passes, Setting
+
+# As a share of the batch, for a user who has asked for groups. The check's short row is then always trimmed.
+_DEAREST_PASS = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -18,9 +31,19 @@ class Grouped(Method):
     # Looking tokens up once for all groups spares each a dense gradient for the whole vocabulary.
     embeds_once: bool
 
-    def costs(self, device: torch.device, dearest_pass: float) -> Costs:
-        # In tokens: each pass reads all weights, and writes all their gradients.
-        return Costs(min(64 if device.type == "cpu" else 2000, dearest_pass), 1, 5e-4)
+    def lay_out(self, mask: HostMask, setting: Setting) -> Layout | None:
+        prices = self.prices
+        of_pass = prices.host + prices.weights
+        if not setting.is_auto:
+            of_pass = min(of_pass, prices.token * mask.size * _DEAREST_PASS)
+        # The cheapest cut by a sum can still lose on a device that waits for the host.
+        for costs in [Costs(of_pass, prices.token, prices.pair), ONE_GROUP][not setting.may_cut :]:
+            if (grouping := group_rows(mask, self.margin, costs)) is None:
+                return None
+            seconds = prices.seconds(*slots_and_pairs(grouping.shapes), passes=len(grouping.shapes))
+            if not setting.is_auto or prices.is_no_loss(seconds, mask.shape):
+                return lay_out(grouping, setting.device, with_groups=True)
+        return None
 
     def computed(self, layout: Layout) -> int:
         return len(_groups_of(layout).slot_places)

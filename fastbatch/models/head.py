@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy, pad
 from fastbatch.collators.settings import IGNORED_LABEL
 from fastbatch.common.nested import tensors_in
 from fastbatch.models.call import Arguments, is_padding_mask, is_plain
-from fastbatch.models.compiling import is_tracing, only_callees_compiled, uncompiled
+from fastbatch.models.compiling import VaryingSizes, is_tracing, only_callees_compiled, present_compiler, uncompiled
 from fastbatch.models.head_rules import HeadCode, is_encoder_decoder, rule_of
 from fastbatch.models.kinds import backbones_of, rounding_of, shifts_labels
 from fastbatch.models.layout import to_host
@@ -49,6 +49,7 @@ class StockHead(ForwardPatch):
     def forget(self) -> None:
         super().forget()
         self._code: HeadCode | None = None
+        self._sizes = VaryingSizes()
         # For each kind of call, whether the head gives its stock loss from the labelled places alone.
         self._can_skip: dict[frozenset[str], bool] = {}
 
@@ -69,7 +70,14 @@ class StockHead(ForwardPatch):
     @only_callees_compiled
     def run(self, module: nn.Module, args: tuple[object, ...], kwargs: Arguments) -> Any:
         args, call = self._prepare(module, args, kwargs)
+        if present_compiler() is not None:
+            self._mark(call.arguments)
         return _finish(call, self.stock(module, *args, **call.arguments))
+
+    @uncompiled
+    def _mark(self, arguments: Arguments) -> None:
+        """Or the head would be compiled for each width, though the backbone's line has few sizes."""
+        self._sizes.mark(arguments)
 
     @uncompiled
     def _prepare(

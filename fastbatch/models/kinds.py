@@ -123,6 +123,28 @@ def rounding_of(backbone: nn.Module, device: torch.device) -> float:
     return max(torch.finfo(dtype).eps for dtype in set(dtypes) if dtype.itemsize > 1)
 
 
+def dtype_of_products(backbone: nn.Module, device: torch.device) -> torch.dtype:
+    """As the backbone would run now. Quantized weights are multiplied in half precision."""
+    if torch.is_autocast_enabled(device.type):
+        return torch.get_autocast_dtype(device.type)
+    dtypes = [weight.dtype for weight in backbone.parameters() if weight.is_floating_point() and weight.itemsize > 1]
+    return min(dtypes, key=lambda dtype: dtype.itemsize, default=torch.bfloat16)
+
+
+def has_attention_dropout(config: object) -> bool:
+    return any(
+        "drop" in name and name.startswith(("attention", "attn")) and rate for name, rate in vars(config).items()
+    )
+
+
+def layer_stack(backbone: nn.Module) -> str | None:
+    """The path of its longest list of modules."""
+    sizes = {
+        path: len(part) for path, part in backbone.named_modules() if isinstance(part, nn.ModuleList) and len(part)
+    }
+    return max(sizes, key=sizes.__getitem__, default=None)
+
+
 def steady_width(config: Any) -> float:
     """The width past which rotary frequencies depend on the batch's highest position, and so on its padding."""
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}

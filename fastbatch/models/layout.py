@@ -4,6 +4,8 @@ A *place* is row x width + column in the padded batch. The *line* has each row f
 end to end. The *slots* are the same rows in groups of like length, each padded on the right to its own longest.
 """
 
+from collections.abc import Iterable
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +25,9 @@ class Costs(NamedTuple):
     pair: float
 
 
+ONE_GROUP = Costs(1e18, 1, 0)
+
+
 class Margin(NamedTuple):
     """What is kept of a row's padding: on the left by one of the core's KEEP constants, and the pad after the row."""
 
@@ -39,8 +44,24 @@ class Group(NamedTuple):
     real: int
 
 
+class Grouping(NamedTuple):
+    """A batch's groups, the widest first, and the arrays of `fb_indices` in csrc/fastbatch.h, end to end."""
+
+    shapes: tuple[Group, ...]
+    block: NDArray[np.int64]
+    sizes: list[int]
+
+    @property
+    def tokens(self) -> int:
+        return sum(group.tokens for group in self.shapes)
+
+    @property
+    def has_gaps(self) -> bool:
+        return any(group.real != group.tokens for group in self.shapes)
+
+
 class Groups(NamedTuple):
-    """See `fb_indices` in csrc/fastbatch.h. The widest group comes first."""
+    """A `Grouping`'s arrays on the device."""
 
     shapes: tuple[Group, ...]
     order: torch.Tensor
@@ -61,14 +82,16 @@ class Layout(NamedTuple):
     # (rows, width): the token of each place, which many may share. Padding has the nearest token of its own row.
     # Zeros there would give NaN in a head that divides by a norm before it masks.
     scatter_index: torch.Tensor
-    # Where each row's queries, and its keys, begin, and the most that a row has. The offsets are int32.
+    # Where each row's queries, and its keys, begin, and a bound on how many a row has. The offsets are int32.
     cu_seqlens_q: torch.Tensor
     cu_seqlens_k: torch.Tensor
     max_seqlen_q: int
     max_seqlen_k: int
-    # The token of each key, or None where the keys are the line itself. Only such a layout has groups.
+    # The token of each key, or None where the keys are the line itself. Only such a layout can have groups.
     key_index: torch.Tensor | None
     groups: Groups | None
+    # Whether the line has places that the mask leaves out.
+    has_gaps: bool = False
 
     def gather(self, padded: torch.Tensor) -> torch.Tensor:
         """From (rows, width, ...) to (tokens, ...)."""
@@ -79,17 +102,27 @@ class Layout(NamedTuple):
         return select(line, self.scatter_index)
 
 
-def lay_out(mask: HostMask, margin: Margin, costs: Costs, device: torch.device) -> Layout | None:
+def group_rows(mask: HostMask, margin: Margin, costs: Costs) -> Grouping | None:
     """None if a row has no token, and so no outputs of its own."""
     if (found := kernel.lay_out(mask, *margin, costs)) is None:
         return None
     shapes, block, sizes = found
-    order, cu_seqlens, gather, scatter, *by_slot = to_device(block, device).split(sizes)
-    groups = Groups(tuple(Group(*shape) for shape in shapes), order, block[: len(mask)], *by_slot)
-    cu_seqlens, longest = cu_seqlens.int(), groups.shapes[0].width
-    # Copies, or torch.compile would guard on where each lies in the block.
-    gather, scatter = gather.clone(), scatter.view(mask.shape).clone()
-    return Layout(gather, scatter, cu_seqlens, cu_seqlens, longest, longest, None, groups)
+    return Grouping(tuple(map(Group._make, shapes)), block, sizes)
+
+
+def lay_out(grouping: Grouping, device: torch.device, with_groups: bool) -> Layout:
+    shapes, block, sizes = grouping
+    rows, sizes, longest = sizes[0], sizes if with_groups else sizes[:4], shapes[0].width
+    order, offsets, gather, scatter, *by_slot = to_device(block[: sum(sizes)], device).split_with_sizes(sizes)
+    groups, cu_seqlens = Groups(shapes, order, block[:rows], *by_slot) if with_groups else None, offsets.int()
+    line = gather, scatter.view(rows, -1), cu_seqlens, cu_seqlens, longest, longest
+    return Layout(*line, key_index=None, groups=groups, has_gaps=grouping.has_gaps)
+
+
+def slots_and_pairs(shapes: Iterable[Group]) -> tuple[int, int]:
+    """The tokens, and the pairs of a query and a key, that these groups compute."""
+    sizes = [(group.rows * group.width, group.width) for group in shapes]
+    return sum(slots for slots, _ in sizes), sum(slots * width for slots, width in sizes)
 
 
 def select(values: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
@@ -100,9 +133,10 @@ def select(values: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
 
 def to_host(*masks: torch.Tensor) -> list[HostMask]:
     """Where each tensor is not zero. This is a batch's one wait for the device."""
-    flags = torch.cat([mask.ne(0).flatten().to(masks[0].device) for mask in masks]).cpu()
-    parts = flags.split([mask.numel() for mask in masks])
-    return [part.view(mask.shape).numpy() for part, mask in zip(parts, masks, strict=True)]
+    flags = [mask.ne(0).flatten().to(masks[0].device) for mask in masks]
+    joined = (torch.cat(flags) if len(flags) > 1 else flags[0]).cpu().numpy()
+    starts = accumulate((mask.numel() for mask in masks), initial=0)
+    return [joined[start:end].reshape(mask.shape) for (start, end), mask in zip(pairwise(starts), masks, strict=True)]
 
 
 def to_device(array: NDArray[np.generic], device: torch.device) -> torch.Tensor:

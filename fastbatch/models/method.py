@@ -9,7 +9,8 @@ import torch
 from fastbatch.common.nested import merged
 from fastbatch.models.call import Arguments, Call
 from fastbatch.models.kinds import token_embeddings
-from fastbatch.models.layout import Costs, HostMask, Layout, Margin
+from fastbatch.models.layout import HostMask, Layout, Margin
+from fastbatch.models.prices import Prices
 
 
 def _columns(call: Call, pad: int) -> torch.Tensor:
@@ -38,6 +39,18 @@ class Passes(NamedTuple):
     arguments: list[Arguments]
 
 
+class Setting(NamedTuple):
+    """What decides a batch's layout, beside its mask."""
+
+    device: torch.device
+    training: bool = False
+    # A method that the user has named takes every batch in which it skips a token.
+    is_auto: bool = False
+    is_compiled: bool = False
+    # Whether the backbone may run more than once.
+    may_cut: bool = True
+
+
 @dataclass(frozen=True)
 class Method(ABC):
     name: ClassVar[str]
@@ -46,10 +59,11 @@ class Method(ABC):
     margin: Margin
     # Whether ids are looked up in the padded batch. NEFTune scales its noise by the width that it sees.
     embeds_padded: bool
+    prices: Prices
 
     @abstractmethod
-    def costs(self, device: torch.device, dearest_pass: float) -> Costs:
-        """What decides how the rows are grouped. A further pass is priced at no more than `dearest_pass` tokens."""
+    def lay_out(self, mask: HostMask, setting: Setting) -> Layout | None:
+        """None for a batch that has a row without a token, or under "auto" for one that would be slower."""
 
     @abstractmethod
     def computed(self, layout: Layout) -> int:

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from fastbatch.models import upstream
 from fastbatch.models.call import Arguments, Call
-from fastbatch.models.kinds import token_embeddings
+from fastbatch.models.kinds import layer_stack, token_embeddings
 from fastbatch.models.upstream import Forward
 
 _WIDTH = 40
@@ -124,7 +124,6 @@ class WithoutZeroWeights(TorchFunctionMode):
 @contextmanager
 def first_layer_inputs(backbone: nn.Module) -> Iterator[list[torch.Tensor]]:
     found: list[torch.Tensor] = []
-    stacks = [part for part in backbone.modules() if isinstance(part, nn.ModuleList) and len(part)]
-    first = max(stacks, key=len)[0] if stacks else nn.Identity()
+    first = nn.Identity() if (stack := layer_stack(backbone)) is None else backbone.get_submodule(f"{stack}.0")
     with first.register_forward_pre_hook(lambda _, args: found.extend(args[:1])):
         yield found

@@ -16,10 +16,11 @@ from fastbatch.models.call import Call, Unsupported
 from fastbatch.models.check import FIRST_LAYER, Check, Run
 from fastbatch.models.flat import Flat
 from fastbatch.models.groups import Grouped
-from fastbatch.models.kinds import has_pooler, is_sharded, parameters_of
-from fastbatch.models.layout import Margin, lay_out, to_host
-from fastbatch.models.method import POSITIONS, Method
+from fastbatch.models.kinds import dtype_of_products, has_attention_dropout, has_pooler, is_sharded, parameters_of
+from fastbatch.models.layout import Margin, to_host
+from fastbatch.models.method import POSITIONS, Method, Setting
 from fastbatch.models.outputs import CacheForm, cache_form
+from fastbatch.models.prices import prices_of
 from fastbatch.models.probe import first_layer_inputs, probe_like
 from fastbatch.models.scratch import scratch
 from fastbatch.models.upstream import Forward
@@ -92,7 +93,7 @@ def _described(error: Exception) -> str:
 class _Search:
     def __init__(self, backbone: Any, stock: Forward, call: Call, as_tuple: bool, embeds_padded: bool) -> None:
         self._backbone, self._stock, self._call, self._embeds_padded = backbone, stock, call, embeds_padded
-        self._parameters = parameters_of(backbone)
+        self._parameters, self._prices = parameters_of(backbone), prices_of(backbone, call.inputs.device)
         # A pooler reads column 0, also where that is padding.
         self._lead = KEEP_FIRST if has_pooler(backbone) else KEEP_NONE
         self.probe = probe = probe_like(backbone, call)
@@ -123,9 +124,13 @@ class _Search:
             raise Unsupported("it attends to an encoder" if self._call.context else "it takes no position_ids")
         if _counts_columns(backbone):
             raise Unsupported("it scales its queries by their columns")
-        has_kernel = device.type in varlen.DEVICES or "flash" in upstream.attention_name(backbone.config)
+        attention = upstream.attention_name(backbone.config)
+        has_kernel = (device.type in varlen.DEVICES and attention != "eager") or "flash" in attention
+        serves_dropout = dtype_of_products(backbone, device) in varlen.HALF or not has_attention_dropout(
+            backbone.config
+        )
         for use_kernel, positions in product([True, False] if has_kernel else [False], self._position_rules()):
-            yield Flat(positions, Margin(self._lead), self._embeds_padded, use_kernel)
+            yield Flat(positions, Margin(self._lead), self._embeds_padded, self._prices, use_kernel, serves_dropout)
 
     def groups_candidates(self) -> Iterator[Method]:
         if is_sharded(self._backbone):
@@ -135,10 +140,11 @@ class _Search:
             raise Unsupported("its outputs at real tokens depend on the padding")
         may_embed = "input_ids" in self._call.tokens and "inputs_embeds" in self._parameters
         embeds_once = [True, False] if may_embed and not self._embeds_padded else [False]
+        grouped = partial(Grouped, embeds_padded=self._embeds_padded, prices=self._prices)
         if not reads_left and not _counts_columns(self._backbone):
             for positions, once in product(self._position_rules(), embeds_once):
-                yield Grouped(positions, Margin(self._lead, reads_next), self._embeds_padded, once)
-        yield from (Grouped(None, Margin(KEEP_LEFT, reads_next), self._embeds_padded, once) for once in embeds_once)
+                yield grouped(positions, Margin(self._lead, reads_next), embeds_once=once)
+        yield from (grouped(None, Margin(KEEP_LEFT, reads_next), embeds_once=once) for once in embeds_once)
 
     def _reads_padding(self) -> list[bool]:
         """On the left, right after a row (as MobileBERT's trigrams do), and further right."""
@@ -171,9 +177,7 @@ class _Search:
 
     def _run(self, method: Method, call: Call) -> list[tuple[str, torch.Tensor]]:
         mask, *context_mask = to_host(call.mask, *[] if call.context_mask is None else [call.context_mask])
-        device = call.inputs.device
-        # The short row that is padded on the right must be trimmed, also where the others keep their width.
-        layout = lay_out(mask, method.margin, method.costs(device, mask.size / 8), device)
+        layout = method.lay_out(mask, Setting(call.inputs.device))
         assert layout is not None
         passes = method.passes(self._backbone, call.without_cache(self.cache), layout, *context_mask)
         outputs, first = [], []

@@ -6,10 +6,12 @@ from functools import partial
 import torch
 from torch import nn
 
-from fastbatch.models import upstream
-from fastbatch.models.attention import patch_attention
+from fastbatch.models import cudnn, upstream
+from fastbatch.models.attention import PatchedAttention, patch_attention
 from fastbatch.models.call import Call
-from fastbatch.models.kinds import is_sharded, package_of, token_embeddings
+from fastbatch.models.groups import Grouped
+from fastbatch.models.kinds import is_sharded, layer_stack, package_of, steady_width, token_embeddings
+from fastbatch.models.patch import patches_in
 from fastbatch.models.snapshot import Snapshot, user_hooks
 from fastbatch.models.support import Support, find_support
 from fastbatch.models.upstream import Forward
@@ -34,6 +36,23 @@ class Structure(Snapshot):
         self.has_row_arguments = any(isinstance(hook, partial) and package_of(hook) == "peft" for _, hook in hooks)
         self.is_sharded = is_sharded(backbone)
         self.adds_noise = hasattr(token_embeddings(backbone), "neftune_noise_alpha")
+        self.steady_width = steady_width(backbone.config)
+        # Where each pass finds what can change at any time, without a walk.
+        self._stack = layer_stack(backbone)
+        self._checkpointers = [part for part in self.modules if hasattr(part, "gradient_checkpointing")]
+        weights = ((part, name) for part in self.modules for name, _ in part.named_parameters(recurse=False))
+        self._first_weight = next(weights, (None, ""))
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        return getattr(getattr(*self._first_weight, None), "dtype", None)
+
+    def checkpoints_reentrantly(self) -> bool:
+        return upstream.checkpoints_reentrantly(self._checkpointers)
+
+    def has_compiled_layers(self, module: nn.Module) -> bool:
+        """`module` is the backbone, or the copy that accelerate makes when it compiles the layers one by one."""
+        return self._stack is not None and upstream.is_compiled(module.get_submodule(f"{self._stack}.0"))
 
 
 class SupportCache:
@@ -49,8 +68,7 @@ class SupportCache:
         before = self._structure
         if before is not None and not before.has_changed() and not on_every_rank:
             return before
-        if self._wanted != "groups":
-            patch_attention(backbone)
+        patch_attention(backbone)
         structure = Structure(backbone)
         if before is None or (before.modules, before.is_sharded) != (structure.modules, structure.is_sharded):
             self._supports.clear()
@@ -70,19 +88,18 @@ class SupportCache:
         self._structure = structure
         return structure
 
-    def support(
-        self, backbone: nn.Module, module: nn.Module, stock: Forward, call: Call, as_tuple: bool
-    ) -> Support | str:
-        """`module` is the backbone or the replica that is called. A text says why no check can be made now."""
-        structure, supports = self.refresh(backbone), self._present
+    def support(self, module: nn.Module, stock: Forward, call: Call, as_tuple: bool) -> Support | str:
+        """After `refresh`, for the backbone or the replica that is called. A text says why there is no check."""
+        structure, supports = self._structure, self._present
+        assert structure is not None
         if isinstance(supports, str):
             return supports
         device = call.inputs.device
         kind = (
             device,
-            getattr(next(backbone.parameters(), None), "dtype", None),
+            structure.dtype,
             torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
-            upstream.attention_name(backbone.config),
+            upstream.attention_name(module.config),
             structure.adds_noise,
             structure.has_user_layers and module.training,
             as_tuple,
@@ -90,4 +107,7 @@ class SupportCache:
         )
         if kind not in supports:
             supports[kind] = find_support(module, stock, call, self._wanted, as_tuple, structure.adds_noise)
+            if isinstance(supports[kind].method, Grouped) and device.type in cudnn.DEVICES:
+                for patch in patches_in(module, PatchedAttention):
+                    patch.avoids_cudnn = True
         return supports[kind]

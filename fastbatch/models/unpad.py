@@ -7,7 +7,7 @@ from torch import nn
 
 from fastbatch._core.arguments import one_of
 from fastbatch.common.log import warn
-from fastbatch.models.attention import FlatAttention
+from fastbatch.models.attention import PatchedAttention
 from fastbatch.models.backbone import UnpaddedBackbone
 from fastbatch.models.head import StockHead
 from fastbatch.models.head_rules import rule_of
@@ -68,7 +68,7 @@ def patch_loaded(module: nn.Module, role: str, options: dict[str, Any]) -> None:
     del attributes[PATCH], attributes[REPLICATE]
     if attributes.get("forward") == MethodType(type(module).forward, module):
         del attributes["forward"]
-    for kind in (UnpaddedBackbone, StockHead, FlatAttention):
+    for kind in (UnpaddedBackbone, StockHead, PatchedAttention):
         if kind.role == role:
             kind(module, **options)
 

@@ -1,7 +1,8 @@
 """The private names of transformers and torch that models/ leans on. `tests/models/test_upstream.py` pins each."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -23,6 +24,11 @@ _EAGER: dict[type, Forward] = {}
 
 flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 subclasses_as_tensors = torch._C.DisableTorchFunctionSubclass
+# The kernels behind SDPA on CUDA. Only these take offsets and dropout together, or offsets in float32.
+flash_attention = torch.ops.aten._flash_attention_forward.default
+efficient_attention = torch.ops.aten._efficient_attention_forward.default
+# Sets what compiles the frames of this thread, and gives what did.
+set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
 
 
 def attention_name(config: object) -> str:
@@ -34,6 +40,12 @@ def may_look_up_attention(module: nn.Module) -> bool:
     if "config" not in vars(module) or "Attention" not in type(module).__name__:
         return False
     return "ALL_ATTENTION_FUNCTIONS" in getattr(inspect.unwrap(type(module).forward), "__globals__", ())
+
+
+def is_innermost_attention(module: nn.Module) -> bool:
+    """One of transformers' own, which may call SDPA without the registry."""
+    named = [part for part in module.modules() if "Attention" in type(part).__name__]
+    return named == [module] and type(module).__module__.startswith("transformers.")
 
 
 def eager_attention_of(kind: type[nn.Module]) -> Forward:
@@ -57,9 +69,9 @@ def is_replica(module: nn.Module) -> bool:
     return "_is_replica" in vars(module)
 
 
-def checkpoints_reentrantly(model: nn.Module) -> bool:
+def checkpoints_reentrantly(modules: Iterable[nn.Module]) -> bool:
     """transformers binds the user's options to torch's function, which is reentrant unless it is told not to be."""
-    parts = [part for part in model.modules() if vars(part).get("gradient_checkpointing")]
+    parts = [part for part in modules if vars(part).get("gradient_checkpointing")]
     functions = (vars(part).get("_gradient_checkpointing_func") for part in parts)
     return any(getattr(function, "keywords", {}).get("use_reentrant") is not False for function in functions)
 
@@ -75,6 +87,26 @@ def is_view_of(tensor: torch.Tensor, kind: type[torch.Tensor]) -> bool:
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return COMPILED in children_of(module) or vars(module).get(COMPILED_CALL) is not None
+
+
+def mark_dynamic(tensor: torch.Tensor, axis: int) -> None:
+    """Graphs that take the tensor leave this size open if they can, also under `dynamic=False`."""
+    torch._dynamo.maybe_mark_dynamic(tensor, axis)
+
+
+def graphs_allowed(least: int) -> AbstractContextManager[object]:
+    """For each function. Past its limit, torch.compile runs it uncompiled."""
+    config: Any = torch._dynamo.config
+    allowed: AbstractContextManager[object] = config.patch(cache_size_limit=max(config.cache_size_limit, least))
+    return allowed
+
+
+def is_told_not_to_compile() -> bool:
+    return torch._dynamo.eval_frame._stance.stance != "default"
 
 
 def keep_out_of_graphs(kind: type[torch.Tensor]) -> None:

@@ -1,95 +1,182 @@
-"""torch's variable-length attention kernel, where it serves and has shown that it is right."""
+"""torch's variable-length attention kernels, each where it serves and has shown that it is right."""
 
 import functools
-import inspect
-import warnings
-from importlib import import_module
-from importlib.util import find_spec
+from typing import NamedTuple
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad
 
-from fastbatch.models.call import Arguments
+from fastbatch.common.log import warn
+from fastbatch.models import upstream
 from fastbatch.models.compiling import constant
 from fastbatch.models.outputs import agree
-from fastbatch.models.scratch import own_graph
-from fastbatch.models.window import UNLIMITED, Window
+from fastbatch.models.scratch import own_graph, random_state_kept
+from fastbatch.models.window import FULL, UNLIMITED, Window
 
-_MODULE = "torch.nn.attention.varlen"
-DEVICES = ("cuda",) if find_spec(_MODULE) else ()
-# torch 2.11's kernel takes grouped keys unasked, and has no such argument.
-TAKES_ENABLE_GQA = bool(DEVICES) and "enable_gqa" in inspect.signature(import_module(_MODULE).varlen_attn).parameters
-_DTYPES = (torch.float16, torch.bfloat16)
-_TRIAL_OFFSETS = (0, 19, 26, 27)
-_TRIAL_WINDOW = 3
-
-
-def serves(parts: list[torch.Tensor], window: Window) -> bool:
-    """For (tokens, heads, size) tensors."""
-    query, key, value = parts
-    device, dtype = query.device, _dtype_of(value)
-    if device.type not in DEVICES or dtype not in _DTYPES or query.shape[-1] != value.shape[-1]:
-        return False
-    return _is_trusted(device, dtype, query.shape[1], key.shape[1], query.shape[2], window.left, window.right)
+DEVICES = ("cuda",)
+HALF = torch.float16, torch.bfloat16
+FLASH, EFFICIENT = "flash", "memory-efficient"
+# Both kernels want a head's size to be a multiple of this.
+_ALIGNMENT = 8
+_LARGEST_FLASH_HEAD = 256
+# The efficient kernel's name for a causal mask whose last query sees the last key.
+_CAUSAL_FROM_THE_END = 2
+_TRIAL_QUERIES, _TRIAL_KEYS, _TRIAL_BOUND = (0, 19, 26, 27), (0, 19, 29, 32), 32
+_TRIAL_WINDOW, _TRIAL_DROPOUT = 3, 0.5
 
 
-@constant
-def _is_trusted(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, size: int, *window: int) -> bool:
-    return passes_trial(device, dtype, heads, key_heads, size, Window(*(min(side, _TRIAL_WINDOW) for side in window)))
+class Rows(NamedTuple):
+    """Where each row's queries and keys begin, and bounds on how many a row has."""
+
+    cu_seqlens_q: torch.Tensor
+    cu_seqlens_k: torch.Tensor
+    max_seqlen_q: int
+    max_seqlen_k: int
+
+
+class _Case(NamedTuple):
+    """What a trial is true of."""
+
+    device: torch.device
+    dtype: torch.dtype
+    heads: int
+    key_heads: int
+    size: int
+    value_size: int
+    has_more_keys: bool
+    has_dropout: bool
+    left: int
+    right: int
 
 
 def attend(
-    parts: list[torch.Tensor],
-    cu_seqlens: tuple[torch.Tensor, torch.Tensor],
-    max_seqlens: tuple[int, int],
-    scale: float | None,
-    window: Window,
-) -> torch.Tensor:
-    """Each pair is of the queries and of the keys."""
-    from torch.nn.attention.varlen import varlen_attn
-
+    parts: list[torch.Tensor], rows: Rows, window: Window, scale: float | None, dropout: float, has_more_keys: bool
+) -> torch.Tensor | None:
+    """Takes and gives (tokens, heads, size) tensors. None if no kernel serves."""
+    query, key, value = parts
+    device = query.device
+    if device.type not in DEVICES:
+        return None
+    dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else value.dtype
+    if not torch.compiler.is_compiling() and not window.limits(rows.max_seqlen_k):
+        window = Window(UNLIMITED, 0) if window.causal else FULL
+    sizes = int(query.shape[1]), int(key.shape[1]), int(query.shape[2]), int(value.shape[2])
+    kernel = _kernel_for(device, dtype, *sizes, has_more_keys, dropout > 0, window.left, window.right)
+    if kernel is None or value.dtype == torch.float64:  # Autocast leaves float64 alone.
+        return None
     # Under autocast, rotary embeddings leave queries and keys in float32.
-    query, key, value = (part.to(_dtype_of(parts[2])) for part in parts)
-    cu_seqlens_q, cu_seqlens_k = (offsets.to(query.device) for offsets in cu_seqlens)
-    grouped: Arguments = {"enable_gqa": query.shape[1] != key.shape[1]} if TAKES_ENABLE_GQA else {}
-    attended = varlen_attn(
-        query, key, value, cu_seqlens_q, cu_seqlens_k, *max_seqlens, scale=scale, window_size=(*window,), **grouped
+    return _run(
+        kernel, [part if part.dtype == dtype else part.to(dtype) for part in parts], rows, window, scale, dropout
     )
-    assert isinstance(attended, torch.Tensor)
-    return attended
 
 
-def _dtype_of(value: torch.Tensor) -> torch.dtype:
-    kind = value.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
+@constant
+def _kernel_for(*fields: object) -> str | None:
+    case = _Case._make(fields)
+    left, right = min(case.left, _TRIAL_WINDOW), min(case.right, _TRIAL_WINDOW)
+    # A user turns them off, as for second derivatives, by `sdpa_kernel`.
+    allowed = torch.backends.cuda.flash_sdp_enabled(), torch.backends.cuda.mem_efficient_sdp_enabled()
+    return trusted_kernel(case._replace(left=left, right=right), *allowed)
 
 
 @functools.cache
-def passes_trial(
-    device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, size: int, window: Window
-) -> bool:
-    """Compares outputs and gradients with plain attention's. The model's own check is too short to reach a window."""
-    generator, tokens = torch.Generator().manual_seed(0), _TRIAL_OFFSETS[-1]
-    with own_graph(), torch.autocast(device.type, enabled=False):
-        *parts, pull = (
-            torch.randn(tokens, count, size, generator=generator).to(device, dtype).requires_grad_()
-            for count in (heads, key_heads, key_heads, heads)
-        )
-        cu_seqlens, scale = torch.tensor(_TRIAL_OFFSETS, dtype=torch.int32, device=device), 1.5 / size**0.5
-        columns = torch.arange(tokens, device=device)
-        rows = torch.bucketize(columns, cu_seqlens, right=True)
-        allowed = (rows == rows[:, None]) & window.allows(columns - columns[:, None])
-        query, key, value = (part.float().transpose(0, 1) for part in parts)
-        plain = scaled_dot_product_attention(query, key, value, allowed, scale=scale, enable_gqa=True).transpose(0, 1)
-        expected = [plain, *torch.autograd.grad(plain, parts, pull.float())]
+def trusted_kernel(case: _Case, allows_flash: bool, allows_efficient: bool) -> str | None:
+    fits_flash = case.dtype in HALF and max(case.size, case.value_size) <= _LARGEST_FLASH_HEAD
+    if allows_flash and fits_flash and _passes_trial(FLASH, case):
+        return FLASH
+    # Its backward pass forgets a window, and with offsets it draws another dropout mask than its forward pass.
+    fits_efficient = not case.has_dropout and case.left == UNLIMITED and case.right in (0, UNLIMITED)
+    is_trusted = allows_efficient and fits_efficient and case.dtype != torch.float64 and _passes_trial(EFFICIENT, case)
+    return EFFICIENT if is_trusted else None
+
+
+def _run(
+    kernel: str, parts: list[torch.Tensor], rows: Rows, window: Window, scale: float | None, dropout: float
+) -> torch.Tensor:
+    size, value_size, device = parts[0].shape[2], parts[2].shape[2], parts[0].device
+    scale, aligned = size**-0.5 if scale is None else scale, -(-max(size, value_size) // _ALIGNMENT) * _ALIGNMENT
+    query, key, value = (x if x.shape[2] == aligned else pad(x, (0, aligned - x.shape[2])) for x in parts)
+    if rows.cu_seqlens_q.device != device:  # A model may be spread over several.
+        rows = Rows(rows.cu_seqlens_q.to(device), rows.cu_seqlens_k.to(device), *rows[2:])
+    attended: torch.Tensor
+    if kernel == FLASH:
+        sides = {"window_size_left": window.left, "window_size_right": window.right}
+        is_causal = window.causal and window.left == UNLIMITED
+        attended = upstream.flash_attention(query, key, value, *rows, dropout, is_causal, False, scale=scale, **sides)[
+            0
+        ]
+    else:
+        if (repeats := query.shape[1] // key.shape[1]) > 1:
+            key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+        line, mask = (query[None], key[None], value[None]), _CAUSAL_FROM_THE_END if window.causal else 0
+        attended = upstream.efficient_attention(*line, None, *rows, 0.0, mask, True, scale=scale)[0].squeeze(0)
+    return attended if value_size == aligned else attended[..., :value_size]
+
+
+def _passes_trial(kernel: str, case: _Case) -> bool:
+    """The model's own check has no dropout and no backward pass, and is too short to reach a window."""
+    with own_graph(), torch.autocast(case.device.type, enabled=False), torch.autocast("cpu", enabled=False):
         try:
-            attended = attend(parts, (cu_seqlens, cu_seqlens), (_TRIAL_OFFSETS[1], _TRIAL_OFFSETS[1]), scale, window)
-            found = [attended, *torch.autograd.grad(attended, parts, pull)]
-        except (RuntimeError, TypeError, ValueError):
-            return False  # It is not built for this device or head size, or is of an older torch.
-        tolerance = 4 * torch.finfo(dtype).eps
-        if all(agree(a, b, tolerance) for a, b in zip(found, expected, strict=True)):
-            return True
-    which = "" if window.left == UNLIMITED else " with a window"
-    warnings.warn(f"torch's varlen_attn gives wrong results here{which}, so fastbatch uses SDPA.", stacklevel=1)
+            if _Trial(kernel, case).is_passed():
+                return True
+        except (RuntimeError, TypeError, ValueError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            return False  # It is not built for this device, this head size or dropout.
+    extras = ("a window", case.left != UNLIMITED), ("dropout", case.has_dropout)
+    which = " and ".join(name for name, is_there in extras if is_there)
+    warn(f"torch's {kernel} attention gives wrong results here{which and f' with {which}'}, so it is not used.")
     return False
+
+
+class _Trial:
+    """A kernel's outputs and gradients on a few rows, against plain attention's on the CPU."""
+
+    def __init__(self, kernel: str, case: _Case) -> None:
+        self._kernel, self._case, self._window = kernel, case, Window(case.left, case.right)
+        self._dropout, self._scale = _TRIAL_DROPOUT * case.has_dropout, 1.5 / case.size**0.5
+        offsets = [_TRIAL_QUERIES, _TRIAL_KEYS if case.has_more_keys else _TRIAL_QUERIES]
+        on_device = (torch.tensor(own, dtype=torch.int32, device=case.device) for own in offsets)
+        self._rows = Rows._make([*on_device, _TRIAL_BOUND, _TRIAL_BOUND])
+        (query_rows, query_columns), (key_rows, key_columns) = map(_counted_from_the_end, offsets)
+        self._allowed = (key_rows == query_rows[:, None]) & self._window.allows(key_columns - query_columns[:, None])
+
+    def is_passed(self) -> bool:
+        case, (queries, keys), generator = self._case, self._allowed.shape, torch.Generator().manual_seed(0)
+        shapes = [(queries, case.heads, case.size), (keys, case.key_heads, case.size)]
+        shapes += [(keys, case.key_heads, case.value_size), (queries, case.heads, case.value_size)]
+        *parts, pull = (
+            torch.randn(shape, generator=generator, device="cpu").to(case.dtype).requires_grad_() for shape in shapes
+        )
+        attended = self._attend(parts)
+        found = [attended, *torch.autograd.grad(attended, parts, pull)]
+
+        kept = self._kept(parts) if self._dropout else self._allowed
+        query, key, value = (x.double().repeat_interleave(case.heads // x.shape[1], 1).transpose(0, 1) for x in parts)
+        weights = (query @ key.mT * self._scale).masked_fill(~self._allowed, -torch.inf).softmax(2)
+        plain = (weights * kept / (1 - self._dropout) @ value).transpose(0, 1)
+        expected = [plain, *torch.autograd.grad(plain, parts, pull.double())]
+        tolerance = max(4 * torch.finfo(case.dtype).eps, 1e-4)
+        drops_its_share = abs(1 - kept[..., self._allowed].double().mean() - self._dropout) < 0.25
+        return bool(drops_its_share) and all(agree(a, b, tolerance) for a, b in zip(found, expected, strict=True))
+
+    def _attend(self, parts: list[torch.Tensor]) -> torch.Tensor:
+        """Each call draws the same dropout mask, and leaves the run's random state as it was."""
+        with random_state_kept(device := self._case.device):
+            on_device = [part.to(device) for part in parts]
+            return _run(self._kernel, on_device, self._rows, self._window, self._scale, self._dropout).cpu()
+
+    def _kept(self, parts: list[torch.Tensor]) -> torch.Tensor:
+        """The (heads, queries, keys) that dropout leaves. Values that are unit vectors show each key's weight."""
+        query, key, value = (part.detach() for part in parts)
+        keys, size = len(key), value.shape[2]
+        units = torch.eye(keys, -(-keys // size) * size, dtype=value.dtype, device="cpu").split(size, 1)
+        weights = [self._attend([0 * query, key, unit[:, None].expand_as(value).contiguous()]) for unit in units]
+        return torch.cat(weights, 2)[..., :keys].transpose(0, 1) != 0
+
+
+def _counted_from_the_end(offsets: tuple[int, ...]) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each token's row and column. A row's last query stands at its last key."""
+    bounds, tokens = torch.tensor(offsets, device="cpu"), torch.arange(offsets[-1], device="cpu")
+    rows = torch.bucketize(tokens, bounds, right=True)
+    return rows, tokens - bounds[rows]

@@ -1,9 +1,11 @@
 """Which tokens of its own row a query sees."""
 
+from types import FunctionType
 from typing import NamedTuple
 
 import torch
 
+from fastbatch.models.compiling import uncompiled
 from fastbatch.models.upstream import Forward
 
 UNLIMITED = -1
@@ -31,10 +33,32 @@ class Window(NamedTuple):
 
 
 FULL = Window(UNLIMITED, UNLIMITED)
+# torch.compile can look into a dict, and not through functools.cache.
+_KNOWN: dict[object, Window | None] = {}
 
 
 def window_of(mask_function: Forward, local_size: int | None) -> Window | None:
     """From the rule by which transformers would make the stock mask. None if it is no sliding window, nor full."""
+    if (recipe := _recipe_of((mask_function, local_size))) is None:
+        return _tried(mask_function, local_size)
+    if recipe not in _KNOWN:
+        _KNOWN[recipe] = _tried(mask_function, local_size)
+    return _KNOWN[recipe]
+
+
+def _recipe_of(value: object) -> tuple[object, ...] | None:
+    """transformers makes its rules anew in each pass, of functions and numbers. None for one that holds more."""
+    if value is None or isinstance(value, int):
+        return (value,)
+    if isinstance(value, FunctionType):
+        held = _recipe_of(tuple(cell.cell_contents for cell in value.__closure__ or ()))
+        return None if held is None else (value.__code__, held)
+    parts = tuple(_recipe_of(part) for part in value) if isinstance(value, tuple) else (None,)
+    return None if any(part is None for part in parts) else parts
+
+
+@uncompiled
+def _tried(mask_function: Forward, local_size: int | None) -> Window | None:
     size = local_size or 2
     # Past any line, where a rule that looks tokens up raises; and at a chunk's start, where chunks differ from windows.
     far = (_FAR // size + 2) * size

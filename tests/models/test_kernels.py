@@ -1,24 +1,36 @@
-"""The variable-length kernels: the real one on CUDA, and on a CPU plain functions with the same contracts."""
+"""The variable-length kernels, by plain functions with the same contracts. `test_cuda.py` has the real ones."""
 
 import copy
 import inspect
 import warnings
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 
 import plain_kernels
 import pytest
 import torch
 import transformers
-from families import VERSION_5, batch_of, gradient, relative, rounds_no_worse_than_stock, small, tokens_of
-from torch.nn.attention import varlen as torch_varlen
+from families import (
+    VERSION_5,
+    batch_of,
+    error_of,
+    gradient,
+    gradient_of,
+    loss_on_real_tokens,
+    relative,
+    rounds_no_worse_than_stock,
+    small,
+    tokens_of,
+    with_labels,
+)
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from trainer_runs import task_rows, tiny, trainer_of
 from transformers import modeling_flash_attention_utils as flash_utils
 
 import fastbatch as fb
-from fastbatch.models import varlen
-from fastbatch.models.attention import LineMask, attend
+from fastbatch.models.attention import attend
 from fastbatch.models.layout import Layout
+from fastbatch.models.line_mask import LineMask
 from fastbatch.models.patch import View
 from fastbatch.models.window import UNLIMITED, Window
 
@@ -39,18 +51,14 @@ def counting(kernel, calls):
 
 
 @pytest.fixture
-def use_varlen(monkeypatch):
-    """Puts a function in the kernel's place, and returns a list that gets the tokens of each call."""
+def use_kernels():
+    with ExitStack() as stack:
+        yield lambda **instead: stack.enter_context(plain_kernels.registered(**instead))
 
-    def use(kernel=plain_kernels.varlen_attn):
-        monkeypatch.setattr(torch_varlen, "varlen_attn", counting(kernel, calls := []))
-        return calls
 
-    monkeypatch.setattr(varlen, "DEVICES", ("cpu",))
-    monkeypatch.setattr(varlen, "TAKES_ENABLE_GQA", True)
-    varlen.passes_trial.cache_clear()
-    yield use
-    varlen.passes_trial.cache_clear()
+def on_the_line(calls, tokens=None):
+    """The kernels that got the real tokens, which no trial has."""
+    return [name for name, given in calls if given["query"].shape[-3] == (tokens or sum(LENGTHS))]
 
 
 @pytest.fixture
@@ -71,70 +79,133 @@ def with_flash(model):
     return model
 
 
-def test_the_stand_in_takes_the_real_kernels_arguments():
-    ours, theirs = (inspect.signature(module.varlen_attn).parameters for module in (plain_kernels, torch_varlen))
-    assert ours.keys() - theirs.keys() == (set() if varlen.TAKES_ENABLE_GQA else {"enable_gqa"})
-    assert all(theirs[name].kind == ours[name].kind for name in ours.keys() & theirs.keys())
-    assert list(ours)[:7] == list(theirs)[:7]
-    assert theirs["window_size"].default == (-1, -1)
+@pytest.mark.parametrize("name", plain_kernels.OPERATORS)
+def test_a_stand_in_has_the_real_operators_arguments(name):
+    real = getattr(torch.ops.aten, plain_kernels.OPERATORS[name]).default._schema.arguments
+    ours = list(inspect.signature(getattr(plain_kernels, name)).parameters)
+    assert ours == [argument.name for argument in real[: len(ours)]]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_varlen_gets_the_real_tokens_alone(use_varlen, family):
-    calls, stock = use_varlen(), small(family)
-    ours, batch = fb.unpad(copy.deepcopy(stock), method="flat"), batch_of(stock, lengths=LENGTHS)
+@pytest.mark.parametrize(
+    ("family", "changes"), [*((family, {}) for family in FAMILIES), ("llama", {"head_dim": 12})], ids=str
+)
+def test_in_half_precision_each_layer_makes_one_call_on_the_real_tokens(use_kernels, family, changes):
+    calls, stock = use_kernels(), small(family, **changes)
+    ours, batch = fb.unpad(copy.deepcopy(stock)), batch_of(stock, lengths=LENGTHS)
     assert rounds_no_worse_than_stock(stock, ours, batch)
-    assert calls[-2:] == [sum(LENGTHS)] * 2
+    assert on_the_line(calls) == ["flash_forward"] * 2 + ["flash_backward"] * 2
+    assert calls[-1][1]["key"].shape[1] == getattr(stock.config, "num_key_value_heads", 4)
 
 
-def test_varlen_without_enable_gqa_is_used(use_varlen, monkeypatch):
-    def older(*args, scale, window_size):
-        return plain_kernels.varlen_attn(*args, scale=scale, window_size=window_size, enable_gqa=True)
-
-    calls, stock = use_varlen(older), small("llama")
-    monkeypatch.setattr(varlen, "TAKES_ENABLE_GQA", False)
-    ours, batch = fb.unpad(copy.deepcopy(stock), method="flat"), batch_of(stock, lengths=LENGTHS)
-    assert rounds_no_worse_than_stock(stock, ours, batch)
-    assert calls[-2:] == [sum(LENGTHS)] * 2
+@pytest.mark.parametrize(
+    ("family", "changes", "layers"),
+    [
+        ("llama", {}, 2),
+        ("mistral", {"sliding_window": 200}, 2),
+        ("mistral", {}, 0),
+        *([("bert", {}, 2), ("modernbert", {}, 1)] if VERSION_5 else []),
+    ],
+    ids=str,
+)
+def test_in_float32_a_kernel_runs_the_layers_that_no_window_limits(use_kernels, family, changes, layers):
+    calls, stock = use_kernels(), small(family, **changes)
+    ours, batch = fb.unpad(copy.deepcopy(stock)), batch_of(stock, lengths=LENGTHS)
+    assert error_of(stock, ours, batch, loss_on_real_tokens) < 1e-5
+    assert on_the_line(calls) == ["efficient_forward"] * layers + ["efficient_backward"] * layers
 
 
 @pytest.mark.parametrize(
     ("family", "changes", "dtype"),
-    [("llama", {}, None), ("llama", {"attention_dropout": 0.1}, torch.bfloat16), ("gemma2", {}, torch.bfloat16)],
-    ids=["float32", "dropout", "soft cap"],
+    [("llama", {"attention_dropout": 0.1}, None), ("gemma2", {}, torch.bfloat16)],
+    ids=["dropout in float32", "soft cap"],
 )
-def test_varlen_is_not_given_what_it_cannot_do(use_varlen, family, changes, dtype):
-    calls, ours = use_varlen(), fb.unpad(small(family, **changes), method="flat")
+def test_no_kernel_is_given_what_it_cannot_do(use_kernels, family, changes, dtype):
+    calls, ours = use_kernels(), fb.unpad(small(family, **changes), method="flat")
     gradient(ours, batch_of(ours, lengths=LENGTHS), dtype)
-    assert sum(LENGTHS) not in calls
+    assert on_the_line(calls) == []
 
 
-def leaks(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, **options):
-    whole = cu_seq_q[[0, -1]]
-    return plain_kernels.varlen_attn(query, key, value, whole, whole, len(query), len(query), **options)
+def test_no_kernel_runs_that_the_user_has_turned_off(use_kernels):
+    calls, ours = use_kernels(), fb.unpad(small("llama"))
+    with sdpa_kernel(SDPBackend.MATH):
+        gradient(ours, batch_of(ours, lengths=LENGTHS), torch.bfloat16)
+    assert on_the_line(calls) == []
 
 
-def ignores_the_window(*args, window_size, **options):
-    return plain_kernels.varlen_attn(*args, window_size=(-1, window_size[1]), **options)
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_dropout_goes_to_the_kernel_and_its_trial_leaves_the_random_state_alone(use_kernels, reentrant):
+    calls, model = use_kernels(), fb.unpad(small("mistral", "ForCausalLM", attention_dropout=0.2).bfloat16())
+    batch, gradients = with_labels(batch_of(model, lengths=LENGTHS)), []
+    checkpointed = fb.unpad(copy.deepcopy(model), keep_logits=False)
+    checkpointed.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    # The first has the trial, inside a checkpoint.
+    for own in (checkpointed, fb.unpad(model, keep_logits=False)):
+        torch.manual_seed(0)
+        own(**batch).loss.backward()
+        gradients.append(gradient_of(own))
+    assert torch.equal(*gradients)
+    assert [(name, given["dropout_p"]) for name, given in calls[-2:]] == [("flash_backward", 0.2)] * 2
+    assert on_the_line(calls[-2:]) == ["flash_backward"] * 2
 
 
-def loses_a_gradient(query, key, value, *args, **options):
-    return plain_kernels.varlen_attn(query, key.detach() + 0 * key, value, *args, **options)
+def leaks(query, key, value, cum_seq_q, cum_seq_k, max_q, max_k, *more, **options):
+    whole = cum_seq_q[[0, -1]]
+    return plain_kernels.flash_forward(query, key, value, whole, whole, len(query), len(query), *more, **options)
 
 
-def is_not_built(*_, **__):
-    raise RuntimeError("no kernel for this device")
+def forgets_the_window(*args, window_size_left, **options):
+    return plain_kernels.flash_backward(*args, **options)
 
 
-@pytest.mark.parametrize("kernel", [leaks, ignores_the_window, loses_a_gradient, is_not_built])
-def test_a_kernel_that_fails_its_trial_is_not_used(use_varlen, kernel):
-    calls, stock = use_varlen(kernel), small("mistral", sliding_window=50)
+def loses_a_gradient(*args, **options):
+    query, key, value = plain_kernels.flash_backward(*args, **options)
+    return query, 0 * key, value
+
+
+def draws_another_mask(*args, **options):
+    return plain_kernels.flash_backward(*args[:12], torch.tensor([7, 0]), *args[13:], **options)
+
+
+def with_dropout(name, place, change):
+    def kernel(*args, **options):
+        return getattr(plain_kernels, name)(*args[:place], change(args[place]), *args[place + 1 :], **options)
+
+    return kernel
+
+
+def refuses(dropout):
+    if dropout:
+        raise RuntimeError("no dropout here")
+    return dropout
+
+
+FAULTS = {
+    "leaks": {"flash_forward": leaks},
+    "forgets the window": {"flash_backward": forgets_the_window},
+    "loses a gradient": {"flash_backward": loses_a_gradient},
+    "draws another mask": {"flash_backward": draws_another_mask},
+    "drops nothing": {
+        name: with_dropout(name, place, lambda _: 0.0) for name, place in (("flash_forward", 7), ("flash_backward", 10))
+    },
+    "refuses dropout": {"flash_forward": with_dropout("flash_forward", 7, refuses)},
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_kernel_that_fails_its_trial_is_not_used(use_kernels, fault):
+    calls, stock = use_kernels(**FAULTS[fault]), small("mistral", sliding_window=50, attention_dropout=1e-9)
     ours, batch = fb.unpad(copy.deepcopy(stock), method="flat"), batch_of(stock, lengths=LENGTHS)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert rounds_no_worse_than_stock(stock, ours, batch)
-    assert any("varlen_attn gives wrong results" in str(w.message) for w in caught) == (kernel is not is_not_built)
-    assert len(calls) == 1
+    assert any("flash attention gives wrong results" in str(w.message) for w in caught) == (fault != "refuses dropout")
+    assert on_the_line(calls) == []
+
+
+def test_a_device_without_flash_attention_takes_the_other_kernel(use_kernels):
+    calls, stock = use_kernels(flash_forward=lambda *_, **__: refuses(1)), small("llama")
+    assert rounds_no_worse_than_stock(stock, fb.unpad(copy.deepcopy(stock)), batch_of(stock, lengths=LENGTHS))
+    assert on_the_line(calls) == ["efficient_forward"] * 2 + ["efficient_backward"] * 2
 
 
 @needs_version_5
@@ -170,29 +241,6 @@ def test_flash_attention_that_loses_the_rows_bounds_is_not_used(use_flash, monke
     assert sum(LENGTHS) not in calls
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_on_cuda(family, dtype):
-    stock = small(family).cuda()
-    batch = {name: value.cuda() for name, value in batch_of(stock, lengths=LENGTHS).items()}
-    ours = fb.unpad(copy.deepcopy(stock), method="flat")
-    assert relative(gradient(ours, batch), gradient(stock, batch)) < 1e-4
-    assert rounds_no_worse_than_stock(stock, ours, batch, dtype)
-
-
-@needs_version_5
-def test_varlen_under_compile_gets_the_real_tokens_alone(use_varlen):
-    calls = []
-    use_varlen(torch.compiler.disable(counting(plain_kernels.varlen_attn, calls)))
-    stock = small("mistral")
-    torch.compiler.reset()
-    ours = torch.compile(fb.unpad(copy.deepcopy(stock)), backend="eager")
-    for lengths in (LENGTHS, (50, 3, 8)):
-        assert rounds_no_worse_than_stock(stock, ours, batch_of(stock, lengths=lengths))
-        assert calls[-1] == sum(lengths)
-
-
 @pytest.mark.parametrize("leaks", [False, True])
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_packs_under_flash_attention_are_checked_once_the_model_is_prepared(use_flash, tmp_path, family, leaks):
@@ -210,18 +258,19 @@ def test_packs_under_flash_attention_are_checked_once_the_model_is_prepared(use_
     assert trainer.state.global_step == (not leaks and not too_old)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("kernel", [False, True])
-def test_attention_follows_a_layout_in_which_rows_share_tokens(use_varlen, kernel):
+def test_attention_follows_a_layout_in_which_rows_share_tokens(use_kernels, kernel, dtype):
     """Two rows of 5 and 4 tokens, of which the first 3 are the same."""
-    calls, places = use_varlen(), torch.tensor([[0, 1, 2, 3, 4], [0, 1, 2, 5, 5]])
+    calls, places = use_kernels(), torch.tensor([[0, 1, 2, 3, 4], [0, 1, 2, 5, 5]])
     real, offsets = torch.arange(5) < torch.tensor([[5], [4]]), partial(torch.tensor, dtype=torch.int32)
     layout = Layout(
         torch.tensor([0, 1, 2, 3, 4, 8]), places, offsets([0, 5, 6]), offsets([0, 5, 9]), 5, 5, places[real], None
     )
-    mask = LineMask(layout, Window(UNLIMITED, 0), real, False, kernel, (), {})
-    parts = torch.randn(3, 1, 2, 6, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
+    mask = LineMask(layout, Window(UNLIMITED, 0), real, kernel, False, (), {})
+    parts = torch.randn(3, 1, 2, 6, 8, generator=torch.Generator().manual_seed(0)).to(dtype)
     found = attend(View(small("llama").layers[0].self_attn), *parts, mask)[0]
     by_row = (part[0][:, places].transpose(0, 1).float() for part in parts)
     expected = torch.nn.functional.scaled_dot_product_attention(*by_row, is_causal=True).transpose(1, 2)
     assert relative(layout.scatter(found[0])[real], expected[real]) < 0.01
-    assert (6 in calls) == kernel
+    assert len(on_the_line(calls, 6)) == kernel

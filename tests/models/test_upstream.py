@@ -40,9 +40,9 @@ def test_a_modules_tables_are_its_own():
 def test_reentrant_checkpointing_is_seen(reentrant):
     model = small("deberta-v2")
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    assert upstream.checkpoints_reentrantly(model) == reentrant
+    assert upstream.checkpoints_reentrantly(model.modules()) == reentrant
     model.gradient_checkpointing_disable()
-    assert not upstream.checkpoints_reentrantly(model)
+    assert not upstream.checkpoints_reentrantly(model.modules())
 
 
 def test_transforms_and_backward_passes_are_seen():

@@ -20,7 +20,7 @@ from fastbatch.collators.kinds import parts_of
 from fastbatch.common.log import log_line, warn
 from fastbatch.models.kinds import has_head, is_seq2seq
 from fastbatch.models.packing import PackingCollator, fit
-from fastbatch.models.pass_cost import pass_cost
+from fastbatch.models.prices import pass_cost
 from fastbatch.planning.interleaved import InterleavedPlanner
 from fastbatch.planning.planner import Planner
 from fastbatch.planning.spec import PLAN_VERSIONS

@@ -1,0 +1,44 @@
+"""A line of one of a few sizes, so that torch.compile needs few graphs.
+
+The filler is copies of the line's first token. No place maps to it, so it reaches no output and gets no gradient.
+"""
+
+import math
+
+import numpy as np
+import torch
+
+from fastbatch.models.compiling import let_vary
+from fastbatch.models.layout import Grouping, Layout, to_device
+
+# With 5, filler is about 7% of a line, and an epoch of random batches meets 4 to 12 sizes.
+_SIZES_A_DOUBLING, _MULTIPLE = 5, 16
+# The bound on a row's length is at least this many times the mean, so that it seldom changes with the batch.
+_BOUND_OVER_MEAN = 8
+
+
+def line_size(tokens: int) -> int:
+    """The least size of the ladder that holds so many."""
+    step = math.ceil(_SIZES_A_DOUBLING * math.log2(tokens))
+    sizes = (_MULTIPLE * math.ceil(2 ** (near / _SIZES_A_DOUBLING) / _MULTIPLE) for near in range(step - 1, step + 2))
+    return next(size for size in sizes if size >= tokens)
+
+
+def on_ladder(grouping: Grouping, device: torch.device) -> Layout:
+    """The offsets have a fixed count too. A kernel leaves tokens outside all rows unwritten, so filler has rows."""
+    _, offsets, gather, scatter, *_ = np.split(grouping.block, np.cumsum(grouping.sizes[:-1]))
+    rows, tokens, most_rows = len(offsets) - 1, len(gather), _power_of_two(len(offsets) - 1)
+    filler_rows = most_rows - rows + 1 + most_rows // (2 * _BOUND_OVER_MEAN)
+    size = line_size(tokens + filler_rows)  # So none is empty.
+    ends = tokens + (size - tokens) * np.arange(1, filler_rows + 1) // filler_rows
+    offsets = np.concatenate([offsets, ends]).astype(np.int32)
+    bound = min(size, _power_of_two(max(int(np.diff(offsets).max()), _BOUND_OVER_MEAN * size // most_rows)))
+    gather = np.pad(gather, (0, size - tokens), constant_values=gather[0])
+    cu_seqlens, scatter_index = to_device(offsets, device), to_device(scatter.reshape(rows, -1), device)
+    let_vary(scatter_index)
+    line = to_device(gather, device), scatter_index, cu_seqlens, cu_seqlens, bound, bound
+    return Layout(*line, key_index=None, groups=None, has_gaps=grouping.has_gaps)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

@@ -1,0 +1,48 @@
+"""What each layer of a flat pass gets in its attention mask's place.
+
+A layer that gradient checkpointing runs again thus gets the layout of its own pass, and an attention function other
+than ours fails on it, where it would otherwise mix the rows.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from transformers import AttentionMaskInterface
+
+from fastbatch.models import upstream
+from fastbatch.models.layout import Layout
+from fastbatch.models.patch import View
+from fastbatch.models.upstream import Forward
+from fastbatch.models.window import Window, window_of
+
+# Of our attention, in transformers' registries.
+NAME = "fastbatch"
+
+
+class LineMask(NamedTuple):
+    layout: Layout
+    window: Window
+    padded_mask: torch.Tensor
+    # Whether a variable-length kernel may run the line, and else whether it is short enough to run as one row.
+    use_kernel: bool
+    as_one_row: bool
+    # The arguments of the backbone, which it may hand on to attention without meaning them for it.
+    passed: tuple[str, ...]
+    # Each group's mask over pairs, once a layer has needed it.
+    group_masks: dict[int, torch.Tensor]
+
+
+def flat_config(config: object, **fields: Any) -> View:
+    """A backbone that makes its masks by this config gets `LineMask`s with these fields, each with its own window."""
+    return View(config, **{upstream.ATTENTION: NAME}, line_mask=partial(LineMask, **fields))
+
+
+def _make_mask(mask_function: Forward, config: View, local_size: int | None = None, **_: object) -> object:
+    """transformers calls this for each kind of mask. One that we cannot follow fails only if a layer uses it."""
+    if (window := window_of(mask_function, local_size)) is None:
+        return NAME
+    return config.line_mask(window=window, group_masks={})
+
+
+AttentionMaskInterface.register(NAME, _make_mask)
