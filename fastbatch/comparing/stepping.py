@@ -21,8 +21,8 @@ from fastbatch.common.nested import mapped
 from fastbatch.common.overriding import all_overridden, overridden
 from fastbatch.comparing.distance import Gradient
 from fastbatch.models.kinds import without_wrappers
-from fastbatch.models.patch import rebound
 from fastbatch.models.scratch import random_state_kept
+from fastbatch.models.view import rebound
 
 Autocast = Callable[[], AbstractContextManager[object]]
 

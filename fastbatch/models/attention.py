@@ -12,10 +12,11 @@ from fastbatch.models.call import Arguments, Unsupported
 from fastbatch.models.cudnn import without_cudnn
 from fastbatch.models.layout import Layout, select
 from fastbatch.models.line_mask import NAME, LineMask
-from fastbatch.models.patch import ForwardPatch, View, needs_patch
+from fastbatch.models.patch import ForwardPatch, needs_patch
 from fastbatch.models.restore import PATCH
 from fastbatch.models.restore import Format1Patch as AttentionPatch  # noqa: F401
 from fastbatch.models.upstream import Forward
+from fastbatch.models.view import View
 
 _KNOWN_TENSORS = ("position_ids", "cache_position", "s_aux")
 

@@ -31,6 +31,7 @@ from fastbatch.models.restore import Format1Patch as BackbonePatch  # noqa: F401
 from fastbatch.models.scratch import is_scratch
 from fastbatch.models.support import Support
 from fastbatch.models.support_cache import Structure, SupportCache
+from fastbatch.models.view import CopiedView, View
 from fastbatch.models.watch import Caller, Look, Watch
 
 # Below this share of the tokens, moving them costs what skipping them saves.
@@ -117,10 +118,10 @@ class UnpaddedBackbone(ForwardPatch):
             return self._watch_and_pick(route, stock(module, *route.args, **route.kwargs))
         output = self._stock_pass_for_watch(module, route, unpadded)
         if output is None:
-            passes, outputs = self._passes(module, route, unpadded), []
+            (passes, copied), outputs = self._passes(module, route, unpadded), []
             for arguments in passes.arguments:
                 outputs.append(stock(passes.module, **arguments))
-            output = self._padded(module, unpadded, outputs)
+            output = self._padded(module, unpadded, outputs, copied)
         return self._watch_and_pick(route, self._as_asked(module, route, unpadded, output))
 
     @uncompiled
@@ -241,16 +242,21 @@ class UnpaddedBackbone(ForwardPatch):
         return output
 
     @uncompiled
-    def _passes(self, module: nn.Module, route: _Route, unpadded: _Unpadded) -> Passes:
+    def _passes(self, module: nn.Module, route: _Route, unpadded: _Unpadded) -> tuple[Passes, CopiedView | None]:
         passes = unpadded.method.passes(module, unpadded.call, unpadded.layout, unpadded.context_mask)
         if route.is_compiled:
             groups = [] if unpadded.layout.groups is None else passes.arguments
             for _, tensor in tensors_in([unpadded.call.mask, groups]):
                 let_vary(tensor)
-        return passes
+        if route.compiler is None or type(passes.module) is not View:
+            return passes, None
+        copied = CopiedView(passes.module)
+        return passes._replace(module=copied.module), copied
 
     @uncompiled
-    def _padded(self, module: nn.Module, unpadded: _Unpadded, outputs: list[Any]) -> Any:
+    def _padded(self, module: nn.Module, unpadded: _Unpadded, outputs: list[Any], copied: CopiedView | None) -> Any:
+        if copied is not None:
+            copied.write_back()
         self._count(module, unpadded.call.mask.numel(), unpadded.method.computed(unpadded.layout))
         return unpadded.method.output(module, unpadded.layout, outputs)
 

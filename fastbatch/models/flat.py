@@ -12,7 +12,7 @@ from fastbatch.models.layout import ONE_GROUP, Costs, Group, HostMask, Layout, g
 from fastbatch.models.line_mask import flat_config
 from fastbatch.models.method import Method, Passes, Setting
 from fastbatch.models.outputs import with_fields
-from fastbatch.models.patch import View
+from fastbatch.models.view import View
 
 # Moving a token into a group and back costs as much as this many pairs of a query and a key.
 _SLOT_IN_PAIRS = 32

@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy, pad
 from fastbatch.collators.settings import IGNORED_LABEL
 from fastbatch.common.nested import tensors_in
 from fastbatch.models.call import Arguments, is_padding_mask, is_plain
-from fastbatch.models.compiling import VaryingSizes, is_tracing, only_callees_compiled, present_compiler, uncompiled
+from fastbatch.models.compiling import VaryingSizes, is_tracing, only_callees_compiled, present_compiler, run_under, uncompiled
 from fastbatch.models.head_rules import HeadCode, is_encoder_decoder, rule_of
 from fastbatch.models.kinds import backbones_of, rounding_of, shifts_labels
 from fastbatch.models.layout import to_host
@@ -70,9 +70,11 @@ class StockHead(ForwardPatch):
     @only_callees_compiled
     def run(self, module: nn.Module, args: tuple[object, ...], kwargs: Arguments) -> Any:
         args, call = self._prepare(module, args, kwargs)
-        if present_compiler() is not None:
-            self._mark(call.arguments)
-        return _finish(call, self.stock(module, *args, **call.arguments))
+        if (compiler := present_compiler()) is None:
+            return _finish(call, self.stock(module, *args, **call.arguments))
+        self._mark(call.arguments)
+        # transformers' decorators give head and backbone one function, and so one limit on their graphs.
+        return _finish(call, run_under(compiler, self.stock, module, *args, **call.arguments))
 
     @uncompiled
     def _mark(self, arguments: Arguments) -> None:

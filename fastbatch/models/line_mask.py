@@ -12,7 +12,6 @@ from transformers import AttentionMaskInterface
 
 from fastbatch.models import upstream
 from fastbatch.models.layout import Layout
-from fastbatch.models.patch import View
 from fastbatch.models.upstream import Forward
 from fastbatch.models.window import Window, window_of
 
@@ -33,12 +32,12 @@ class LineMask(NamedTuple):
     group_masks: dict[int, torch.Tensor]
 
 
-def flat_config(config: object, **fields: Any) -> View:
+def flat_config(config: object, **fields: Any) -> object:
     """A backbone that makes its masks by this config gets `LineMask`s with these fields, each with its own window."""
-    return View(config, **{upstream.ATTENTION: NAME}, line_mask=partial(LineMask, **fields))
+    return upstream.with_attention(config, NAME, line_mask=partial(LineMask, **fields))
 
 
-def _make_mask(mask_function: Forward, config: View, local_size: int | None = None, **_: object) -> object:
+def _make_mask(mask_function: Forward, config: Any, local_size: int | None = None, **_: object) -> object:
     """transformers calls this for each kind of mask. One that we cannot follow fails only if a layer uses it."""
     if (window := window_of(mask_function, local_size)) is None:
         return NAME

@@ -20,6 +20,7 @@ from fastbatch.models.compiling import only_callees_compiled
 from fastbatch.models.restore import PATCH, patch_on_load
 from fastbatch.models.restore import Format1Patch as Patch  # noqa: F401
 from fastbatch.models.upstream import REPLICATE, Forward
+from fastbatch.models.view import is_bound, rebound
 
 SomePatch = TypeVar("SomePatch", bound="ForwardPatch")
 
@@ -94,31 +95,6 @@ class ForwardPatch:
         return patch_on_load, (self.module, self.role, self.options(), self.earlier)
 
 
-class View:
-    """An object with some attributes changed, for one call. Nobody else sees the changes, and writes go through."""
-
-    viewed: Any = None  # torch.compile looks at a view before it is filled.
-
-    def __init__(self, viewed: object, **changes: object) -> None:
-        object.__setattr__(self, "viewed", viewed)
-        for name, value in changes.items():
-            object.__setattr__(self, name, value)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """For `isinstance` and `super`."""
-        return type(self.viewed)
-
-    def __getattr__(self, name: str) -> Any:
-        return rebound(getattr(self.viewed, name), self.viewed, self)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        setattr(self.viewed, name, value)
-
-    def __delattr__(self, name: str) -> None:
-        delattr(self.viewed, name)
-
-
 def patch_of(module: nn.Module, kind: type[SomePatch]) -> SomePatch | None:
     return patch if isinstance(patch := vars(module).get(PATCH), kind) else None
 
@@ -142,21 +118,6 @@ def runs_a_closure(module: nn.Module) -> bool:
     if patch is not None and is_closure(patch.earlier, patch.module):
         return True
     return upstream.COMPILED not in upstream.children_of(module) and is_closure(vars(module).get("forward"), module)
-
-
-def is_bound(value: object, owner: object) -> bool:
-    """Whether it is a method of `owner`, or a partial that takes it first, as accelerate's hooks make."""
-    if isinstance(value, MethodType):
-        return value.__self__ is owner
-    return isinstance(value, partial) and len(value.args) > 0 and value.args[0] is owner
-
-
-def rebound(value: Any, owner: object, other: object) -> Any:
-    if not is_bound(value, owner):
-        return value
-    if isinstance(value, MethodType):
-        return MethodType(value.__func__, other)
-    return partial(value.func, other, *value.args[1:], **value.keywords)
 
 
 def wrapped_functions(function: Any) -> Iterator[Any]:

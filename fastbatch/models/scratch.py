@@ -13,7 +13,8 @@ from fastbatch.common.overriding import all_overridden
 from fastbatch.common.randomness import random_state_preserved
 from fastbatch.models import upstream
 from fastbatch.models.kinds import has_shards
-from fastbatch.models.patch import rebound, runs_a_closure
+from fastbatch.models.patch import runs_a_closure
+from fastbatch.models.view import rebound
 
 _MARK = "fastbatch_is_scratch"
 

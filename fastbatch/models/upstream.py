@@ -35,6 +35,13 @@ def attention_name(config: object) -> str:
     return str(getattr(config, ATTENTION, None))
 
 
+def with_attention(config: object, name: str, **more: object) -> object:
+    """A shallow copy. The config's own setter would change its sub-configs too, which the copy shares."""
+    twin = object.__new__(type(config))
+    vars(twin).update(vars(config), **more, _attn_implementation_internal=name)
+    return twin
+
+
 def may_look_up_attention(module: nn.Module) -> bool:
     """Whether the module may take its attention function from transformers' registry. The check shows if it does."""
     if "config" not in vars(module) or "Attention" not in type(module).__name__:

@@ -12,8 +12,8 @@ import torch
 
 from fastbatch.common.nested import mapped
 from fastbatch.models.layout import HostMask, select, to_device
-from fastbatch.models.patch import View
 from fastbatch.models.shadow import shadowed
+from fastbatch.models.view import View
 
 # A round of looks covers one step. Without a backward pass to end it, that is taken to be two passes, as of a query
 # and a document. Outputs that are held for later keep it open.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from fastbatch.models.compiling import uncompiled
+from fastbatch.models.compiling import constant
 from fastbatch.models.upstream import Forward
 
 UNLIMITED = -1
@@ -33,10 +33,10 @@ class Window(NamedTuple):
 
 
 FULL = Window(UNLIMITED, UNLIMITED)
-# torch.compile can look into a dict, and not through functools.cache.
 _KNOWN: dict[object, Window | None] = {}
 
 
+@constant
 def window_of(mask_function: Forward, local_size: int | None) -> Window | None:
     """From the rule by which transformers would make the stock mask. None if it is no sliding window, nor full."""
     if (recipe := _recipe_of((mask_function, local_size))) is None:
@@ -51,13 +51,12 @@ def _recipe_of(value: object) -> tuple[object, ...] | None:
     if value is None or isinstance(value, int):
         return (value,)
     if isinstance(value, FunctionType):
-        held = _recipe_of(tuple(cell.cell_contents for cell in value.__closure__ or ()))
+        held = _recipe_of((value.__defaults__, *(cell.cell_contents for cell in value.__closure__ or ())))
         return None if held is None else (value.__code__, held)
     parts = tuple(_recipe_of(part) for part in value) if isinstance(value, tuple) else (None,)
     return None if any(part is None for part in parts) else parts
 
 
-@uncompiled
 def _tried(mask_function: Forward, local_size: int | None) -> Window | None:
     size = local_size or 2
     # Past any line, where a rule that looks tokens up raises; and at a chunk's start, where chunks differ from windows.

@@ -28,11 +28,11 @@ class Graphs:
 
     def __init__(self):
         torch.compiler.reset()
-        self.layers, self.runs, self.others = [], 0, 0
+        self.layers, self.runs, self.others, self.reads = [], 0, 0, set()
 
     def __call__(self, graph, _):
         targets = [str(node.target) for node in graph.graph.nodes if node.op.startswith("call")]
-        assert not {"item", "tolist", "cpu", "nonzero"}.intersection(targets)
+        self.reads |= {"item", "tolist", "cpu", "nonzero"}.intersection(targets)
         layers = sum("attention" in target for target in targets)
         self.layers += [layers] if layers else []
         self.others += not layers
@@ -79,7 +79,7 @@ def test_an_epoch_of_qnli_has_few_shapes_and_little_filler(data):
 @pytest.mark.parametrize("kernel", [False, True])
 @pytest.mark.parametrize(("family", "head"), [("bert", "ForSequenceClassification"), ("llama", "ForCausalLM")])
 def test_every_batch_runs_compiled_in_one_whole_graph_for_each_size(family, head, kernel):
-    batches, graphs = [*like_qnli(12), *like_qnli(1, 23)], Graphs()
+    batches, graphs = [*like_qnli(8), *like_qnli(1, 23)], Graphs()
     with plain_kernels.registered() if kernel else nullcontext():
         stock, ours = pair(small(family, head), keep_logits=False)
         compiled = torch.compile(ours, backend=graphs, dynamic=False)
@@ -90,7 +90,7 @@ def test_every_batch_runs_compiled_in_one_whole_graph_for_each_size(family, head
                 assert error_of(stock, compiled, batch) < 1e-5
     assert graphs.runs == 2 * len(batches)
     assert graphs.layers == [2] * len({len(layout_of(lengths).gather_index) for lengths in batches})
-    assert graphs.others <= 4
+    assert graphs.others <= 3 and not graphs.reads
 
 
 def test_a_compiled_wrapper_that_meets_too_many_widths_leaves_the_line_compiled():
@@ -111,11 +111,12 @@ def test_when_compiled_filler_reaches_no_output_gradient_or_router_loss(family, 
     experts = {"output_router_logits": True, "router_aux_loss_coef": 1.0} if family == "mixtral" else {}
     head = "ForMaskedLM" if family == "modernbert" else "ForCausalLM"
     stock, ours = pair(small(family, head, **experts))
-    compiled = torch.compile(ours, backend=(graphs := Graphs()), dynamic=family == "mistral")
+    compiled = torch.compile(ours, backend=(graphs := Graphs()), dynamic=family == "modernbert")
     batch = with_labels(batch_of(stock, side, (90, 9, 20, 3)))
     batch["labels"][batch["attention_mask"].cumsum(1) == 1] = -100
-    assert error_of(stock, compiled, batch) < 1e-5
-    assert graphs.runs > 0
+    with plain_kernels.registered():
+        assert error_of(stock, compiled, batch) < 1e-5
+    assert graphs.runs > 0 and graphs.layers == [2]
 
 
 @needs_version_5

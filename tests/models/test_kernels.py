@@ -31,7 +31,7 @@ import fastbatch as fb
 from fastbatch.models.attention import attend
 from fastbatch.models.layout import Layout
 from fastbatch.models.line_mask import LineMask
-from fastbatch.models.patch import View
+from fastbatch.models.view import View
 from fastbatch.models.window import UNLIMITED, Window
 
 pytestmark = pytest.mark.filterwarnings("error:fastbatch")

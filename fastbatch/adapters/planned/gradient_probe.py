@@ -11,9 +11,9 @@ from torch import nn
 from fastbatch.common.nested import mapped_by_name
 from fastbatch.common.overriding import overridden
 from fastbatch.models.kinds import backbones_of
-from fastbatch.models.patch import rebound
 from fastbatch.models.unpad import unpadded_backbones
 from fastbatch.models.upstream import Forward
+from fastbatch.models.view import rebound
 
 # Of a model without a backbone, the last few weights of up to this size are used.
 _LAST_WEIGHTS, _LARGEST_WEIGHT = 4, 1 << 22
