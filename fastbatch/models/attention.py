@@ -69,7 +69,7 @@ def attend(
     for name, option in options.items():
         if isinstance(option, torch.Tensor) and name not in _KNOWN_TENSORS and name not in mask.passed:
             raise Unsupported(f"its attention takes {name}")
-    layout, stock = mask.layout, upstream.attention_name(module.config)
+    layout, stock = mask.layout, mask.stock
     beyond_sdpa = options.get("softcap") is not None or options.get("s_aux") is not None
     eager = stock == "eager" or (beyond_sdpa and stock != "sdpa")
     if mask.use_kernel and "flash" in stock and not torch.compiler.is_compiling():

@@ -11,7 +11,14 @@ from torch.nn.functional import cross_entropy, pad
 from fastbatch.collators.settings import IGNORED_LABEL
 from fastbatch.common.nested import tensors_in
 from fastbatch.models.call import Arguments, is_padding_mask, is_plain
-from fastbatch.models.compiling import VaryingSizes, is_tracing, only_callees_compiled, present_compiler, run_under, uncompiled
+from fastbatch.models.compiling import (
+    VaryingSizes,
+    is_tracing,
+    only_callees_compiled,
+    present_compiler,
+    run_under,
+    uncompiled,
+)
 from fastbatch.models.head_rules import HeadCode, is_encoder_decoder, rule_of
 from fastbatch.models.kinds import backbones_of, rounding_of, shifts_labels
 from fastbatch.models.layout import to_host
@@ -127,11 +134,12 @@ class StockHead(ForwardPatch):
         mask, ids = arguments["attention_mask"], arguments.get("input_ids")
         pad_id = module.config.get_text_config().pad_token_id if self.rule == "last token" else None
         reading.mask, *counted = to_host(mask, *[] if ids is None or pad_id is None else [ids.ne(pad_id)])
-        rows, width = reading.mask.shape
         reading.remedy = "Pad on the right" if self.rule == "first token" else "Pad with the config's pad_token_id"
-        columns = (counted[0] * np.arange(counted[0].shape[1])).argmax(1) if counted else width - 1
-        reading.places = np.zeros_like(counted[0] if counted else reading.mask)
-        reading.places[np.arange(rows), columns if self.rule == "last token" else 0] = True
+        places = reading.places = np.zeros((counted[0] if counted else reading.mask).shape, bool)
+        if counted:
+            places[np.arange(len(places)), (counted[0] * np.arange(places.shape[1])).argmax(1)] = True
+        else:
+            places[:, -1 if self.rule == "last token" else 0] = True
 
     def _wants_no_logits(self, module: nn.Module, arguments: Arguments, loss_only: bool) -> bool:
         """The rule: only where the loss is known to need no more than the labelled places."""

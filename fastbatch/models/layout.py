@@ -95,6 +95,8 @@ class Layout(NamedTuple):
 
     def gather(self, padded: torch.Tensor) -> torch.Tensor:
         """From (rows, width, ...) to (tokens, ...)."""
+        if padded.ndim == 2 and not padded.requires_grad and padded.device == self.gather_index.device:
+            return padded.take(self.gather_index)  # Ids and positions, in one call.
         return select(padded.flatten(0, 1), self.gather_index)
 
     def scatter(self, line: torch.Tensor) -> torch.Tensor:
@@ -127,14 +129,18 @@ def slots_and_pairs(shapes: Iterable[Group]) -> tuple[int, int]:
 
 def select(values: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
     """`values[index]`, with a faster backward pass. A model may be spread over several devices."""
-    selected = values.index_select(0, index.flatten().to(values.device))
-    return selected if index.ndim == 1 else selected.unflatten(0, index.shape)
+    index = index if index.device == values.device else index.to(values.device)
+    if index.ndim == 1:
+        return values.index_select(0, index)
+    return values.index_select(0, index.flatten()).view(index.shape + values.shape[1:])
 
 
 def to_host(*masks: torch.Tensor) -> list[HostMask]:
     """Where each tensor is not zero. This is a batch's one wait for the device."""
+    if len(masks) == 1 and not masks[0].is_floating_point():
+        return [masks[0].cpu().numpy() != 0]
     flags = [mask.ne(0).flatten().to(masks[0].device) for mask in masks]
-    joined = (torch.cat(flags) if len(flags) > 1 else flags[0]).cpu().numpy()
+    joined = torch.cat(flags).cpu().numpy()
     starts = accumulate((mask.numel() for mask in masks), initial=0)
     return [joined[start:end].reshape(mask.shape) for (start, end), mask in zip(pairwise(starts), masks, strict=True)]
 

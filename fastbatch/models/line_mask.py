@@ -23,6 +23,8 @@ class LineMask(NamedTuple):
     layout: Layout
     window: Window
     padded_mask: torch.Tensor
+    # The name of the attention that the stock model has.
+    stock: str
     # Whether a variable-length kernel may run the line, and else whether it is short enough to run as one row.
     use_kernel: bool
     as_one_row: bool
@@ -34,7 +36,9 @@ class LineMask(NamedTuple):
 
 def flat_config(config: object, **fields: Any) -> object:
     """A backbone that makes its masks by this config gets `LineMask`s with these fields, each with its own window."""
-    return upstream.with_attention(config, NAME, line_mask=partial(LineMask, **fields))
+    return upstream.with_attention(
+        config, NAME, line_mask=partial(LineMask, stock=upstream.attention_name(config), **fields)
+    )
 
 
 def _make_mask(mask_function: Forward, config: Any, local_size: int | None = None, **_: object) -> object:

@@ -1,6 +1,7 @@
 """Noticing that modules have changed, since a verdict holds only for the code that it was made on."""
 
 from collections.abc import Callable, Iterable
+from itertools import repeat
 from typing import Any
 
 from torch import nn
@@ -17,18 +18,19 @@ class Snapshot:
 
     def __init__(self, modules: list[nn.Module]) -> None:
         self.modules = modules
-        self._tables: list[dict[Any, Any]] = [upstream.children_of(part) for part in modules]
-        self._tables += [table for part in modules for table in upstream.hooks_of(part)]
+        tables = [table for part in modules for table in (upstream.children_of(part), *upstream.hooks_of(part))]
+        self._tables: list[dict[Any, Any]] = [table for table in tables if table]
+        self._empty_tables = [table for table in tables if not table]
         self._attributes = list(map(vars, modules[1:]))
         self._classes: list[type[nn.Module]] = list(dict.fromkeys(map(type, modules)))
         self._as_it_was = [dict(table) for table in self._tables], self._code()
 
     def has_changed(self) -> bool:
         """Asked in every pass, so it compares tables and walks no modules."""
-        return (self._tables, self._code()) != self._as_it_was
+        return any(self._empty_tables) or (self._tables, self._code()) != self._as_it_was
 
     def _code(self) -> object:
-        on_modules = [attributes.get("forward") for attributes in self._attributes]
+        on_modules = list(map(dict.get, self._attributes, repeat("forward")))
         return on_modules, [kind.forward for kind in self._classes], list(map(type, self.modules))
 
 

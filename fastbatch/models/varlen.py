@@ -4,6 +4,7 @@ import functools
 from typing import NamedTuple
 
 import torch
+from torch.backends.cuda import flash_sdp_enabled, mem_efficient_sdp_enabled
 from torch.nn.functional import pad
 
 from fastbatch.common.log import warn
@@ -54,48 +55,47 @@ def attend(
 ) -> torch.Tensor | None:
     """Takes and gives (tokens, heads, size) tensors. None if no kernel serves."""
     query, key, value = parts
-    device = query.device
-    if device.type not in DEVICES:
+    device, dtype = query.device, value.dtype
+    if (kind := device.type) not in DEVICES or dtype == torch.float64:
         return None
-    dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else value.dtype
-    if not torch.compiler.is_compiling() and not window.limits(rows.max_seqlen_k):
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else dtype
+    if window.left != UNLIMITED and not torch.compiler.is_compiling() and not window.limits(rows.max_seqlen_k):
         window = Window(UNLIMITED, 0) if window.causal else FULL
-    sizes = int(query.shape[1]), int(key.shape[1]), int(query.shape[2]), int(value.shape[2])
-    kernel = _kernel_for(device, dtype, *sizes, has_more_keys, dropout > 0, window.left, window.right)
-    if kernel is None or value.dtype == torch.float64:  # Autocast leaves float64 alone.
+    sizes = int(query.size(1)), int(key.size(1)), int(query.size(2)), int(value.size(2))
+    sides = min(window.left, _TRIAL_WINDOW), min(window.right, _TRIAL_WINDOW)
+    if (kernel := _kernel_for(device, dtype, *sizes, has_more_keys, dropout > 0, *sides)) is None:
         return None
     # Under autocast, rotary embeddings leave queries and keys in float32.
-    return _run(
-        kernel, [part if part.dtype == dtype else part.to(dtype) for part in parts], rows, window, scale, dropout
-    )
+    parts = [part if part.dtype == dtype else part.to(dtype) for part in parts]
+    return _run(kernel, parts, rows, window, scale, dropout)
 
 
 @constant
-def _kernel_for(*fields: object) -> str | None:
-    case = _Case._make(fields)
-    left, right = min(case.left, _TRIAL_WINDOW), min(case.right, _TRIAL_WINDOW)
+def _kernel_for(*case: object) -> str | None:
     # A user turns them off, as for second derivatives, by `sdpa_kernel`.
-    allowed = torch.backends.cuda.flash_sdp_enabled(), torch.backends.cuda.mem_efficient_sdp_enabled()
-    return trusted_kernel(case._replace(left=left, right=right), *allowed)
+    return trusted_kernel(case, flash_sdp_enabled(), mem_efficient_sdp_enabled())
 
 
 @functools.cache
-def trusted_kernel(case: _Case, allows_flash: bool, allows_efficient: bool) -> str | None:
+def trusted_kernel(fields: tuple[object, ...], allows_flash: bool, allows_efficient: bool) -> str | None:
+    case = _Case._make(fields)
     fits_flash = case.dtype in HALF and max(case.size, case.value_size) <= _LARGEST_FLASH_HEAD
     if allows_flash and fits_flash and _passes_trial(FLASH, case):
         return FLASH
     # Its backward pass forgets a window, and with offsets it draws another dropout mask than its forward pass.
     fits_efficient = not case.has_dropout and case.left == UNLIMITED and case.right in (0, UNLIMITED)
-    is_trusted = allows_efficient and fits_efficient and case.dtype != torch.float64 and _passes_trial(EFFICIENT, case)
-    return EFFICIENT if is_trusted else None
+    return EFFICIENT if allows_efficient and fits_efficient and _passes_trial(EFFICIENT, case) else None
 
 
 def _run(
     kernel: str, parts: list[torch.Tensor], rows: Rows, window: Window, scale: float | None, dropout: float
 ) -> torch.Tensor:
-    size, value_size, device = parts[0].shape[2], parts[2].shape[2], parts[0].device
-    scale, aligned = size**-0.5 if scale is None else scale, -(-max(size, value_size) // _ALIGNMENT) * _ALIGNMENT
-    query, key, value = (x if x.shape[2] == aligned else pad(x, (0, aligned - x.shape[2])) for x in parts)
+    query, key, value = parts
+    size, value_size, device = query.size(2), value.size(2), query.device
+    aligned = -(-max(size, value_size) // _ALIGNMENT) * _ALIGNMENT
+    if not size == value_size == aligned:
+        query, key, value = (pad(part, (0, aligned - part.size(2))) for part in parts)
+    scale = size**-0.5 if scale is None else scale
     if rows.cu_seqlens_q.device != device:  # A model may be spread over several.
         rows = Rows(rows.cu_seqlens_q.to(device), rows.cu_seqlens_k.to(device), *rows[2:])
     attended: torch.Tensor

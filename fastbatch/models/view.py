@@ -21,7 +21,8 @@ class View:
         return type(self.viewed)
 
     def __getattr__(self, name: str) -> Any:
-        return rebound(getattr(self.viewed, name), self.viewed, self)
+        value = getattr(self.viewed, name)
+        return rebound(value, self.viewed, self) if isinstance(value, (MethodType, partial)) else value
 
     def __setattr__(self, name: str, value: object) -> None:
         setattr(self.viewed, name, value)

@@ -118,7 +118,7 @@ OPERATORS = {
 
 
 @contextmanager
-def registered(**instead):
+def registered(notes=True, **instead):
     """As the CPU's kernels of the real operators, whose schemas and derivatives then run.
 
     Gives a list that gets each call's name and arguments.
@@ -132,7 +132,7 @@ def registered(**instead):
             calls.append((name, signature.bind(*args, **kwargs).arguments))
             return kernel(*args, **kwargs)
 
-        return noted
+        return noted if notes else kernel
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
