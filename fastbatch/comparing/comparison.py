@@ -47,7 +47,12 @@ class Comparison:
             notes += [textwrap.fill(f"{name}: {reason}", 100, subsequent_indent="  ")] if reason else []
         scale = "" if not self._half_precision else f" Half precision alone gives {self._half_precision:.1e}."
         lines += ["", f"The distance is from the stock gradient of one step, as a share of its norm.{scale}"]
-        return "\n".join([*lines, *notes, *self._advice()])
+        return "\n".join([*lines, *self._new_shapes(), *notes, *self._advice()])
+
+    def _new_shapes(self) -> list[str]:
+        seconds = {name: entry.get("new_shapes_seconds") or 0 for name, entry in self._strategies.items()}
+        listed = ", ".join(f"{name} {own:,.0f} s" for name, own in seconds.items() if own >= 1)
+        return textwrap.wrap(f"The speeds include what the run would spend on new shapes: {listed}.", 100) if listed else []
 
     def _advice(self) -> list[str]:
         fastest, keeping = (self.to_dict()[name] for name in ("fastest", "fastest_with_stock_gradient"))
@@ -79,8 +84,7 @@ def compare(trainer: Any, steps: int = 10) -> Comparison:
         raise TypeError(f"compare takes a transformers.Trainer, not {type(trainer).__name__}.")
     from fastbatch.comparing.race import race
 
-    (entries, half_precision), args = race(trainer, steps), trainer.args
-    heading = (
-        f"Real input tokens a second on {args.device}, at batch size {args.train_batch_size:,}, without torch.compile"
-    )
+    (entries, half_precision, is_compiled), args = race(trainer, steps), trainer.args
+    heading = f"Real input tokens a second on {args.device}, at batch size {args.train_batch_size:,}"
+    heading += ", under torch.compile" if is_compiled else ""
     return Comparison({name: asdict(entry) for name, entry in entries.items()}, heading, half_precision)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ from fastbatch.collators.labelling import LABELS, LOSS_MASKS
 from fastbatch.common.log import silenced
 from fastbatch.comparing.copies import copy_of, idle_optimizer, trainer_restored
 from fastbatch.comparing.distance import Gradient, distance, rounding_limit
+from fastbatch.comparing.new_shapes import Shape
 from fastbatch.comparing.stepping import Stepper
 from fastbatch.comparing.strategy_run import StrategyRun
 from fastbatch.models.kinds import shifts_labels, with_head
@@ -54,17 +55,29 @@ class Entry:
     tokens_per_second: float | None = None
     padding: float | None = None
     peak_bytes: int | None = None
+    # For the whole run. They are part of the speed.
+    new_shapes_seconds: float | None = None
     # Of its gradient from the stock one, and whether rounding explains that.
     distance: float | None = None
     stock_gradient: bool | None = None
     note: str = ""
 
 
-def race(trainer: Trainer, steps: int) -> tuple[dict[str, Entry], float | None]:
-    """Each strategy's figures, and the distance that half precision alone gives."""
+class Results(NamedTuple):
+    entries: dict[str, Entry]
+    # The distance that half precision alone gives.
+    half_precision: float | None
+    is_compiled: bool
+
+
+def race(trainer: Trainer, steps: int) -> Results:
     with trainer_restored(trainer), silenced():
         running = _Race(trainer, steps)
-        return running.run(), running.half_precision_distance
+        try:
+            return Results(running.run(), running.half_precision_distance, running.is_compiled)
+        finally:
+            if running.is_compiled:
+                torch.compiler.reset()  # Our graphs would count against the limit of the user's own run.
 
 
 class _Race:
@@ -76,6 +89,7 @@ class _Race:
         # Each row's tokens as the collator pads it and without any padding, once a strategy has measured them.
         self._padded = self._real = np.zeros(0)
         self.half_precision_distance: float | None = None
+        self.is_compiled = False
 
     def run(self) -> dict[str, Entry]:
         for name, options, capacity in tqdm(self._strategies(), "Warming up", unit=" strategies", delay=1, leave=False):
@@ -89,13 +103,12 @@ class _Race:
             for name in list(self._running):
                 with self._recording(name):
                     self._running[name].time_next(starts[name])
+        paid: dict[Shape, float] = {}
         for name, run in self._running.items():
             entry = self._entries[name]
-            entry.tokens_per_second, entry.padding, entry.peak_bytes = (
-                run.tokens_per_second,
-                run.padding,
-                run.peak_bytes,
-            )
+            entry.new_shapes_seconds = run.seconds_for_new_shapes(paid)
+            entry.tokens_per_second = run.tokens_per_second(entry.new_shapes_seconds)
+            entry.padding, entry.peak_bytes = run.padding, run.peak_bytes
         if STOCK in self._running:
             self._measure_distances(self._running[STOCK])
         return self._entries
@@ -193,8 +206,13 @@ class _Race:
         if name == "uniform" and (loaders := stepper.loaders) is not None and loaders.batches is not None:
             self._padded = padding_of(copied.data_collator).of_rows(loaders.batches.planner.sizes)
             self._real = real_sizes(loaders.parts) if loaders.parts else self._padded
-        self._running[name] = StrategyRun(stepper, self._steps)
-        self._running[name].warm_up()
+        if stepper.is_compiled and not self.is_compiled:
+            self.is_compiled = True
+            stepper.start_compiler()
+        run = self._running[name] = StrategyRun(stepper, self._steps)
+        run.warm_up()
+        for _ in range(self._steps + 1 if stepper.is_compiled else 0):  # The next strategy clears its graphs.
+            run.time_next(0)
 
     @contextmanager
     def _recording(self, name: str) -> Iterator[None]:
@@ -218,7 +236,7 @@ class _Race:
             self._optimizer.state.clear()  # It may be half made.
             gc.collect()
             clear_device_cache()
-            for other in list(self._running)[:1]:
+            for other in [] if self.is_compiled else list(self._running)[:1]:
                 with self._recording(other):
                     self._running[other].warm_up()
 

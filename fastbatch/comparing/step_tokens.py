@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from fastbatch.common.nested import tensors_in
+from fastbatch.comparing.new_shapes import Shapes
 from fastbatch.models.backbone import UnpaddedBackbone
 from fastbatch.models.kinds import backbones_of, with_head
 from fastbatch.models.logits import implied_mask
@@ -24,6 +25,8 @@ class Step:
     computed: int = 0
     # Those that a separate decoder computes on.
     decoded: int = 0
+    # Of its padded batches, or the sizes of the lines in their place.
+    shapes: Shapes = frozenset()
 
     @property
     def cost(self) -> int:
@@ -46,22 +49,25 @@ class TokenCounter:
         for batch in (piece for whole in batches for piece in micro_batches_of(whole)):
             if (packed := getattr(batch, "row_lengths", None)) is not None:
                 step.real += int(packed.sum())
-                step.computed += batch["input_ids"].numel()
+                step.computed += self._computed(step, batch["input_ids"], None)
                 continue
             masks, patch = input_masks(batch), self._of_inputs
             targets = _decoder_mask_in(batch) if self._has_decoder and isinstance(batch, Mapping) else None
             if targets is not None and masks:
-                step.decoded += self._computed(targets, self._of_decoder)
+                step.decoded += self._computed(step, targets, self._of_decoder)
             elif targets is not None:  # Whisper's inputs have one size, and no tokens.
                 masks, patch = [targets], self._of_decoder
             step.real += sum(int(mask.sum()) for mask in masks)
-            step.computed += sum(self._computed(mask, patch) for mask in masks)
+            step.computed += sum(self._computed(step, mask, patch) for mask in masks)
         return step
 
-    def _computed(self, mask: torch.Tensor, patch: UnpaddedBackbone | None) -> int:
-        if patch is None or patch.was_declined:
-            return mask.numel()
-        return patch.tokens_computed(mask.reshape(-1, mask.shape[-1]).numpy())
+    def _computed(self, step: Step, mask: torch.Tensor, patch: UnpaddedBackbone | None) -> int:
+        """The step is given the shape too."""
+        tokens = mask.numel()
+        if patch is not None and not patch.was_declined:
+            tokens = patch.tokens_computed(mask.reshape(-1, mask.shape[-1]).numpy())
+        step.shapes |= {tuple(mask.shape) if tokens == mask.numel() else (tokens,)}
+        return tokens
 
 
 def bytes_of(batches: object) -> int:

@@ -9,7 +9,7 @@ from operator import length_hint
 from types import MethodType
 
 import torch
-from accelerate.utils import convert_to_fp32
+from accelerate.utils import DynamoBackend, compile_regions, convert_to_fp32
 from torch import nn
 
 from fastbatch.adapters.planned.loaders import TrainLoaders
@@ -20,7 +20,7 @@ from fastbatch.adapters.trainer.upstream import AUTOCAST_MARK, Trainer, apply_li
 from fastbatch.common.nested import mapped
 from fastbatch.common.overriding import all_overridden, overridden
 from fastbatch.comparing.distance import Gradient
-from fastbatch.models.kinds import without_wrappers
+from fastbatch.models.kinds import has_compiled_parts, without_wrappers
 from fastbatch.models.scratch import random_state_kept
 from fastbatch.models.view import rebound
 
@@ -42,7 +42,9 @@ class Stepper:
             if isinstance(callback, Unpadding):
                 callback.unpad_models()
         self.model: nn.Module = nn.DataParallel(trainer.model) if args.n_gpu > 1 else trainer.model
-        # Trainer leaves mixed precision to accelerate, which does not prepare a model under nn.DataParallel.
+        # Trainer leaves compiling and mixed precision to accelerate, which prepares no model under nn.DataParallel.
+        self._as_trained = _compiled_if_asked(trainer) if args.n_gpu <= 1 else self.model
+        self.is_compiled = has_compiled_parts(self._as_trained)
         self._is_mixed = trainer.accelerator.native_amp and args.n_gpu <= 1
         self._has_own_autocast = bool(getattr(trainer, "use_cpu_amp", False))  # transformers 4 on a CPU
 
@@ -63,9 +65,16 @@ class Stepper:
         steps = iter(lambda: [mapped(batch, torch.Tensor.cpu) for batch in islice(batches, accumulated)], [])
         return steps, math.ceil(length_hint(loader) / accumulated)
 
+    def start_compiler(self) -> None:
+        """Its first use in a process takes seconds, whatever it compiles."""
+        plugin = self.trainer.accelerator.state.dynamo_plugin
+        if plugin.backend != DynamoBackend.NO:
+            values = torch.ones(2, device=self.trainer.args.device, requires_grad=True)
+            torch.compile(lambda x: x.sin().sum(), **plugin.to_kwargs())(values).backward()
+
     def train_on(self, batches: list[object]) -> None:
         trainer, args = self.trainer, self.trainer.args
-        self._backward(batches, self._usual_precision())
+        self._backward(self._as_trained, batches, self._usual_precision())
         # Under float16 the first steps overflow, and even a learning rate of zero would then spoil the weights.
         for weight in self.model.parameters() if trainer.accelerator.scaler is not None else ():
             if weight.grad is not None:
@@ -79,7 +88,7 @@ class Stepper:
             torch.accelerator.synchronize(args.device)
 
     def gradient_of(self, batches: list[object], in_other_precision: bool = False) -> Gradient:
-        """Without dropout, and from one seed. The other precision is bfloat16 for a run in float32."""
+        """Uncompiled, without dropout, and from one seed. The other precision is bfloat16 for a run in float32."""
         trainer, modules = self.trainer, list(self.model.modules())
         modes = [module.training for module in modules]
         train_without_dropout(trainer.model)
@@ -89,9 +98,11 @@ class Stepper:
                 overridden(trainer.accelerator, scaler=None),
                 overridden(trainer, use_cpu_amp=self._has_own_autocast and not in_other_precision),
                 random_state_kept(trainer.args.device),
+                torch.compiler.set_stance("force_eager"),
             ):
                 torch.manual_seed(0)
-                self._backward(batches, self._other_precision() if in_other_precision else self._usual_precision())
+                precision = self._other_precision() if in_other_precision else self._usual_precision()
+                self._backward(self.model, batches, precision)
             weights = (weight for weight in self.model.parameters() if weight.requires_grad)
             return [None if weight.grad is None else weight.grad.to_dense().cpu() for weight in weights]
         finally:
@@ -99,14 +110,14 @@ class Stepper:
             for module, mode in zip(modules, modes, strict=True):
                 module.training = mode
 
-    def _backward(self, batches: list[object], autocast: Autocast | None) -> None:
-        trainer, model = self.trainer, without_wrappers(self.trainer.model)
+    def _backward(self, model: nn.Module, batches: list[object], autocast: Autocast | None) -> None:
+        trainer, called = self.trainer, model.module if isinstance(model, nn.DataParallel) else model
         given = (mapped(batch, torch.Tensor.detach) for batch in batches)  # A loss may take a batch apart.
         samples, items = trainer.get_batch_samples(given, len(batches), trainer.args.device)
         trainer.current_gradient_accumulation_steps = len(samples)
-        with nullcontext() if autocast is None else overridden(model, forward=_under(autocast, model)):
+        with nullcontext() if autocast is None else overridden(called, forward=_under(autocast, called)):
             for batch in samples:
-                trainer.training_step(self.model, batch, items)
+                trainer.training_step(model, batch, items)
 
     def _half_dtype(self) -> torch.dtype | None:
         dtypes = (weight.dtype for weight in self.model.parameters())
@@ -122,6 +133,15 @@ class Stepper:
             return None
         dtype = torch.float16 if self._half_dtype() == torch.bfloat16 else torch.bfloat16
         return partial(torch.autocast, self.trainer.args.device.type, dtype)
+
+
+def _compiled_if_asked(trainer: Trainer) -> nn.Module:
+    """As accelerate's `prepare` does it."""
+    model, plugin = trainer.model, trainer.accelerator.state.dynamo_plugin
+    if plugin.backend != DynamoBackend.NO and without_wrappers(model) is model:
+        model = (compile_regions if plugin.use_regional_compilation else torch.compile)(model, **plugin.to_kwargs())
+    compiled: nn.Module = model
+    return compiled
 
 
 def _under(autocast: Autocast, model: nn.Module) -> MethodType:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fastbatch.models.upstream import COMPILED
+from fastbatch.models.upstream import COMPILED, is_compiled
 
 
 def without_wrappers(model: Any) -> Any:
@@ -16,6 +16,10 @@ def without_wrappers(model: Any) -> Any:
     if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         return without_wrappers(model.module)
     return without_wrappers(getattr(model, COMPILED)) if hasattr(model, COMPILED) else model
+
+
+def has_compiled_parts(model: nn.Module) -> bool:
+    return any(map(is_compiled, model.modules()))
 
 
 def unwrapped(model: Any) -> Any:

@@ -5,10 +5,12 @@ from collections import deque
 
 import numpy as np
 import pytest
+import torch
 import transformers
+from accelerate.utils import TorchDynamoPlugin
 from multimodal import whisper
 from toys import Recorder
-from trainer_runs import task_rows, tiny, trainer_of
+from trainer_runs import task_rows, tiny, trainer_of, weights_of
 
 import fastbatch as fb
 from fastbatch.comparing.comparison import Comparison
@@ -60,15 +62,53 @@ def test_the_costliest_step_does_not_stand_for_those_that_were_not_loaded(tmp_pa
     assert found["tokens_per_second"] == pytest.approx(fb.lengths_of(rows).sum() / 100)
 
 
-def test_no_strategy_pays_for_meeting_a_shape_first(tmp_path, ticks):
-    def prepare_kernel(_, inputs):
-        ticks.append(1 if inputs[0].shape in known else 100)
+@pytest.mark.parametrize("strategy", ["stock", "split", "uniform"])
+def test_each_strategy_pays_for_its_new_shapes_as_in_a_process_of_its_own(tmp_path, ticks, strategy):
+    def prepare_kernel(own, inputs):
+        ticks.append(own.training * (1 if inputs[0].shape in known else 100))
         known.add(inputs[0].shape)
 
-    trainer, known = trainer_of(tmp_path, tiny("ForSequenceClassification"), [*map(with_label, range(3, 43))]), set()
+    rows, known = [with_label(3 + i % 100) for i in range(1600)], set()
+    trainer = trainer_of(tmp_path, tiny("ForSequenceClassification"), rows, num_train_epochs=1)
     trainer.model.bert.embeddings.LayerNorm.register_forward_pre_hook(prepare_kernel)
-    strategies = fb.compare(trainer, steps=5).to_dict()["strategies"]
-    assert strategies["stock"]["tokens_per_second"] == strategies["uniform"]["tokens_per_second"] == pytest.approx(90)
+    comparison = fb.compare(trainer)
+    found = comparison.to_dict()["strategies"][strategy]
+    known.clear()
+    in_epoch = fb.lengths_of(rows).sum() / ticks_of_an_epoch(trainer, found["code"], ticks)
+    assert found["tokens_per_second"] == pytest.approx(in_epoch, rel=0.2)
+    assert f"{strategy} {found['new_shapes_seconds']:,.0f} s" in " ".join(repr(comparison).split())
+
+
+@pytest.mark.parametrize("how", ["torch_compile", "regions", "by the user"])
+def test_it_times_the_compiled_model_and_counts_each_strategys_graphs(tmp_path, ticks, monkeypatch, how):
+    """A graph takes 100 ticks to make, and one to run."""
+
+    def backend(graph, _):
+        has_attention = any("attention" in str(node.target) for node in graph.graph.nodes if node.op.startswith("call"))
+        ticks.append(100 * has_attention)
+        return lambda *inputs: ticks.append(has_attention) or graph(*inputs)
+
+    def make():
+        model = tiny("ForCausalLM", "llama", num_hidden_layers=1, use_cache=False)
+        trainer = trainer_of(tmp_path, model, [{"input_ids": [5] * size} for size in (3, 3, 3, 40)] * 2, collator)
+        if how == "by the user":
+            trainer.model = trainer.model_wrapped = torch.compile(model, backend=backend, dynamic=False)
+        else:
+            plugin = TorchDynamoPlugin("eager", dynamic=False, use_regional_compilation=how == "regions")
+            monkeypatch.setattr(plugin, "to_kwargs", lambda: {"backend": backend, "dynamic": False})
+            monkeypatch.setattr(trainer.accelerator.state, "dynamo_plugin", plugin)
+        trainer.args.per_device_train_batch_size, trainer.args.num_train_epochs = 8, 1
+        return trainer
+
+    collator = lambda rows: fb.CausalLMCollator(pad_token_id=0)(rows)  # noqa: E731
+    trainer = make()
+    before, comparison = weights_of(trainer.model), fb.compare(trainer, steps=1)
+    strategies = comparison.to_dict()["strategies"]
+    assert "under torch.compile" in repr(comparison) and weights_of(trainer.model).equal(before)
+    assert strategies["unpadded"]["stock_gradient"] and 0 < strategies["unpadded"]["padding"] < 0.2
+    for name in ("stock", "unpadded"):  # The first shows that no graph is left, too.
+        assert strategies[name]["new_shapes_seconds"] == 100
+        assert strategies[name]["tokens_per_second"] == 98 / ticks_of_an_epoch(make(), strategies[name]["code"], ticks)
 
 
 def test_a_strategy_that_changes_nothing_gains_nothing_where_kernels_are_forgotten(tmp_path, ticks):

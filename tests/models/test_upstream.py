@@ -66,3 +66,38 @@ def test_a_compiled_model_keeps_its_own_where_we_look():
     assert getattr(torch.compile(model, backend="eager"), upstream.COMPILED) is model
     model.compile(backend="eager")
     assert vars(model)[upstream.COMPILED_CALL]
+    assert upstream.is_compiled(model) and upstream.is_compiled(torch.compile(torch.nn.ReLU(), backend="eager"))
+    assert not upstream.is_compiled(torch.nn.ReLU())
+
+
+def test_a_copy_of_a_config_has_another_attention_and_leaves_the_original_alone():
+    config = small("llama").config
+    assert upstream.attention_name(upstream.with_attention(config, "other")) == "other"
+    assert upstream.attention_name(config) == "sdpa"
+
+
+def test_the_compiler_can_be_found_turned_off_and_allowed_more_graphs():
+    graphs, found = [], []
+    torch.compiler.reset()
+
+    @torch.compiler.disable(recursive=False)
+    def look():
+        found.append(upstream.set_compiler(None))
+        upstream.set_compiler(found[-1])
+
+    look(), torch.compile(lambda: look(), backend="eager")()
+    assert found[0] is None and callable(found[1])
+    with torch.compiler.set_stance("force_eager"):
+        assert upstream.is_told_not_to_compile()
+    assert not upstream.is_told_not_to_compile()
+
+    doubled = torch.compile(lambda x: 2 * x, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=False)
+    with upstream.graphs_allowed(10):
+        for size in range(2, 14):
+            doubled(torch.ones(size))
+    assert len(graphs) == 10
+    torch.compiler.reset()
+    for size in range(2, 5):
+        upstream.mark_dynamic(values := torch.ones(size), 0)
+        doubled(values)
+    assert len(graphs) == 11

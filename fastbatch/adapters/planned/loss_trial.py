@@ -77,6 +77,7 @@ def _try_on(trainer: Trainer, dataset: object, planner: Planner) -> LossKind:
     needs_autocast = any("flash" in upstream.attention_name(backbone.config) for backbone in backbones_of(model))
     with (
         model_restored(model, trainer.args.device),
+        torch.compiler.set_stance("force_eager"),  # A trial's shapes would use up a layer's recompilations.
         user_state_restored(model),
         gradients_restored(model),
         attributes_restored(getattr(trainer, "loss", None)),

@@ -31,8 +31,7 @@ def model_restored(model: nn.Module, device: torch.device) -> Iterator[None]:
         # A weight that autocast cast without a gradient would get none in the real pass either.
         restoring.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
-        eager = torch.compiler.set_stance("force_eager")  # A trial's shapes would use up a layer's recompilations.
-        with random_state_kept(device), torch.no_grad(), eager:
+        with random_state_kept(device), torch.no_grad():
             yield
 
 
