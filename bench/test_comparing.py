@@ -7,7 +7,7 @@ import pytest
 import transformers
 from datasets import Dataset
 from models import bert, dolly_rows, dolly_tokenizer, small_llama, tokenized_set
-from turns import Job, epochs_in_turns
+from turns import Job, runs_in_turns
 
 import fastbatch as fb
 
@@ -46,7 +46,8 @@ def test_the_named_strategy(note, task):
     comparisons = [fb.compare(job.trainer()) for _ in range(CALLS)]
     found = [comparison.to_dict() for comparison in comparisons]
     strategies = found[0]["strategies"]
-    epochs = [epochs_in_turns(job, {name: own["code"] for name, own in strategies.items()}) for _ in range(EPOCHS)]
+    codes = {name: own["code"] for name, own in strategies.items()}
+    epochs = [{name: sum(run.seconds) for name, run in runs_in_turns(job, codes).items()} for _ in range(EPOCHS)]
     seconds = {name: median(own[name] for own in epochs) for name in strategies}
     print(*comparisons, *epochs, sep="\n")
     keeping = [name for name, own in strategies.items() if own["stock_gradient"]]

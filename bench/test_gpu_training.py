@@ -29,7 +29,7 @@ def race(raced, note):
     def run(name, model, data, contenders):
         runs = {contender: [] for contender in contenders}
 
-        def prepare(contender, _):
+        def prepare(contender, number):
             gc.collect()
             collator, batch_size = contenders[contender]
             trainer = quiet_trainer(
@@ -38,6 +38,7 @@ def race(raced, note):
                 collator,
                 bf16=True,
                 learning_rate=0.0,
+                seed=number,
                 num_train_epochs=1,
                 per_device_train_batch_size=batch_size,
                 train_sampling_strategy=PEERS.get(contender, "random"),
@@ -49,9 +50,9 @@ def race(raced, note):
             # In a list, so that the work lets go of it before the next contender's memory is measured.
             return partial(train, [trainer], runs[contender], time.perf_counter() - start)
 
-        # The same batches as in the rounds: attention is slow on a shape until it has met it, as a long run soon has.
+        # Each run has other batches, so that it pays for its own new shapes.
         for contender in contenders:
-            prepare(contender, 0)()
+            prepare(contender, ROUNDS)()
         ours = [contender for contender in contenders if contender not in PEERS]
         raced(
             name, {contender: partial(prepare, contender) for contender in contenders}, ROUNDS, prepared=True, ours=ours

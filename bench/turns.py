@@ -22,10 +22,18 @@ class Job(NamedTuple):
     data: Any
     collator: Any
     batch_size: int
+    epochs: int = 1
 
     def trainer(self) -> transformers.Trainer:
-        epoch = {"per_device_train_batch_size": self.batch_size, "num_train_epochs": 1}
+        epoch = {"per_device_train_batch_size": self.batch_size, "num_train_epochs": self.epochs}
         return quiet_trainer(self.make_model(), self.data, self.collator, **epoch)
+
+
+class Run(NamedTuple):
+    """The seconds of each turn, and the mean loss."""
+
+    seconds: list[float]
+    loss: float
 
 
 class _TakingTurns(transformers.TrainerCallback):
@@ -52,17 +60,18 @@ def _train(job: Job, code: str, pipe: Connection) -> None:
     trainer.add_callback(turns)
     pipe.send("ready")
     turns.begin_turn()
-    trainer.train()
-    assert trainer.state.epoch == 1
+    loss = trainer.train().training_loss
+    assert trainer.state.epoch == job.epochs
     turns.end_turn()
+    pipe.send(loss)
     pipe.poll(None)  # Exiting is work too, so it waits until the pipe is closed.
 
 
-def epochs_in_turns(job: Job, codes: Mapping[str, str]) -> dict[str, float]:
-    """The seconds of `train()` after each line of code. Each has its own process, and only one runs at a time."""
+def runs_in_turns(job: Job, codes: Mapping[str, str]) -> dict[str, Run]:
+    """`train()` after each line of code. Each has its own process, and only one runs at a time."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["transformers.trainer", "datasets"])
-    pipes, processes, seconds = {}, [], dict.fromkeys(codes, 0.0)
+    pipes, processes, seconds = {}, [], {name: list[float]() for name in codes}
     try:
         for name, code in codes.items():
             pipes[name], theirs = context.Pipe()
@@ -75,11 +84,11 @@ def epochs_in_turns(job: Job, codes: Mapping[str, str]) -> dict[str, float]:
             for name, pipe in pipes.items():
                 time.sleep(_SECONDS_TO_SETTLE)
                 pipe.send("go")
-                seconds[name] += pipe.recv()
+                seconds[name].append(pipe.recv())
+        return {name: Run(seconds[name], pipe.recv()) for name, pipe in pipes.items()}
     finally:
         for pipe in pipes.values():
             pipe.close()
         for process in processes:
             process.join(_SECONDS_TO_EXIT)
             process.kill()
-    return seconds

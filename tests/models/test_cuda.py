@@ -26,17 +26,19 @@ from families import (
     tokens_of,
     with_labels,
 )
+from host_work import attention_shapes
 from trainer_runs import task_rows, trainer_of, weights_of
 from unpadded_runs import update_of
 
 import fastbatch as fb
+from fastbatch.models import varlen
+from fastbatch.models.ladder import line_size
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"),
-    pytest.mark.filterwarnings("error:fastbatch", "error:torch's varlen_attn"),
+    pytest.mark.filterwarnings("error:fastbatch", "error:torch's .* attention gives wrong results"),
 ]
 needs_version_5 = pytest.mark.skipif(not VERSION_5, reason="encoders run flat only under transformers 5")
-# A group costs more on a GPU, so that only a large batch is cut into several.
 MANY = (150, *(9, 40, 12, 3, 31) * 8)
 
 
@@ -44,13 +46,22 @@ def cuda_batch(model, side="right", lengths=LONG, seed=0):
     return {name: value.cuda() for name, value in batch_of(model, side, lengths, seed=seed).items()}
 
 
-def kernel_calls(run):
-    """The (tokens, heads, size) of the keys in each call of the variable-length kernel, forward and backward."""
+def by_its_method(model, family):
+    """On a GPU, "auto" leaves models as small as these alone unless a kernel serves them."""
+    return pair(model, method="flat" if VERSION_5 and family in FLAT else "groups")
+
+
+def operators_in(run):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
         run()
-    keys = {"aten::_flash_attention_forward": 1, "aten::_flash_attention_backward": 2}
-    shapes = [event.input_shapes[keys[event.name]] for event in profile.events() if event.name in keys]
-    return [tuple(shape) for shape in shapes if len(shape) == 3]
+    return profile.events()
+
+
+def kernel_calls(run, kernel="flash"):
+    """The (tokens, heads, size) of the keys in each call of a kernel on a line, forward and backward."""
+    keys = {f"aten::_{kernel}_attention_forward": 1, f"aten::_{kernel}_attention_backward": 2}
+    shapes = [event.input_shapes[keys[event.name]] for event in operators_in(run) if event.name in keys]
+    return [tuple(shape[-3:]) for shape in shapes if len(shape) == 3 or shape[0] == 1]
 
 
 def waits_in(run):
@@ -67,7 +78,7 @@ def waits_in(run):
 
 @pytest.mark.parametrize("family", FLAT + OTHERS)
 def test_the_gradient_is_the_stock_one_with_less_work(family):
-    stock, ours = pair(backbone(family).cuda())
+    stock, ours = by_its_method(backbone(family).cuda(), family)
     for side in ("left", "right"):
         batch = cuda_batch(stock, side, MANY)
         assert error_of(stock, ours, batch, loss_on_real_tokens) < 1e-5
@@ -86,7 +97,7 @@ def test_a_model_that_is_yet_to_be_moved_is_checked_at_its_first_call():
 @pytest.mark.parametrize("family", FLAT + OTHERS)
 def test_bfloat16_rounds_no_worse_than_in_the_stock_model(family, precision):
     exact, autocast = backbone(family).cuda(), torch.bfloat16 if precision == "autocast" else None
-    stock, ours = pair(exact if autocast else copy.deepcopy(exact).bfloat16())
+    stock, ours = by_its_method(exact if autocast else copy.deepcopy(exact).bfloat16(), family)
     for side in ("left", "right"):
         batch = cuda_batch(exact, side, MANY)
         expected = gradient(exact, batch)
@@ -109,10 +120,71 @@ def test_the_variable_length_kernel_gets_the_real_tokens_and_is_right(family, ke
     assert kernel_calls(partial(gradient, ours, batch, dtype, steps=1)) == [(sum(LONG), key_heads, 8)] * 4
 
 
+@pytest.mark.parametrize("has_more_keys", [False, True])
+@pytest.mark.parametrize("has_dropout", [False, True])
+@pytest.mark.parametrize("sides", [(-1, -1), (-1, 0), (3, 0), (3, 3)], ids=str)
+@pytest.mark.parametrize("heads", [(12, 12, 64, 64), (8, 2, 128, 128), (4, 4, 12, 12), (4, 4, 192, 128)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_the_real_kernels_pass_their_trial(dtype, heads, sides, has_dropout, has_more_keys):
+    """It holds outputs and gradients against plain attention's, under the dropout mask that the kernel drew."""
+    case = torch.empty(0).cuda().device, dtype, *heads, has_more_keys, has_dropout, *sides
+    in_float32 = None if has_dropout or sides[0] > 0 else varlen.EFFICIENT
+    assert varlen.trusted_kernel(case, True, True) == (in_float32 if dtype == torch.float32 else varlen.FLASH)
+
+
+@needs_version_5
+@pytest.mark.parametrize(("family", "key_heads"), [("bert", 4), ("mistral", 2)])
+def test_dropout_goes_to_the_kernel_and_a_seed_repeats_it(family, key_heads):
+    name = "attention_probs_dropout_prob" if family == "bert" else "attention_dropout"
+    ours = fb.unpad(small(family, **{name: 0.3}).cuda())
+    batch = cuda_batch(ours)
+
+    def with_seed(seed):
+        torch.manual_seed(seed)
+        return gradient(ours, batch, torch.bfloat16)
+
+    assert relative(with_seed(0), with_seed(0)) < 0.01 < relative(with_seed(0), with_seed(1))
+    assert kernel_calls(partial(gradient, ours, batch, torch.bfloat16, steps=1)) == [(sum(LONG), key_heads, 8)] * 4
+
+
+@needs_version_5
+@pytest.mark.parametrize("family", ["bert", "llama"])
+def test_in_float32_the_efficient_kernel_gets_the_real_tokens_and_is_right(family):
+    stock, ours = pair(small(family).cuda())
+    batch = cuda_batch(stock)
+    assert error_of(stock, ours, batch, loss_on_real_tokens) < 1e-5
+    assert kernel_calls(partial(gradient, ours, batch, steps=1), "efficient") == [(sum(LONG), 4, 8)] * 4
+
+
+@pytest.mark.parametrize(("family", "changes"), [("llama", {"attention_dropout": 1e-9}), ("mistral", {})], ids=str)
+def test_without_a_kernel_attention_has_the_stock_shape(family, changes):
+    stock, ours = pair(small(family, **changes).cuda(), method="flat")
+    batch = cuda_batch(stock)
+    assert error_of(stock, ours, batch, loss_on_real_tokens) < 1e-5
+    shapes = attention_shapes(lambda: ours(**batch))
+    assert {(rows, width) for (rows, _, width, _), _ in shapes} == {(len(LONG), max(LONG))}
+
+
+def test_groups_make_no_plans_for_cudnn():
+    ours = fb.unpad(small("bert", hidden_size=256).cuda(), method="groups")
+    step = partial(gradient, ours, cuda_batch(ours, lengths=MANY), torch.bfloat16)
+    step()
+    names = [event.name for event in operators_in(step)]
+    assert "aten::scaled_dot_product_attention" in names and not any("cudnn_attention" in name for name in names)
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_auto_leaves_a_batch_alone_where_the_host_decides():
+    stock, ours = pair(small("deberta-v2").cuda())
+    batch = cuda_batch(stock, lengths=MANY)
+    assert error_of(stock, ours, batch, loss_on_real_tokens) < 1e-5
+    assert tokens_of(ours, batch) == batch["input_ids"].numel()
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("family", ["mistral", "bert", "t5"])
 def test_gradient_checkpointing_with_two_passes_before_one_backward(family, reentrant):
-    stock, ours = pair(backbone(family).cuda())
+    stock, ours = by_its_method(backbone(family).cuda(), family)
     ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
     batches = cuda_batch(stock, lengths=MANY), cuda_batch(stock, "left", (90, *MANY[3:]), seed=1)
 
@@ -131,19 +203,19 @@ def test_gradient_checkpointing_with_two_passes_before_one_backward(family, reen
 
 @needs_version_5
 @pytest.mark.parametrize(("family", "dtype"), [("mistral", torch.bfloat16), ("bert", None)], ids=str)
-def test_compiled_graphs_are_right_and_settle(family, dtype):
+def test_inductor_makes_one_graph_for_a_size_of_the_line_and_it_is_right(family, dtype):
     stock, ours = pair(small(family, num_hidden_layers=1).cuda())
     torch.compiler.reset()
-    compiled = torch.compile(ours)
+    compiled = torch.compile(ours, dynamic=False)
     for i in range(6):
-        batch = cuda_batch(stock, lengths=(120 + 5 * i, 9 + i, 70, 3 + 2 * i), seed=i)
+        batch = cuda_batch(stock, lengths=(120 + 5 * i, 9, 70 - 4 * i, 3), seed=i)
         with torch._dynamo.config.patch(error_on_recompile=i > 2):
             if dtype is None:
                 assert error_of(stock, compiled, batch, loss_on_real_tokens) < 1e-5
             else:
                 assert rounds_no_worse_than_stock(stock, compiled, batch, dtype)
-    tokens = [shape[0] for shape in kernel_calls(partial(gradient, compiled, batch, dtype, steps=1))]
-    assert tokens == ([] if dtype is None else [int(batch["attention_mask"].sum())] * 2)
+    calls = kernel_calls(partial(gradient, compiled, batch, dtype, steps=1), "flash" if dtype else "efficient")
+    assert [tokens for tokens, _, _ in calls] == [line_size(int(batch["attention_mask"].sum()))] * 2
 
 
 @needs_version_5
@@ -216,6 +288,16 @@ def test_a_step_of_trainer_in_bfloat16_is_that_of_one_large_batch(tmp_path, task
     lengths = fb.lengths_of(rows)
     is_flat = strategy == "one line" or (strategy == "unpadded" and VERSION_5)
     assert tokens == lengths.sum() if is_flat else lengths.sum() <= tokens <= lengths.max() * len(rows)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_compare_times_the_device_and_leaves_the_weights(tmp_path, compiles):
+    model = small("llama", "ForCausalLM", num_hidden_layers=1).cuda()
+    arguments = {"use_cpu": False, "bf16": True, "torch_compile": compiles, "per_device_train_batch_size": 8}
+    trainer, before = trainer_of(tmp_path, model, task_rows("causal", 64), **arguments), weights_of(model)
+    found = fb.compare(trainer, steps=2).to_dict()["strategies"]
+    assert found["unpadded"]["stock_gradient"] and found["unpadded"]["padding"] < found["stock"]["padding"]
+    assert found["unpadded"]["tokens_per_second"] > 0 and torch.equal(weights_of(model), before)
 
 
 @pytest.mark.parametrize("precision", ["float32", "tf32", "bfloat16", "autocast"])
