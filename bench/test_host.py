@@ -15,7 +15,7 @@ from races import OURS, SECONDS
 
 import fastbatch as fb
 
-ROUNDS, LENGTHS = 151, (12, 3, 7, 5)
+ROUNDS, LENGTHS = 201, (12, 3, 7, 5)
 FUSED = "_scaled_dot_product_flash_attention_for_cpu"
 NARROW = {"vocab_size": 64, "hidden_size": 16, "num_hidden_layers": 12, "num_attention_heads": 2, "pad_token_id": 0}
 OF_DECODERS = {"intermediate_size": 32, "num_key_value_heads": 1, "head_dim": 8}

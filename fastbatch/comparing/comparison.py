@@ -52,7 +52,11 @@ class Comparison:
     def _new_shapes(self) -> list[str]:
         seconds = {name: entry.get("new_shapes_seconds") or 0 for name, entry in self._strategies.items()}
         listed = ", ".join(f"{name} {own:,.0f} s" for name, own in seconds.items() if own >= 1)
-        return textwrap.wrap(f"The speeds include what the run would spend on new shapes: {listed}.", 100) if listed else []
+        return (
+            textwrap.wrap(f"The speeds include what the run would spend on new shapes: {listed}.", 100)
+            if listed
+            else []
+        )
 
     def _advice(self) -> list[str]:
         fastest, keeping = (self.to_dict()[name] for name in ("fastest", "fastest_with_stock_gradient"))

@@ -34,7 +34,7 @@ def seconds_for_new_shapes(runs: Sequence[FirstRun], expected: float, paid: dict
 
 
 def shapes_expected(first: Sequence[Shapes], steps: int) -> float:
-    """In so many steps, of which these are the first. Past them it is Chao's estimate, from the shapes that are rare."""
+    """In so many steps, of which these are the first. Past them it is Chao's estimate, from the rare shapes."""
     counts = Counter(shape for shapes in first[:steps] for shape in shapes)
     times_met = Counter(counts.values())
     once, twice = times_met[1], times_met[2]

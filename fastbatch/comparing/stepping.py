@@ -7,6 +7,7 @@ from functools import partial, wraps
 from itertools import islice
 from operator import length_hint
 from types import MethodType
+from typing import Any
 
 import torch
 from accelerate.utils import DynamoBackend, compile_regions, convert_to_fp32
@@ -137,7 +138,8 @@ class Stepper:
 
 def _compiled_if_asked(trainer: Trainer) -> nn.Module:
     """As accelerate's `prepare` does it."""
-    model, plugin = trainer.model, trainer.accelerator.state.dynamo_plugin
+    model: Any = trainer.model
+    plugin = trainer.accelerator.state.dynamo_plugin
     if plugin.backend != DynamoBackend.NO and without_wrappers(model) is model:
         model = (compile_regions if plugin.use_regional_compilation else torch.compile)(model, **plugin.to_kwargs())
     compiled: nn.Module = model

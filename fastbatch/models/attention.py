@@ -74,17 +74,26 @@ def attend(
     eager = stock == "eager" or (beyond_sdpa and stock != "sdpa")
     if mask.use_kernel and "flash" in stock and not torch.compiler.is_compiling():
         return _flash(module, _with_own_keys(parts, layout), layout, options), None
-    if mask.use_kernel and not eager:
-        rows = varlen.Rows(layout.cu_seqlens_q, layout.cu_seqlens_k, layout.max_seqlen_q, layout.max_seqlen_k)
-        settings = mask.window, options.get("scaling"), options.get("dropout") or 0.0, layout.key_index is not None
-        if (by_token := varlen.attend(_with_own_keys(parts, layout), rows, *settings)) is not None:
-            return by_token[None], None
+    dropout = options.get("dropout") or 0.0
+    if mask.use_kernel and not eager and (kernel := _kernel_of(parts, mask, dropout > 0)) is not None:
+        return kernel.attend(_with_own_keys(parts, layout), options.get("scaling"), dropout).unsqueeze(0), None
 
     function = partial(dense.eager, module, options) if eager else partial(dense.sdpa, options)
     attended = dense.over_rows(function, parts, mask)
     if "flash" in stock and layout.has_gaps:  # It leaves masked queries out, as well as masked keys.
         attended = attended * layout.gather(mask.padded_mask).ne(0).to(attended)[:, None, None]
     return attended, None
+
+
+def _kernel_of(parts: list[torch.Tensor], mask: LineMask, has_dropout: bool) -> varlen.Kernel | None:
+    """Like layers of a pass share the choice, which takes the host about as long as the call."""
+    if torch.compiler.is_compiling():
+        return varlen.kernel_for(parts, mask.layout, mask.window, has_dropout)
+    query, _, value = parts
+    kind = query.shape, value.shape, value.dtype, value.device, torch.is_autocast_enabled(), has_dropout
+    if kind not in mask.kernels:
+        mask.kernels[kind] = varlen.kernel_for(parts, mask.layout, mask.window, has_dropout)
+    return mask.kernels[kind]
 
 
 def _with_own_keys(parts: list[torch.Tensor], layout: Layout) -> list[torch.Tensor]:

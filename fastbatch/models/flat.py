@@ -8,7 +8,17 @@ import torch
 from fastbatch.models.call import Call, Unsupported
 from fastbatch.models.kinds import has_pooler
 from fastbatch.models.ladder import on_ladder
-from fastbatch.models.layout import ONE_GROUP, Costs, Group, HostMask, Layout, group_rows, lay_out, slots_and_pairs
+from fastbatch.models.layout import (
+    ONE_GROUP,
+    Costs,
+    Group,
+    Grouping,
+    HostMask,
+    Layout,
+    group_rows,
+    lay_out,
+    slots_and_pairs,
+)
 from fastbatch.models.line_mask import flat_config
 from fastbatch.models.method import Method, Passes, Setting
 from fastbatch.models.outputs import with_fields
@@ -21,28 +31,30 @@ _SLOT_IN_PAIRS = 32
 @dataclass(frozen=True)
 class Flat(Method):
     name = "flat"
-    # Whether variable-length kernels passed the check, and whether one is likely to serve in training.
+    # Whether variable-length kernels passed the check.
     use_kernel: bool
+    # In float32 none takes dropout, or a row that is wider than a sliding window.
     trains_by_kernel: bool
+    widest_by_kernel: int | None = None
 
     def lay_out(self, mask: HostMask, setting: Setting) -> Layout | None:
         prices, device = self.prices, setting.device
         # Elsewhere a call costs far more than the padding that a group would spare attention.
-        has_groups = device.type == "cpu" and not setting.is_compiled
+        has_groups = device.type == "cpu" and not setting.is_compiled and not self.use_kernel
         if (grouping := group_rows(mask, self.margin, self._group_costs() if has_groups else ONE_GROUP)) is None:
             return None
         if setting.is_compiled:
             return on_ladder(grouping, device)
-        has_kernel = self.use_kernel and not grouping.has_gaps and (self.trains_by_kernel or not setting.training)
-        if (
-            setting.is_auto
-            and not has_kernel
-            and not (has_groups and self._is_short(grouping.shapes, setting.training))
-        ):
+        is_short = has_groups and self._is_short(grouping.shapes, setting.training)
+        if setting.is_auto and not is_short and not self._has_kernel(grouping, setting.training):
             pairs = slots_and_pairs(grouping.shapes)[1] if has_groups else mask.size * mask.shape[1]
             if not prices.is_no_loss(prices.seconds(grouping.tokens, pairs, gathers=len(grouping.shapes)), mask.shape):
                 return None
         return lay_out(grouping, device, has_groups)
+
+    def _has_kernel(self, grouping: Grouping, training: bool) -> bool:
+        fits = self.widest_by_kernel is None or grouping.shapes[0].width <= self.widest_by_kernel
+        return self.use_kernel and fits and not grouping.has_gaps and (self.trains_by_kernel or not training)
 
     def _group_costs(self) -> Costs:
         return Costs(self.prices.gather, _SLOT_IN_PAIRS * self.prices.pair, self.prices.pair)

@@ -22,7 +22,7 @@ from fastbatch.models.compiling import (
 from fastbatch.models.head_rules import HeadCode, is_encoder_decoder, rule_of
 from fastbatch.models.kinds import backbones_of, rounding_of, shifts_labels
 from fastbatch.models.layout import to_host
-from fastbatch.models.logits import LabelledOnly, decoder_inputs, implied_mask, targets_of
+from fastbatch.models.logits import LabelledOnly, decoder_inputs, implied_mask, places_read
 from fastbatch.models.outputs import agree, with_fields
 from fastbatch.models.patch import ForwardPatch
 from fastbatch.models.probe import made_up_ids
@@ -58,7 +58,7 @@ class StockHead(ForwardPatch):
         self._code: HeadCode | None = None
         self._sizes = VaryingSizes()
         # For each kind of call, whether the head gives its stock loss from the labelled places alone.
-        self._can_skip: dict[frozenset[str], bool] = {}
+        self._can_skip: dict[object, bool] = {}
 
     def options(self) -> dict[str, object]:
         return {"method": self._method, "keep_logits": self.keep_logits}
@@ -135,7 +135,7 @@ class StockHead(ForwardPatch):
         pad_id = module.config.get_text_config().pad_token_id if self.rule == "last token" else None
         reading.mask, *counted = to_host(mask, *[] if ids is None or pad_id is None else [ids.ne(pad_id)])
         reading.remedy = "Pad on the right" if self.rule == "first token" else "Pad with the config's pad_token_id"
-        places = reading.places = np.zeros((counted[0] if counted else reading.mask).shape, bool)
+        places = reading.places = np.zeros_like(counted[0] if counted else reading.mask)
         if counted:
             places[np.arange(len(places)), (counted[0] * np.arange(places.shape[1])).argmax(1)] = True
         else:
@@ -171,9 +171,9 @@ class StockHead(ForwardPatch):
                 and (implied := self._implied_mask(module, arguments, labels, skips)) is not None
             ):
                 arguments[name], reading.is_implied = implied, True
-            targets = targets_of(labels, self._shifts and shifted is None)
             fetched = [name for name in readings if is_padding_mask(arguments.get(name))]
-            reading.places, *masks = to_host(targets.ne(IGNORED_LABEL), *(arguments[name] for name in fetched))
+            labelled, *masks = to_host(labels.ne(IGNORED_LABEL), *(arguments[name] for name in fetched))
+            reading.places = places_read(labelled, self._shifts and shifted is None)
             for name, mask in zip(fetched, masks, strict=True):
                 readings[name].mask = mask
             if skips:
@@ -181,7 +181,7 @@ class StockHead(ForwardPatch):
                     arguments.get(f"decoder_{x}") is None for x in ("input_ids", "inputs_embeds")
                 ):
                     arguments["decoder_input_ids"] = decoder_inputs(module, labels)
-                only = LabelledOnly(targets, reading.places, self._shifts)
+                only = LabelledOnly(labels, reading.places, self._shifts)
                 arguments["labels"], reading.pick, finish = only.labels, only.pick, only.finish
         for name, told in readings.items():
             if isinstance(arguments.get(name), torch.Tensor):
@@ -199,7 +199,7 @@ class StockHead(ForwardPatch):
 
     def _can_skip_logits(self, module: Any, arguments: Arguments) -> bool:
         options = {name: value for name, value in arguments.items() if is_plain(value)}
-        kind = frozenset(f"{name}={value is not False}" for name, value in options.items())
+        kind = frozenset((name, value is not False) for name, value in options.items())
         if kind not in self._can_skip:
             with scratch(module, arguments["labels"].device) as model:
                 self._can_skip[kind] = self._check_skipping(model, options, arguments)

@@ -137,9 +137,10 @@ def select(values: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
 
 def to_host(*masks: torch.Tensor) -> list[HostMask]:
     """Where each tensor is not zero. This is a batch's one wait for the device."""
-    if len(masks) == 1 and not masks[0].is_floating_point():
-        return [masks[0].cpu().numpy() != 0]
-    flags = [mask.ne(0).flatten().to(masks[0].device) for mask in masks]
+    first = masks[0]
+    if all(not x.is_floating_point() and x.shape == first.shape and x.device == first.device for x in masks):
+        return list(torch.stack(masks).cpu().numpy() != 0) if len(masks) > 1 else [first.cpu().numpy() != 0]
+    flags = [mask.ne(0).flatten().to(first.device) for mask in masks]
     joined = torch.cat(flags).cpu().numpy()
     starts = accumulate((mask.numel() for mask in masks), initial=0)
     return [joined[start:end].reshape(mask.shape) for (start, end), mask in zip(pairwise(starts), masks, strict=True)]

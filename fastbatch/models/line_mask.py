@@ -13,6 +13,7 @@ from transformers import AttentionMaskInterface
 from fastbatch.models import upstream
 from fastbatch.models.layout import Layout
 from fastbatch.models.upstream import Forward
+from fastbatch.models.varlen import Kernel
 from fastbatch.models.window import Window, window_of
 
 # Of our attention, in transformers' registries.
@@ -32,6 +33,8 @@ class LineMask(NamedTuple):
     passed: tuple[str, ...]
     # Each group's mask over pairs, once a layer has needed it.
     group_masks: dict[int, torch.Tensor]
+    # The kernel for each kind of layer, likewise.
+    kernels: dict[object, Kernel | None]
 
 
 def flat_config(config: object, **fields: Any) -> object:
@@ -45,7 +48,7 @@ def _make_mask(mask_function: Forward, config: Any, local_size: int | None = Non
     """transformers calls this for each kind of mask. One that we cannot follow fails only if a layer uses it."""
     if (window := window_of(mask_function, local_size)) is None:
         return NAME
-    return config.line_mask(window=window, group_masks={})
+    return config.line_mask(window=window, group_masks={}, kernels={})
 
 
 AttentionMaskInterface.register(NAME, _make_mask)

@@ -9,12 +9,15 @@ from torch.nn.functional import pad
 from fastbatch.collators.settings import IGNORED_LABEL
 from fastbatch.common.nested import mapped_by_name
 from fastbatch.models.layout import HostMask, select, to_device
-from fastbatch.models.outputs import with_fields
 
 
-def targets_of(labels: torch.Tensor, shifts: bool) -> torch.Tensor:
-    """The label that each place's output is compared with."""
-    return pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL) if shifts else labels
+def places_read(labelled: HostMask, shifts: bool) -> HostMask:
+    """Those whose output is compared with a label."""
+    if not shifts:
+        return labelled
+    places = np.zeros_like(labelled)
+    places[:, :-1] = labelled[:, 1:]
+    return places
 
 
 def decoder_inputs(model: Any, labels: torch.Tensor) -> torch.Tensor:
@@ -37,12 +40,13 @@ def implied_mask(labels: torch.Tensor, decoder_ids: torch.Tensor | None, pad_id:
 class LabelledOnly:
     """Hands the stock head one line of the labelled places, so that its scaling, capping and loss stay its own."""
 
-    def __init__(self, targets: torch.Tensor, labelled: HostMask, shifts: bool) -> None:
-        self._shape, self._shifts = labelled.shape, shifts
-        self._places = to_device(np.flatnonzero(labelled), targets.device)
+    def __init__(self, labels: torch.Tensor, read: HostMask, shifts: bool) -> None:
+        self._shape, self._shifts, places = read.shape, shifts, np.flatnonzero(read)
         # One more place, without a label, gives a causal head room to shift and every head a place to run on.
-        sides = (1, 0) if shifts else (0, 1)
-        self.labels = pad(select(targets.flatten(), self._places), sides, value=IGNORED_LABEL)[None]
+        # It is the first again, which is as sure to be finite as any.
+        indices = np.concatenate([places, places[:1] if len(places) else [0], places + shifts])
+        self._places, of_labels = to_device(indices, labels.device).split_with_sizes([len(places) + 1, len(places)])
+        self.labels = pad(labels.take(of_labels), (1, 0) if shifts else (0, 1), value=IGNORED_LABEL).unsqueeze(0)
 
     def pick(self, output: Any) -> Any:
         """From the backbone's output."""
@@ -51,19 +55,17 @@ class LabelledOnly:
             raise ValueError(
                 f"The labels have shape {self._shape} and the tokens {tuple(hidden.shape[:2])}. Give each a label."
             )
-        # The first place again, which is as sure to be finite as any.
-        places = torch.cat([self._places, self._places[:1] if len(self._places) else self._places.new_zeros(1)])
-        return with_fields(output, last_hidden_state=select(hidden.flatten(0, 1), places)[None])
+        output.last_hidden_state = select(hidden.flatten(0, 1), self._places).unsqueeze(0)
+        return output
 
     def finish(self, output: Any) -> Any:
         """Drops the logits. What else has an entry for each label, such as TRL's log-probabilities, goes back."""
 
         def put_back(name: str, values: torch.Tensor) -> torch.Tensor:
-            if "hidden_state" in name or not self._shifts or values.shape[:2] != (1, len(self._places)):
+            if "hidden_state" in name or not self._shifts or values.shape[:2] != (1, len(self._places) - 1):
                 return values
             zeros: torch.Tensor = values.new_zeros(self._shape[0] * self._shape[1], *values.shape[2:])
-            return zeros.index_copy(0, self._places.to(values.device), values[0]).view(*self._shape, *zeros.shape[1:])[
-                :, :-1
-            ]
+            by_place = zeros.index_copy(0, self._places[:-1].to(values.device), values[0])
+            return by_place.unflatten(0, self._shape)[:, :-1]
 
-        return mapped_by_name(with_fields(output, logits=None) if "logits" in output else output, put_back)
+        return type(output)(**mapped_by_name({name: x for name, x in output.items() if name != "logits"}, put_back))

@@ -18,8 +18,9 @@ class Snapshot:
 
     def __init__(self, modules: list[nn.Module]) -> None:
         self.modules = modules
-        tables = [table for part in modules for table in (upstream.children_of(part), *upstream.hooks_of(part))]
-        self._tables: list[dict[Any, Any]] = [table for table in tables if table]
+        tables: list[dict[Any, Any]] = [table for part in modules for table in upstream.hooks_of(part)]
+        tables += map(upstream.children_of, modules)
+        self._tables = [table for table in tables if table]
         self._empty_tables = [table for table in tables if not table]
         self._attributes = list(map(vars, modules[1:]))
         self._classes: list[type[nn.Module]] = list(dict.fromkeys(map(type, modules)))

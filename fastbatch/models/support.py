@@ -126,11 +126,12 @@ class _Search:
             raise Unsupported("it scales its queries by their columns")
         attention = upstream.attention_name(backbone.config)
         has_kernel = (device.type in varlen.DEVICES and attention != "eager") or "flash" in attention
-        serves_dropout = dtype_of_products(backbone, device) in varlen.HALF or not has_attention_dropout(
-            backbone.config
-        )
+        is_half, config = dtype_of_products(backbone, device) in varlen.HALF, backbone.config
+        serves = is_half or not has_attention_dropout(config)
+        window = None if is_half else getattr(config, "sliding_window", None)
+        flat = partial(Flat, margin=Margin(self._lead), embeds_padded=self._embeds_padded, prices=self._prices)
         for use_kernel, positions in product([True, False] if has_kernel else [False], self._position_rules()):
-            yield Flat(positions, Margin(self._lead), self._embeds_padded, self._prices, use_kernel, serves_dropout)
+            yield flat(positions, use_kernel=use_kernel, trains_by_kernel=serves, widest_by_kernel=window or None)
 
     def groups_candidates(self) -> Iterator[Method]:
         if is_sharded(self._backbone):

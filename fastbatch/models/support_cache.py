@@ -45,7 +45,8 @@ class Structure(Snapshot):
 
     @property
     def dtype(self) -> torch.dtype | None:
-        return getattr(getattr(*self._first_weight, None), "dtype", None)
+        module, name = self._first_weight
+        return getattr(getattr(module, name, None), "dtype", None)
 
     def checkpoints_reentrantly(self) -> bool:
         return upstream.checkpoints_reentrantly(self._checkpointers)

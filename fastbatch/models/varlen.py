@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from fastbatch.common.log import warn
 from fastbatch.models import upstream
 from fastbatch.models.compiling import constant
+from fastbatch.models.layout import Layout
 from fastbatch.models.outputs import agree
 from fastbatch.models.scratch import own_graph, random_state_kept
 from fastbatch.models.window import FULL, UNLIMITED, Window
@@ -50,28 +51,62 @@ class _Case(NamedTuple):
     right: int
 
 
-def attend(
-    parts: list[torch.Tensor], rows: Rows, window: Window, scale: float | None, dropout: float, has_more_keys: bool
-) -> torch.Tensor | None:
-    """Takes and gives (tokens, heads, size) tensors. None if no kernel serves."""
+class Kernel(NamedTuple):
+    """All of a call that is the same for like layers of one pass."""
+
+    name: str
+    dtype: torch.dtype
+    rows: Rows
+    window: Window
+    # Of a head of the queries and of the values, and what both are padded to.
+    size: int
+    value_size: int
+    aligned: int
+
+    def attend(self, parts: list[torch.Tensor], scale: float | None, dropout: float) -> torch.Tensor:
+        """Takes and gives (tokens, heads, size) tensors."""
+        name, dtype, rows, (left, right), size, value_size, aligned = self
+        # Under autocast, rotary embeddings leave queries and keys in float32.
+        parts = [part if part.dtype == dtype else part.to(dtype) for part in parts]
+        if not size == value_size == aligned:
+            parts = [pad(part, (0, aligned - part.size(2))) for part in parts]
+        scale, is_causal = size**-0.5 if scale is None else scale, right == 0 and left == UNLIMITED
+        if name == FLASH:
+            attended: torch.Tensor = upstream.flash_attention(
+                *parts, *rows, dropout, is_causal, False, scale=scale, window_size_left=left, window_size_right=right
+            )[0]
+        else:
+            query, key, value = parts
+            if (repeats := query.shape[1] // key.shape[1]) > 1:
+                key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+            line, mask = (query[None], key[None], value[None]), _CAUSAL_FROM_THE_END if is_causal else 0
+            attended = upstream.efficient_attention(*line, None, *rows, 0.0, mask, True, scale=scale)[0].squeeze(0)
+        return attended if value_size == aligned else attended.narrow(2, 0, value_size)
+
+
+def kernel_for(parts: list[torch.Tensor], layout: Layout, window: Window, has_dropout: bool) -> Kernel | None:
+    """For (1, heads, tokens, size) tensors. None if no kernel serves."""
     query, key, value = parts
     device, dtype = query.device, value.dtype
     if (kind := device.type) not in DEVICES or dtype == torch.float64:
         return None
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else dtype
-    if window.left != UNLIMITED and not torch.compiler.is_compiling() and not window.limits(rows.max_seqlen_k):
+    if window.left != UNLIMITED and not torch.compiler.is_compiling() and not window.limits(layout.max_seqlen_k):
         window = Window(UNLIMITED, 0) if window.causal else FULL
-    sizes = int(query.size(1)), int(key.size(1)), int(query.size(2)), int(value.size(2))
+    heads, sizes = (int(query.size(1)), int(key.size(1))), (int(query.size(3)), int(value.size(3)))
     sides = min(window.left, _TRIAL_WINDOW), min(window.right, _TRIAL_WINDOW)
-    if (kernel := _kernel_for(device, dtype, *sizes, has_more_keys, dropout > 0, *sides)) is None:
+    if (name := _name_for(device, dtype, *heads, *sizes, layout.key_index is not None, has_dropout, *sides)) is None:
         return None
-    # Under autocast, rotary embeddings leave queries and keys in float32.
-    parts = [part if part.dtype == dtype else part.to(dtype) for part in parts]
-    return _run(kernel, parts, rows, window, scale, dropout)
+    offsets = layout.cu_seqlens_q.to(device), layout.cu_seqlens_k.to(device)  # A model may be spread over several.
+    return _kernel(name, dtype, Rows(*offsets, layout.max_seqlen_q, layout.max_seqlen_k), window, *sizes)
+
+
+def _kernel(name: str, dtype: torch.dtype, rows: Rows, window: Window, size: int, value_size: int) -> Kernel:
+    return Kernel(name, dtype, rows, window, size, value_size, -(-max(size, value_size) // _ALIGNMENT) * _ALIGNMENT)
 
 
 @constant
-def _kernel_for(*case: object) -> str | None:
+def _name_for(*case: object) -> str | None:
     # A user turns them off, as for second derivatives, by `sdpa_kernel`.
     return trusted_kernel(case, flash_sdp_enabled(), mem_efficient_sdp_enabled())
 
@@ -85,32 +120,6 @@ def trusted_kernel(fields: tuple[object, ...], allows_flash: bool, allows_effici
     # Its backward pass forgets a window, and with offsets it draws another dropout mask than its forward pass.
     fits_efficient = not case.has_dropout and case.left == UNLIMITED and case.right in (0, UNLIMITED)
     return EFFICIENT if allows_efficient and fits_efficient and _passes_trial(EFFICIENT, case) else None
-
-
-def _run(
-    kernel: str, parts: list[torch.Tensor], rows: Rows, window: Window, scale: float | None, dropout: float
-) -> torch.Tensor:
-    query, key, value = parts
-    size, value_size, device = query.size(2), value.size(2), query.device
-    aligned = -(-max(size, value_size) // _ALIGNMENT) * _ALIGNMENT
-    if not size == value_size == aligned:
-        query, key, value = (pad(part, (0, aligned - part.size(2))) for part in parts)
-    scale = size**-0.5 if scale is None else scale
-    if rows.cu_seqlens_q.device != device:  # A model may be spread over several.
-        rows = Rows(rows.cu_seqlens_q.to(device), rows.cu_seqlens_k.to(device), *rows[2:])
-    attended: torch.Tensor
-    if kernel == FLASH:
-        sides = {"window_size_left": window.left, "window_size_right": window.right}
-        is_causal = window.causal and window.left == UNLIMITED
-        attended = upstream.flash_attention(query, key, value, *rows, dropout, is_causal, False, scale=scale, **sides)[
-            0
-        ]
-    else:
-        if (repeats := query.shape[1] // key.shape[1]) > 1:
-            key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-        line, mask = (query[None], key[None], value[None]), _CAUSAL_FROM_THE_END if window.causal else 0
-        attended = upstream.efficient_attention(*line, None, *rows, 0.0, mask, True, scale=scale)[0].squeeze(0)
-    return attended if value_size == aligned else attended[..., :value_size]
 
 
 def _passes_trial(kernel: str, case: _Case) -> bool:
@@ -133,13 +142,14 @@ class _Trial:
     """A kernel's outputs and gradients on a few rows, against plain attention's on the CPU."""
 
     def __init__(self, kernel: str, case: _Case) -> None:
-        self._kernel, self._case, self._window = kernel, case, Window(case.left, case.right)
+        self._case, window = case, Window(case.left, case.right)
         self._dropout, self._scale = _TRIAL_DROPOUT * case.has_dropout, 1.5 / case.size**0.5
         offsets = [_TRIAL_QUERIES, _TRIAL_KEYS if case.has_more_keys else _TRIAL_QUERIES]
         on_device = (torch.tensor(own, dtype=torch.int32, device=case.device) for own in offsets)
-        self._rows = Rows._make([*on_device, _TRIAL_BOUND, _TRIAL_BOUND])
+        rows = Rows._make([*on_device, _TRIAL_BOUND, _TRIAL_BOUND])
+        self._kernel = _kernel(kernel, case.dtype, rows, window, case.size, case.value_size)
         (query_rows, query_columns), (key_rows, key_columns) = map(_counted_from_the_end, offsets)
-        self._allowed = (key_rows == query_rows[:, None]) & self._window.allows(key_columns - query_columns[:, None])
+        self._allowed = (key_rows == query_rows[:, None]) & window.allows(key_columns - query_columns[:, None])
 
     def is_passed(self) -> bool:
         case, (queries, keys), generator = self._case, self._allowed.shape, torch.Generator().manual_seed(0)
@@ -164,7 +174,7 @@ class _Trial:
         """Each call draws the same dropout mask, and leaves the run's random state as it was."""
         with random_state_kept(device := self._case.device):
             on_device = [part.to(device) for part in parts]
-            return _run(self._kernel, on_device, self._rows, self._window, self._scale, self._dropout).cpu()
+            return self._kernel.attend(on_device, self._scale, self._dropout).cpu()
 
     def _kept(self, parts: list[torch.Tensor]) -> torch.Tensor:
         """The (heads, queries, keys) that dropout leaves. Values that are unit vectors show each key's weight."""

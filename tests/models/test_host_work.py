@@ -153,10 +153,17 @@ def test_auto_cuts_a_batch_only_where_the_device_and_not_the_host_decides(on_an_
 
 
 @pytest.mark.parametrize(
-    ("rows", "has_kernel", "is_unpadded"), [(32, True, True), (32, False, False), (512, False, True)]
+    ("rows", "has_kernel", "window", "is_unpadded"),
+    [
+        (32, True, None, True),
+        (32, True, 128, True),
+        (32, True, 64, False),
+        (32, False, None, False),
+        (512, False, None, True),
+    ],
 )
-def test_auto_gathers_for_attention_only_where_that_pays(on_an_h100, rows, has_kernel, is_unpadded):
-    method = Flat(None, Margin(KEEP_NONE), False, on_an_h100, True, has_kernel)
+def test_auto_gathers_for_attention_only_where_that_pays(on_an_h100, rows, has_kernel, window, is_unpadded):
+    method = Flat(None, Margin(KEEP_NONE), False, on_an_h100, True, has_kernel, window)
     layout = method.lay_out(skewed(rows, 128), Setting(ELSEWHERE, True, True))
     assert (layout is not None) == is_unpadded
     assert layout is None or layout.groups is None  # So SDPA gets the stock shape.
