@@ -39,7 +39,8 @@ class PatchedAttention(ForwardPatch):
             for value in (*args, *kwargs.values()):
                 if type(value) is LineMask:
                     config = View(module.config, **{upstream.ATTENTION: NAME})
-                    return function(View(module, config=config), *args, **kwargs)
+                    children = upstream.children_of(module)  # A view is slow to find what it does not hold.
+                    return function(View(module, config=config, **children), *args, **kwargs)
             if getattr(getattr(module, PATCH, None), "avoids_cudnn", False):
                 with without_cudnn():
                     return function(module, *args, **kwargs)

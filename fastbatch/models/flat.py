@@ -83,8 +83,10 @@ class Flat(Method):
             as_one_row=layout.groups is not None and self._is_short(layout.groups.shapes, backbone.training),
             passed=tuple(arguments),
         )
-        # A pooler would take the line for one row, so it runs afterwards.
-        return Passes(View(backbone, config=config, **{"pooler": None} if has_pooler(backbone) else {}), [arguments])
+        changes: dict[str, object] = {"config": config, "warn_if_padding_and_no_attention_mask": _say_nothing}
+        if has_pooler(backbone):  # It would take the line for one row, so it runs afterwards.
+            changes["pooler"] = None
+        return Passes(View(backbone, **changes), [arguments])
 
     def scatter(self, layout: Layout, name: str, parts: list[torch.Tensor]) -> torch.Tensor:
         (line,), tokens = parts, len(layout.gather_index)
@@ -101,3 +103,7 @@ class Flat(Method):
         hidden, activation = output.last_hidden_state, getattr(backbone, "pooler_activation", None)
         pooled = backbone.pooler(hidden) if activation is None else activation(backbone.pooler(hidden[:, 0]))
         return with_fields(output, pooler_output=pooled)
+
+
+def _say_nothing(*_: object) -> None:
+    """The line has no mask, so some models would wait for the device to search it for a pad, and warn of one."""

@@ -10,7 +10,7 @@ import plain_kernels
 import pytest
 import torch
 import transformers
-from families import LONG, VERSION_5, backbone, batch_of, error_of, loss_on_real_tokens, pair, passes_of, small
+from families import FLAT, LONG, VERSION_5, backbone, batch_of, error_of, loss_on_real_tokens, pair, passes_of, small
 from host_work import Operators, Waits, attention_shapes
 
 import fastbatch as fb
@@ -64,6 +64,20 @@ def test_a_training_pass_has_no_more_operators_or_waits_than_the_stock_one(famil
     ]
     assert len(our_operators) <= len(stock_operators)
     assert our_waits == 1 <= stock_waits
+
+
+@needs_version_5
+@pytest.mark.parametrize("family", FLAT)
+def test_no_flat_family_waits_more_often_than_its_stock_model(family):
+    counts = []
+    for model in pair(backbone(family)):
+        batch = batch_of(model, lengths=LONG)
+        for _ in range(3):  # The first passes are watched.
+            with Waits() as waits:
+                hidden = model(**batch)[0]
+            (hidden * batch["attention_mask"][..., None]).sum().backward()
+        counts.append(waits.count)
+    assert counts[1] <= max(counts[0], 1)
 
 
 @pytest.mark.parametrize(("family", "head"), [("llama", "ForCausalLM"), ("deberta-v2", "ForSequenceClassification")])

@@ -6,6 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 # On CUDA, each of these waits for the device.
 READING = {"cpu", "item", "tolist", "__bool__", "__int__", "__float__", "__index__", "nonzero", "equal"}
+READING |= {"__contains__", "unique", "masked_select", "allclose"}
 
 
 class Operators(TorchDispatchMode):
