@@ -57,7 +57,8 @@ def test_forward_and_backward(raced, note, case):
     padded = [batch_of(row, causal) for row in lengths]
     work = {
         "padded": (stock, padded),
-        "no padding": (stock, [batch_of([round(r.mean())] * size, causal) for r in lengths]),
+        # With the weights of the contender before it, it alone would find them in the cache.
+        "no padding": (copy.deepcopy(stock), [batch_of([round(r.mean())] * size, causal) for r in lengths]),
     }
     expected, methods = gradient_of(stock, padded[0]), ["flat"] if causal else ["flat", "groups"]
     for method in methods:

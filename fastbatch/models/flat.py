@@ -24,8 +24,10 @@ from fastbatch.models.method import Method, Passes, Setting
 from fastbatch.models.outputs import with_fields
 from fastbatch.models.view import View
 
-# Moving a token into a group and back costs as much as this many pairs of a query and a key.
-_SLOT_IN_PAIRS = 32
+# Copying the line into padded groups and back costs as much as so many groups, and so many pairs for each slot.
+_COPY_IN_GROUPS, _SLOT_IN_PAIRS = 2, 64
+# Rows of one length lie side by side in the line, so such groups need no copy.
+_EQUAL_ROWS = Costs(group=1, slot=2, pair=0)
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Flat(Method):
         prices, device = self.prices, setting.device
         # Elsewhere a call costs far more than the padding that a group would spare attention.
         has_groups = device.type == "cpu" and not setting.is_compiled and not self.use_kernel
-        if (grouping := group_rows(mask, self.margin, self._group_costs() if has_groups else ONE_GROUP)) is None:
+        if (grouping := self._grouping(mask) if has_groups else group_rows(mask, self.margin, ONE_GROUP)) is None:
             return None
         if setting.is_compiled:
             return on_ladder(grouping, device)
@@ -56,17 +58,26 @@ class Flat(Method):
         fits = self.widest_by_kernel is None or grouping.shapes[0].width <= self.widest_by_kernel
         return self.use_kernel and fits and not grouping.has_gaps and (self.trains_by_kernel or not training)
 
-    def _group_costs(self) -> Costs:
-        return Costs(self.prices.gather, _SLOT_IN_PAIRS * self.prices.pair, self.prices.pair)
+    def _grouping(self, mask: HostMask) -> Grouping | None:
+        """The cheaper of a few padded groups, and one for each length."""
+        pair = self.prices.pair
+        padded = group_rows(mask, self.margin, Costs(self.prices.gather, _SLOT_IN_PAIRS * pair, pair))
+        equal = padded and group_rows(mask, self.margin, _EQUAL_ROWS)
+        return equal if padded and equal and self._cost(equal.shapes) < self._cost(padded.shapes) else padded
+
+    def _cost(self, shapes: tuple[Group, ...]) -> float:
+        """Of attention over these groups."""
+        slots, pairs = slots_and_pairs(shapes)
+        copies = slots != sum(group.tokens for group in shapes)
+        calls, pairs = len(shapes) + copies * _COPY_IN_GROUPS, pairs + copies * slots * _SLOT_IN_PAIRS
+        return calls * self.prices.gather + pairs * self.prices.pair
 
     def _is_short(self, shapes: tuple[Group, ...], training: bool) -> bool:
         """Whether attention is cheapest over the whole line, under a mask.
 
         NaN gets through a mask. That is harmless only in training, where it spoils the whole step anyway.
         """
-        costs, (slots, pairs) = self._group_costs(), slots_and_pairs(shapes)
-        of_groups = len(shapes) * costs.group + slots * costs.slot + pairs * costs.pair
-        is_cheaper = sum(group.tokens for group in shapes) ** 2 * costs.pair <= of_groups
+        is_cheaper = sum(group.tokens for group in shapes) ** 2 * self.prices.pair <= self._cost(shapes)
         return training and is_cheaper and all(group.real == group.tokens for group in shapes)
 
     def computed(self, layout: Layout) -> int:
