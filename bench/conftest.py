@@ -1,5 +1,6 @@
 """Every race has equally many rounds for each contender, in turn. A run ends with one table."""
 
+import random
 import time
 
 import pytest
@@ -18,13 +19,15 @@ def raced():
     """Times the contenders, and returns the last output of each, to be checked.
 
     A contender is the work itself, or if `prepared`, takes a round's number and makes the work. Times are divided by
-    `per`, which may differ by contender. Each of `ours` is listed against the rest.
+    `per`, which may differ by contender. Each of `ours` is listed against the rest. With `shuffled`, each round has
+    its own order, since the memory that one contender frees can speed up or slow down the next.
     """
 
-    def run(race, contenders, rounds, per=1, prepared=False, ours=()):
+    def run(race, contenders, rounds, per=1, prepared=False, ours=(), shuffled=False):
         seconds, outputs = {name: [] for name in contenders}, dict.fromkeys(contenders)
         for number in range(rounds):
-            for name, given in contenders.items():
+            order = list(contenders.items())
+            for name, given in random.Random(number).sample(order, len(order)) if shuffled else order:
                 outputs[name] = None  # Freeing the last round's is not timed.
                 work = given(number) if prepared else given
                 start = time.perf_counter()

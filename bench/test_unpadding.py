@@ -57,7 +57,7 @@ def test_forward_and_backward(raced, note, case):
     padded = [batch_of(row, causal) for row in lengths]
     work = {
         "padded": (stock, padded),
-        # With the weights of the contender before it, it alone would find them in the cache.
+        # With shared weights, it alone could find them in the processor's cache.
         "no padding": (copy.deepcopy(stock), [batch_of([round(r.mean())] * size, causal) for r in lengths]),
     }
     expected, methods = gradient_of(stock, padded[0]), ["flat"] if causal else ["flat", "groups"]
@@ -65,7 +65,8 @@ def test_forward_and_backward(raced, note, case):
         work[method] = fb.unpad(copy.deepcopy(stock), method=method, keep_logits=not causal), padded
         assert (gradient_of(work[method][0], padded[0]) - expected).norm() <= 1e-5 * expected.norm()
 
-    raced(case, {name: partial(stepping, *own) for name, own in work.items()}, count, prepared=True, ours=methods)
+    contenders = {name: partial(stepping, *own) for name, own in work.items()}
+    raced(case, contenders, count, prepared=True, ours=methods, shuffled=True)
     note(case, "% padding", 100 * (1 - lengths.sum() / (lengths.max(axis=1).sum() * size)))
     for contender in ("padded", "flat"):
         peak = peak_bytes_added(stepping(*work[contender], 0), torch.device(DEVICE))
