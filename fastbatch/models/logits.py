@@ -66,6 +66,6 @@ class LabelledOnly:
                 return values
             zeros: torch.Tensor = values.new_zeros(self._shape[0] * self._shape[1], *values.shape[2:])
             by_place = zeros.index_copy(0, self._places[:-1].to(values.device), values[0])
-            return by_place.unflatten(0, self._shape)[:, :-1]
+            return by_place.view(*self._shape, *values.shape[2:])[:, :-1]
 
         return type(output)(**mapped_by_name({name: x for name, x in output.items() if name != "logits"}, put_back))
