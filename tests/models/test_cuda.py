@@ -143,6 +143,7 @@ def test_dropout_goes_to_the_kernel_and_a_seed_repeats_it(family, key_heads):
         torch.manual_seed(seed)
         return gradient(ours, batch, torch.bfloat16)
 
+    with_seed(0)  # Its first step is a stock one.
     assert relative(with_seed(0), with_seed(0)) < 0.01 < relative(with_seed(0), with_seed(1))
     assert kernel_calls(partial(gradient, ours, batch, torch.bfloat16, steps=1)) == [(sum(LONG), key_heads, 8)] * 4
 
