@@ -35,7 +35,7 @@ class Flat(Method):
     name = "flat"
     # Whether variable-length kernels passed the check.
     use_kernel: bool
-    # In float32 none takes dropout, or a row that is wider than a sliding window.
+    # Without flash attention none takes dropout, or a row that is wider than a sliding window.
     trains_by_kernel: bool
     widest_by_kernel: int | None = None
 

@@ -126,9 +126,9 @@ class _Search:
             raise Unsupported("it scales its queries by their columns")
         attention = upstream.attention_name(backbone.config)
         has_kernel = (device.type in varlen.DEVICES and attention != "eager") or "flash" in attention
-        is_half, config = dtype_of_products(backbone, device) in varlen.HALF, backbone.config
-        serves = is_half or not has_attention_dropout(config)
-        window = None if is_half else getattr(config, "sliding_window", None)
+        has_flash, config = varlen.has_flash(device, dtype_of_products(backbone, device)), backbone.config
+        serves = has_flash or not has_attention_dropout(config)
+        window = None if has_flash else getattr(config, "sliding_window", None)
         flat = partial(Flat, margin=Margin(self._lead), embeds_padded=self._embeds_padded, prices=self._prices)
         for use_kernel, positions in product([True, False] if has_kernel else [False], self._position_rules()):
             yield flat(positions, use_kernel=use_kernel, trains_by_kernel=serves, widest_by_kernel=window or None)

@@ -20,10 +20,11 @@ HALF = torch.float16, torch.bfloat16
 FLASH, EFFICIENT = "flash", "memory-efficient"
 # Both kernels want a head's size to be a multiple of this.
 _ALIGNMENT = 8
-_LARGEST_FLASH_HEAD = 256
+_LARGEST_FLASH_HEAD, _AMPERE = 256, (8, 0)
 # The efficient kernel's name for a causal mask whose last query sees the last key.
 _CAUSAL_FROM_THE_END = 2
-_TRIAL_QUERIES, _TRIAL_KEYS, _TRIAL_BOUND = (0, 19, 26, 27), (0, 19, 29, 32), 32
+# A bound may be past the longest row, but the efficient kernel refuses one past the whole line.
+_TRIAL_QUERIES, _TRIAL_KEYS, _TRIAL_BOUND = (0, 19, 26, 27), (0, 19, 29, 32), 24
 _TRIAL_WINDOW, _TRIAL_DROPOUT = 3, 0.5
 
 
@@ -95,7 +96,8 @@ def kernel_for(parts: list[torch.Tensor], layout: Layout, window: Window, has_dr
         window = Window(UNLIMITED, 0) if window.causal else FULL
     heads, sizes = (int(query.size(1)), int(key.size(1))), (int(query.size(3)), int(value.size(3)))
     sides = min(window.left, _TRIAL_WINDOW), min(window.right, _TRIAL_WINDOW)
-    if (name := _name_for(device, dtype, *heads, *sizes, layout.key_index is not None, has_dropout, *sides)) is None:
+    case = device, dtype, *heads, *sizes, layout.key_index is not None, has_dropout, *sides
+    if (name := _name_for(torch.compiler.is_compiling(), *case)) is None:
         return None
     offsets = layout.cu_seqlens_q.to(device), layout.cu_seqlens_k.to(device)  # A model may be spread over several.
     return _kernel(name, dtype, Rows(*offsets, layout.max_seqlen_q, layout.max_seqlen_k), window, *sizes)
@@ -106,15 +108,23 @@ def _kernel(name: str, dtype: torch.dtype, rows: Rows, window: Window, size: int
 
 
 @constant
-def _name_for(*case: object) -> str | None:
-    # A user turns them off, as for second derivatives, by `sdpa_kernel`.
-    return trusted_kernel(case, flash_sdp_enabled(), mem_efficient_sdp_enabled())
+def _name_for(is_compiling: bool, *case: object) -> str | None:
+    """A user turns kernels off, as for second derivatives, by `sdpa_kernel`.
+
+    The efficient one's backward pass cannot be compiled: in torch 2.13 its meta function lacks an argument.
+    """
+    return trusted_kernel(case, flash_sdp_enabled(), mem_efficient_sdp_enabled() and not is_compiling)
+
+
+def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether flash attention is built for these. Its trial has the last word."""
+    return dtype in HALF and (device.type != "cuda" or torch.cuda.get_device_capability(device) >= _AMPERE)
 
 
 @functools.cache
 def trusted_kernel(fields: tuple[object, ...], allows_flash: bool, allows_efficient: bool) -> str | None:
     case = _Case._make(fields)
-    fits_flash = case.dtype in HALF and max(case.size, case.value_size) <= _LARGEST_FLASH_HEAD
+    fits_flash = has_flash(case.device, case.dtype) and max(case.size, case.value_size) <= _LARGEST_FLASH_HEAD
     if allows_flash and fits_flash and _passes_trial(FLASH, case):
         return FLASH
     # Its backward pass forgets a window, and with offsets it draws another dropout mask than its forward pass.

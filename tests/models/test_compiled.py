@@ -1,7 +1,8 @@
 """Under torch.compile the line has one of a few sizes, and the backbone is one graph for each."""
 
 import copy
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
+from unittest import mock
 
 import numpy as np
 import peft
@@ -16,6 +17,7 @@ from same_runs import against_stock, assert_same_run, trainer_for
 
 import fastbatch as fb
 from fastbatch._core.layout import KEEP_NONE
+from fastbatch.models import varlen
 from fastbatch.models.ladder import line_size, on_ladder
 from fastbatch.models.layout import ONE_GROUP, Margin, group_rows
 
@@ -42,6 +44,19 @@ class Graphs:
             return graph(*inputs)
 
         return run
+
+
+@contextmanager
+def flash_in_float32():
+    """So that a compiled line is held to the stock gradient without half precision's rounding."""
+    exact = (torch.float32,)
+    with (
+        mock.patch.object(varlen, "HALF", exact),
+        mock.patch.object(plain_kernels, "HALF", exact),
+        plain_kernels.registered() as calls,
+    ):
+        yield
+    assert calls[-1][0] == "flash_backward"
 
 
 def layout_of(lengths):
@@ -80,7 +95,7 @@ def test_an_epoch_of_qnli_has_few_shapes_and_little_filler(data):
 @pytest.mark.parametrize(("family", "head"), [("bert", "ForSequenceClassification"), ("llama", "ForCausalLM")])
 def test_every_batch_runs_compiled_in_one_whole_graph_for_each_size(family, head, kernel):
     batches, graphs = [*like_qnli(8), *like_qnli(1, 23)], Graphs()
-    with plain_kernels.registered() if kernel else nullcontext():
+    with flash_in_float32() if kernel else nullcontext():
         stock, ours = pair(small(family, head), keep_logits=False)
         compiled = torch.compile(ours, backend=graphs, dynamic=False)
         with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
@@ -110,11 +125,11 @@ def test_a_compiled_wrapper_that_meets_too_many_widths_leaves_the_line_compiled(
 def test_when_compiled_filler_reaches_no_output_gradient_or_router_loss(family, side):
     experts = {"output_router_logits": True, "router_aux_loss_coef": 1.0} if family == "mixtral" else {}
     head = "ForMaskedLM" if family == "modernbert" else "ForCausalLM"
-    stock, ours = pair(small(family, head, **experts))
-    compiled = torch.compile(ours, backend=(graphs := Graphs()), dynamic=family == "modernbert")
-    batch = with_labels(batch_of(stock, side, (90, 9, 20, 3)))
-    batch["labels"][batch["attention_mask"].cumsum(1) == 1] = -100
-    with plain_kernels.registered():
+    with flash_in_float32():
+        stock, ours = pair(small(family, head, **experts))
+        compiled = torch.compile(ours, backend=(graphs := Graphs()), dynamic=family == "modernbert")
+        batch = with_labels(batch_of(stock, side, (90, 9, 20, 3)))
+        batch["labels"][batch["attention_mask"].cumsum(1) == 1] = -100
         assert error_of(stock, compiled, batch) < 1e-5
     assert graphs.runs > 0 and graphs.layers == [2]
 
@@ -131,6 +146,14 @@ def test_flash_attention_with_dropout_and_checkpointing_goes_through_the_compile
     assert relative(gradient_of(ours).float(), gradient_of(twin).float()) < 0.02
     name, arguments = calls[-1]
     assert (name, len(arguments["query"])) == ("flash_backward", line_size(123)) and arguments["dropout_p"] > 0
+
+
+def test_float32_on_a_device_with_kernels_goes_through_the_compilers_autograd():
+    with plain_kernels.registered():
+        stock, ours = pair(small("llama", "ForCausalLM", num_hidden_layers=1), keep_logits=False)
+        torch.compiler.reset()
+        batch = with_labels(batch_of(stock, lengths=(90, 9, 20, 3)))
+        assert error_of(stock, torch.compile(ours, backend="aot_eager", dynamic=False), batch) < 1e-5
 
 
 def test_trainers_torch_compile_gives_the_stock_run(tmp_path):

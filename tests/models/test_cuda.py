@@ -215,8 +215,8 @@ def test_inductor_makes_one_graph_for_a_size_of_the_line_and_it_is_right(family,
                 assert error_of(stock, compiled, batch, loss_on_real_tokens) < 1e-5
             else:
                 assert rounds_no_worse_than_stock(stock, compiled, batch, dtype)
-    calls = kernel_calls(partial(gradient, compiled, batch, dtype, steps=1), "flash" if dtype else "efficient")
-    assert [tokens for tokens, _, _ in calls] == [line_size(int(batch["attention_mask"].sum()))] * 2
+    tokens = [shape[0] for shape in kernel_calls(partial(gradient, compiled, batch, dtype, steps=1))]
+    assert tokens == ([] if dtype is None else [line_size(int(batch["attention_mask"].sum()))] * 2)
 
 
 @needs_version_5

@@ -105,6 +105,8 @@ def efficient_backward(
     dropout_p, philox_seed, philox_offset, custom_mask_type, bias_requires_grad, *, scale=None,
 ):  # fmt: skip
     rows, window = (cu_seqlens_q, cu_seqlens_k, (max_seqlen_q, max_seqlen_k)), (-1, 0 if custom_mask_type else -1)
+    if max_seqlen_q > query.shape[1] or max_seqlen_k > key.shape[1]:
+        raise RuntimeError("Invalid max_seqlen")
     gradients = backward(grad_out_[0], query[0], key[0], value[0], *rows, scale, window)
     return *(gradient[None] for gradient in gradients), torch.empty(())
 
