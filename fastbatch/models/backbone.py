@@ -251,7 +251,7 @@ class UnpaddedBackbone(ForwardPatch):
         if route.compiler is None or type(passes.module) is not View:
             return passes, None
         copied = CopiedView(passes.module)
-        return passes._replace(module=copied.module), copied
+        return Passes(copied.module, passes.arguments), copied
 
     @uncompiled
     def _padded(self, module: nn.Module, unpadded: _Unpadded, outputs: list[Any], copied: CopiedView | None) -> Any:

@@ -49,8 +49,8 @@ class Flat(Method):
             return on_ladder(grouping, device)
         is_short = has_groups and self._is_short(grouping.shapes, setting.training)
         if setting.is_auto and not is_short and not self._has_kernel(grouping, setting.training):
-            pairs = slots_and_pairs(grouping.shapes)[1] if has_groups else mask.size * mask.shape[1]
-            if not prices.is_no_loss(prices.seconds(grouping.tokens, pairs, gathers=len(grouping.shapes)), mask.shape):
+            pairs, gathers = _attention_work(grouping.shapes) if has_groups else (mask.size * mask.shape[1], 1)
+            if not prices.is_no_loss(prices.seconds(grouping.tokens, pairs, gathers=gathers), mask.shape):
                 return None
         return lay_out(grouping, device, has_groups)
 
@@ -67,10 +67,8 @@ class Flat(Method):
 
     def _cost(self, shapes: tuple[Group, ...]) -> float:
         """Of attention over these groups."""
-        slots, pairs = slots_and_pairs(shapes)
-        copies = slots != sum(group.tokens for group in shapes)
-        calls, pairs = len(shapes) + copies * _COPY_IN_GROUPS, pairs + copies * slots * _SLOT_IN_PAIRS
-        return calls * self.prices.gather + pairs * self.prices.pair
+        pairs, gathers = _attention_work(shapes)
+        return gathers * self.prices.gather + pairs * self.prices.pair
 
     def _is_short(self, shapes: tuple[Group, ...], training: bool) -> bool:
         """Whether attention is cheapest over the whole line, under a mask.
@@ -114,6 +112,13 @@ class Flat(Method):
         hidden, activation = output.last_hidden_state, getattr(backbone, "pooler_activation", None)
         pooled = backbone.pooler(hidden) if activation is None else activation(backbone.pooler(hidden[:, 0]))
         return with_fields(output, pooler_output=pooled)
+
+
+def _attention_work(shapes: tuple[Group, ...]) -> tuple[int, int]:
+    """The pairs and the gathers that attention over these groups costs."""
+    slots, pairs = slots_and_pairs(shapes)
+    copies = slots != sum(group.tokens for group in shapes)
+    return pairs + copies * slots * _SLOT_IN_PAIRS, len(shapes) + copies * _COPY_IN_GROUPS
 
 
 def _say_nothing(*_: object) -> None:

@@ -5,7 +5,7 @@ end to end. The *slots* are the same rows in groups of like length, each padded 
 """
 
 from collections.abc import Iterable
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -109,7 +109,7 @@ def group_rows(mask: HostMask, margin: Margin, costs: Costs) -> Grouping | None:
     if (found := kernel.lay_out(mask, *margin, costs)) is None:
         return None
     shapes, block, sizes = found
-    return Grouping(tuple(map(Group._make, shapes)), block, sizes)
+    return Grouping(tuple(starmap(Group, shapes)), block, sizes)
 
 
 def lay_out(grouping: Grouping, device: torch.device, with_groups: bool) -> Layout:

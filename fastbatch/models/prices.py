@@ -23,8 +23,8 @@ _ON_CPU, _ON_ACCELERATOR = _Seconds(1.6e-9, 4e-5, 8e-11), _Seconds(4e-11, 1.2e-4
 _OUTPUT, _SCORE = 60, 100
 # Moving a layer's line into rows and back takes the host as long as this many modules.
 _GATHER = 5
-# A loss of less than this is within the error of the prices, and unpadding still saves memory.
-_TIE = 5e-4
+# A loss of fewer seconds than this is within the error of the prices, and unpadding still saves memory.
+_TIE_ON_CPU, _TIE_ON_ACCELERATOR = 2e-3, 5e-4
 _H100_MULTIPROCESSORS = 132
 
 
@@ -49,8 +49,8 @@ class Prices(NamedTuple):
 
     def is_no_loss(self, seconds: float, padded: tuple[int, ...]) -> bool:
         """Against a stock pass over so many rows and columns."""
-        rows, width = padded
-        return seconds <= self.seconds(rows * width, rows * width * width) + _TIE
+        (rows, width), tie = padded, _TIE_ON_ACCELERATOR if self.overlaps else _TIE_ON_CPU
+        return seconds <= self.seconds(rows * width, rows * width * width) + tie
 
 
 def prices_of(backbone: nn.Module, device: torch.device) -> Prices:

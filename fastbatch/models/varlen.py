@@ -1,7 +1,7 @@
 """torch's variable-length attention kernels, each where it serves and has shown that it is right."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.backends.cuda import flash_sdp_enabled, mem_efficient_sdp_enabled
@@ -122,8 +122,8 @@ def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 @functools.cache
-def trusted_kernel(fields: tuple[object, ...], allows_flash: bool, allows_efficient: bool) -> str | None:
-    case = _Case._make(fields)
+def trusted_kernel(fields: tuple[Any, ...], allows_flash: bool, allows_efficient: bool) -> str | None:
+    case = _Case(*fields)
     fits_flash = has_flash(case.device, case.dtype) and max(case.size, case.value_size) <= _LARGEST_FLASH_HEAD
     if allows_flash and fits_flash and _passes_trial(FLASH, case):
         return FLASH
@@ -155,8 +155,8 @@ class _Trial:
         self._case, window = case, Window(case.left, case.right)
         self._dropout, self._scale = _TRIAL_DROPOUT * case.has_dropout, 1.5 / case.size**0.5
         offsets = [_TRIAL_QUERIES, _TRIAL_KEYS if case.has_more_keys else _TRIAL_QUERIES]
-        on_device = (torch.tensor(own, dtype=torch.int32, device=case.device) for own in offsets)
-        rows = Rows._make([*on_device, _TRIAL_BOUND, _TRIAL_BOUND])
+        of_queries, of_keys = (torch.tensor(own, dtype=torch.int32, device=case.device) for own in offsets)
+        rows = Rows(of_queries, of_keys, _TRIAL_BOUND, _TRIAL_BOUND)
         self._kernel = _kernel(kernel, case.dtype, rows, window, case.size, case.value_size)
         (query_rows, query_columns), (key_rows, key_columns) = map(_counted_from_the_end, offsets)
         self._allowed = (key_rows == query_rows[:, None]) & window.allows(key_columns - query_columns[:, None])

@@ -165,7 +165,8 @@ def test_a_teacher_that_a_subclass_holds_is_unpadded_too(tmp_path):
 class Normalizing(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.encoder, self.scores = tiny("", "llama"), torch.nn.Linear(16, 3, bias=False)
+        # Llama's norms and rotary angles stay in float32, whatever its weights are.
+        self.encoder, self.scores = tiny("", "gpt2"), torch.nn.Linear(16, 3, bias=False)
 
     def forward(self, input_ids, attention_mask, labels):
         scores = self.scores(self.encoder(input_ids, attention_mask)[0])

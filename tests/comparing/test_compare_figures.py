@@ -90,14 +90,15 @@ def test_it_times_the_compiled_model_and_counts_each_strategys_graphs(tmp_path, 
 
     def make():
         model = tiny("ForCausalLM", "llama", num_hidden_layers=1, use_cache=False)
-        trainer = trainer_of(tmp_path, model, [{"input_ids": [5] * size} for size in (3, 3, 3, 40)] * 2, collator)
+        rows = [{"input_ids": [5] * size} for size in (3, 3, 3, 40)] * 2
+        trainer = trainer_of(tmp_path, model, rows, collator, per_device_train_batch_size=8, num_train_epochs=1)
         if how == "by the user":
+            trainer.args.remove_unused_columns = False  # Trainer cannot read the compiled wrapper's signature.
             trainer.model = trainer.model_wrapped = torch.compile(model, backend=backend, dynamic=False)
         else:
             plugin = TorchDynamoPlugin("eager", dynamic=False, use_regional_compilation=how == "regions")
             monkeypatch.setattr(plugin, "to_kwargs", lambda: {"backend": backend, "dynamic": False})
             monkeypatch.setattr(trainer.accelerator.state, "dynamo_plugin", plugin)
-        trainer.args.per_device_train_batch_size, trainer.args.num_train_epochs = 8, 1
         return trainer
 
     collator = lambda rows: fb.CausalLMCollator(pad_token_id=0)(rows)  # noqa: E731
@@ -130,7 +131,7 @@ def with_label(length):
 
 @pytest.mark.parametrize("has_mask", [False, True])
 def test_speech_of_one_size_is_counted_by_its_frames_or_else_its_labels(tmp_path, ticks, has_mask):
-    model, mask = whisper(100), {"attention_mask": [1] * 25 + [0] * 75} if has_mask else {}
+    model, mask = whisper(100, decoder_ffn_dim=4096), {"attention_mask": [1] * 25 + [0] * 75} if has_mask else {}
     features = np.zeros((model.config.num_mel_bins, 100), np.float32)
     rows = [{"input_features": features, "labels": [5] * (2 if i % 4 else 200), **mask} for i in range(16)]
     trainer = trainer_of(tmp_path, model, rows, fb.Collator())

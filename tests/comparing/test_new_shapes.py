@@ -30,6 +30,7 @@ def test_a_shape_is_paid_for_once():
 @pytest.mark.parametrize("spread", [0.01, 0.3, 1.0])
 @pytest.mark.parametrize("steps", [50, 200, 600])
 def test_the_first_steps_tell_how_many_shapes_a_run_meets(spread, steps):
-    widths = np.random.default_rng(0).lognormal(4.5, spread, 600).astype(int)
-    expected = shapes_expected([frozenset({(width,)}) for width in widths[:200]], steps)
-    assert expected == pytest.approx(len(set(widths[:steps])), rel=0.15 * (steps > 200))
+    runs = np.random.default_rng(0).lognormal(4.5, spread, (40, 600)).astype(int)
+    expected = [shapes_expected([frozenset({(width,)}) for width in widths[:200]], steps) for widths in runs]
+    met = [len(set(widths[:steps])) for widths in runs]
+    assert np.mean(expected) == pytest.approx(np.mean(met), rel=0.1 * (steps > 200))

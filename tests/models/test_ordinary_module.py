@@ -32,6 +32,7 @@ from torch import nn
 from torch.nn.parallel import scatter_gather
 
 import fastbatch as fb
+from fastbatch.models.ladder import line_size
 
 pytestmark = [pytest.mark.filterwarnings("error:fastbatch"), pytest.mark.usefixtures("no_accelerator")]
 PADDED = len(LONG) * max(LONG)
@@ -95,7 +96,7 @@ def test_regional_compilation_compiles_the_layers():
     compiled = compile_regions(ours, backend=lambda graph, inputs: graphs.append(inputs) or graph.forward)
     assert error_of(stock, compiled, batch) < 1e-5
     shapes = {tuple(x.shape) for inputs in graphs for x in inputs if isinstance(x, torch.Tensor)}
-    assert (1, sum(LONG), 32) in shapes
+    assert (1, line_size(sum(LONG)), 32) in shapes
 
 
 class Convolved(nn.Module):

@@ -102,7 +102,7 @@ def whisper(frames=3000, **changes):
         for name, n in [("layers", 1), ("attention_heads", 1), ("ffn_dim", 8)]
     }
     tokens = {"vocab_size": 20, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 3}
-    config = transformers.WhisperConfig(d_model=8, max_source_positions=frames // 2, **sizes, **tokens | changes)
+    config = transformers.WhisperConfig(d_model=8, max_source_positions=frames // 2, **sizes | tokens | changes)
     return transformers.WhisperForConditionalGeneration(config)
 
 
