@@ -169,7 +169,7 @@ class Normalizing(torch.nn.Module):
         self.encoder, self.scores = tiny("", "gpt2"), torch.nn.Linear(16, 3, bias=False)
 
     def forward(self, input_ids, attention_mask, labels):
-        scores = self.scores(self.encoder(input_ids, attention_mask)[0])
+        scores = self.scores(self.encoder(input_ids, attention_mask=attention_mask)[0])
         pooled = (scores / scores.norm(dim=2, keepdim=True) * attention_mask[..., None]).sum(1)
         return {"loss": torch.nn.functional.cross_entropy(pooled, labels)}
 
