@@ -166,7 +166,8 @@ class Normalizing(torch.nn.Module):
     def __init__(self):
         super().__init__()
         # Llama's norms and rotary angles stay in float32, whatever its weights are.
-        self.encoder, self.scores = tiny("", "gpt2"), torch.nn.Linear(16, 3, bias=False)
+        self.encoder = tiny("", "gpt_bigcode")
+        self.scores = torch.nn.Linear(16, 3, bias=False)
 
     def forward(self, input_ids, attention_mask, labels):
         scores = self.scores(self.encoder(input_ids, attention_mask=attention_mask)[0])
