@@ -11,6 +11,8 @@ from processes import run_as_rank
 from toys import Recorder, Stream, named_rows
 
 import fastbatch as fb
+from fastbatch.models import support
+from fastbatch.models.prices import prices_of
 
 VERSION_5 = int(transformers.__version__.split(".")[0]) >= 5
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
@@ -47,6 +49,16 @@ def trainer_of(folder, model, rows, collator=None, kind=transformers.Trainer, ex
     return trainer
 
 
+def prices_of_a_real_model(backbone, device):
+    """Under transformers 4 most encoders have only "groups", and on a toy a further pass never pays."""
+    prices, times = prices_of(backbone, device), 30 if getattr(backbone.config, "is_toy", False) else 1
+    return prices._replace(token=times * prices.token, pair=times * prices.pair)
+
+
+if not VERSION_5:
+    support.prices_of = prices_of_a_real_model
+
+
 def tiny(head, family="bert", attention="sdpa", **changes):
     """A small model of a real family, without dropout, whose weights are large enough to show a leak."""
     config = transformers.AutoConfig.for_model(family)
@@ -76,7 +88,7 @@ def tiny(head, family="bert", attention="sdpa", **changes):
         "decoder_start_token_id": 0,
     }
     transformers.set_seed(0)
-    config = transformers.AutoConfig.for_model(family, **known | no_dropout | ids | changes)
+    config = transformers.AutoConfig.for_model(family, is_toy=True, **known | no_dropout | ids | changes)
     return getattr(transformers, f"AutoModel{head}").from_config(
         config, attn_implementation="eager" if family == "t5" else attention
     )
