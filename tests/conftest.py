@@ -1,4 +1,5 @@
 import functools
+import gc
 import logging
 import os
 from pydoc_data.topics import topics
@@ -16,6 +17,12 @@ def pytest_addoption(parser):
 def pytest_ignore_collect(collection_path, config):
     if config.getoption("--core-only") and collection_path.is_file():
         return collection_path.parent.name not in CORE or collection_path.name in NEED_TORCH or None
+
+
+def pytest_runtest_setup():
+    """Each Trainer run collects garbage, and would spend most of its time going through torch and transformers."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

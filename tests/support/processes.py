@@ -1,5 +1,6 @@
 """Running real processes, with time-outs."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -49,8 +50,11 @@ def run_as_rank(runs):
     """The other side of `run_on_two_ranks`. Each run is a function of the folder, and its further arguments."""
     import torch
 
-    folder = Path(sys.argv[1])
-    results = {(run.__name__, *case): run(folder, *case) for run, *case in runs}
+    folder, results = Path(sys.argv[1]), {}
+    for run, *case in runs:
+        gc.collect()
+        gc.freeze()  # As before each test.
+        results[run.__name__, *case] = run(folder, *case)
     torch.save(results, folder / f"rank{os.environ['RANK']}.pt")
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
