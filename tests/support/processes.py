@@ -54,7 +54,7 @@ def run_as_rank(runs):
     for run, *case in runs:
         gc.collect()
         gc.freeze()  # As before each test.
-        results[run.__name__, *case] = run(folder, *case)
+        results[(run.__name__, *case)] = run(folder, *case)
     torch.save(results, folder / f"rank{os.environ['RANK']}.pt")
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
