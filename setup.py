@@ -21,7 +21,7 @@ MODULES = {
     "plans": ["rng", "sort", "cut", "balance", "mix"],
     "parts": ["rng", "tile", "cut_parts", "pool", "split", "bisect"],
     "packs": ["pack_best_fit", "pack_least_slack", "pack_relaxed", "pack_deal", "pack_refill"],
-    "layout": ["rows"],
+    "layout": ["rows", "prefixes"],
 }
 extensions = [
     Extension(

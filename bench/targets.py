@@ -24,6 +24,8 @@ RATIOS = {
     ('"split"', "random"): ("≤", 1.05),
     ("flat", "no padding"): ("≤", 1.08),
     ("host's time", "stock model"): ("≤", 1.05),
+    ("hybrid", "no padding"): ("≤", 1.25),
+    ("nothing to share", "the plain line"): ("≤", 1.02),
     ("groups", "no padding"): ("≤", 1.35),
     ('"unpadded" MiniLM on Banking77, 32', "stock Trainer"): ("≥", 2.5),
     ('"unpadded" MiniLM on Banking77, 32', '"uniform"'): ("≤", 1.15),
@@ -34,6 +36,7 @@ RATIOS = {
 }
 
 FIGURES = {
+    ("prefixes", "% of that gained"): ("≥", 85),
     ("plan 16.3M rows", "bytes a row at the peak"): ("≤", 24),
     ("two parts", "% padding"): ("≤", 5),
     ("two parts", "batches over those of the real tokens"): ("≤", 1.12),

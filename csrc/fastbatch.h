@@ -183,6 +183,28 @@ fb_status fb_group_rows(fb_row *found, int64_t rows, fb_group_cost cost, fb_grou
 /* Takes what the two above gave for a batch this wide. No row may be empty. */
 void fb_index_rows(int64_t width, const fb_row *found, const fb_group *groups, int64_t count, const fb_indices *out);
 
+/* ---- prefixes.c: rows that begin alike ----
+ *
+ * Once rows are sorted by their tokens, a row shares no more with any earlier one than with the one just before.
+ * Its other tokens are its own. A row that has any is a *branch*. */
+
+typedef struct {
+    int64_t *cu_seqlens_q; /* For each branch, its first own token; and then the number of tokens. */
+    int64_t *cu_seqlens_k; /* For each branch, its first key; and then the number of keys. */
+    int64_t *gather;       /* For each token, its place in the row that owns it. */
+    int64_t *scatter;      /* For each place, its token. A padded place has the nearest of its row. */
+    int64_t *keys;         /* For each key, its token. A branch's keys are its whole row. */
+} fb_tree;
+
+/* Row r has the tokens [starts[r], starts[r] + lengths[r]), each of `depth` values. `shared[i]` counts those that
+ * row order[i] shares with the one before. A row comes before any that goes on from it. */
+fb_status fb_sort_prefixes(const int64_t *values, int64_t depth, const int64_t *starts, const int64_t *lengths,
+                           int64_t rows, int64_t *order, int64_t *shared);
+
+/* Takes the same, where `starts` are places of a batch this wide. No row may be empty. */
+void fb_index_tree(int64_t width, const int64_t *starts, const int64_t *lengths, const int64_t *order,
+                   const int64_t *shared, int64_t rows, const fb_tree *out);
+
 /* ---- pack_*.c ---- */
 
 /* `counts[k]` rows have length `lengths[k]`. Lengths fall strictly, within [1, capacity]. */

@@ -47,6 +47,12 @@ cdef extern from "fastbatch.h" nogil:
         int64_t *token_slots
         int64_t *slot_tokens
         int64_t *slot_places
+    ctypedef struct fb_tree:
+        int64_t *cu_seqlens_q
+        int64_t *cu_seqlens_k
+        int64_t *gather
+        int64_t *scatter
+        int64_t *keys
     ctypedef struct fb_histogram:
         const int32_t *lengths
         int64_t *counts
@@ -99,6 +105,8 @@ cdef extern from "fastbatch.h" nogil:
     void fb_find_rows(const uint8_t *, int64_t, int64_t, fb_lead, int, fb_row *)
     fb_status fb_group_rows(fb_row *, int64_t, fb_group_cost, fb_group *, int64_t *)
     void fb_index_rows(int64_t, const fb_row *, const fb_group *, int64_t, const fb_indices *)
+    fb_status fb_sort_prefixes(const int64_t *, int64_t, const int64_t *, const int64_t *, int64_t, int64_t *, int64_t *)
+    void fb_index_tree(int64_t, const int64_t *, const int64_t *, const int64_t *, const int64_t *, int64_t, const fb_tree *)
     fb_status fb_pack_best_fit(fb_histogram *, fb_patterns *)
     fb_status fb_pack_least_slack(fb_histogram *, int64_t, fb_patterns *)
     fb_status fb_pack_relaxed(fb_histogram *, int64_t, fb_patterns *)

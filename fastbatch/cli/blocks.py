@@ -1,6 +1,6 @@
 """Some rows of a data file. Files are read a block at a time, so that they may be larger than memory."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -56,6 +56,16 @@ class Block:
         if len(matches) > 1:
             raise ValueError(f"{self.path} has {len(matches)} columns called {name!r}. Rename all but one.")
         return self.values(matches[0])
+
+    def taken(self, rows: Sequence[int], replaced: Mapping[str, list[Any]] | None = None) -> "Block":
+        """These rows, with other values in some columns."""
+        given = {self._matches(name)[0]: values for name, values in (replaced or {}).items()}
+
+        def values(column: int) -> Sequence[Any]:
+            whole = () if column in given else self.values(column)
+            return given[column] if column in given else [whole[row] for row in rows]
+
+        return Block(self.path, self.names, values, [self.places[row] for row in rows], self.unit)
 
     def place(self, name: str, row: int) -> str:
         return f"{self.path}, column {name!r}, {self.unit} {self.places[row]}"

@@ -1,8 +1,8 @@
-"""Columns of text or of chats, and their lengths in words or in a tokenizer's tokens."""
+"""Columns of text or of chats, as words or as a tokenizer's tokens."""
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fastbatch.cli.blocks import Block
@@ -20,11 +20,11 @@ def chats_among(block: Block, names: Sequence[str]) -> set[str]:
     return {name for name, column in columns.items() if isinstance(column[0], list) or all(map(_is_chat, column))}
 
 
-def counted(block: Block, names: Sequence[str], of_chats: set[str], tokenizer: Any) -> list[int]:
-    """The length of each row, when these columns are read as one sequence. Without a tokenizer, in words."""
+def sequences(block: Block, names: Sequence[str], of_chats: set[str], tokenizer: Any) -> Iterator[list[Any]]:
+    """The tokens of each row, when these columns are read as one sequence. Without a tokenizer, its words."""
     if of_chats.isdisjoint(names):
         texts = [block.texts(name) for name in names]
-        return _words(texts) if tokenizer is None else token_counts(tokenizer, texts)
+        return _words(texts) if tokenizer is None else tokenized(tokenizer, texts)
     chats: list[Chat] = [[] for _ in block.places]
     for number, name in enumerate(names):
         for row, own in enumerate(block.filled(name, "--text") if name in of_chats else block.texts(name)):
@@ -32,21 +32,42 @@ def counted(block: Block, names: Sequence[str], of_chats: set[str], tokenizer: A
             chats[row] += _chat(said, block, name, row)
     if tokenizer is None:
         return _words([[" ".join(map(_text_of, chat)) for chat in chats]])
-    return token_counts(tokenizer, [_templated(chats, tokenizer, block, names[0])], add_special_tokens=False)
+    return tokenized(tokenizer, [_templated(chats, tokenizer, block, names[0])], add_special_tokens=False)
 
 
-def token_counts(tokenizer: Any, texts: list[list[str]], **options: bool) -> list[int]:
+def tokenized(tokenizer: Any, texts: list[list[str]], **options: bool) -> Iterator[list[int]]:
     """Before any truncation. Two columns are pairs."""
-    rows, counts = len(texts[0]), list[int]()
+    rows = len(texts[0])
     at_once = _TOKENIZED_AT_ONCE * rows // (sum(len(text) for column in texts for text in column) + 1) + 1
     for start in range(0, rows, at_once):
         some = (column[start : start + at_once] for column in texts)
-        counts += map(len, tokenizer(*some, verbose=False, return_attention_mask=False, **options)["input_ids"])
-    return counts
+        yield from tokenizer(*some, verbose=False, return_attention_mask=False, **options)["input_ids"]
 
 
-def _words(texts: list[list[str]]) -> list[int]:
-    return [*map(sum, zip(*([len(text.split()) for text in column] for column in texts), strict=True))]
+def with_answers(block: Block, name: str) -> tuple[Block, list[int]]:
+    """A row for each answer in this column, and the row that each is from. A cell has one answer, or a list."""
+    answers, rows = list[Any](), list[int]()
+    for row, value in enumerate(block.filled(name, "--answers")):
+        is_several = isinstance(value, list) and not (value and _is_message(value[0]))
+        if is_several and not value:
+            raise ValueError(f"{block.place(name, row)} has no answer. Fill or remove that row.")
+        answers += value if is_several else [value]
+        rows += [row] * (len(answers) - len(rows))
+    return block.taken(rows, {name: answers}), rows
+
+
+def holds_its_prompt(answers: Block, name: str) -> bool:
+    """As a column of chats does whose first begins before the assistant speaks."""
+    chat = _chat(answers.filled(name, "--answers")[0], answers, name, 0)
+    return bool(chat) and chat[0]["role"] in ("system", "user")
+
+
+def _words(texts: list[list[str]]) -> Iterator[list[str]]:
+    return map(str.split, map(" ".join, zip(*texts, strict=True)))
+
+
+def _is_message(value: object) -> bool:
+    return isinstance(value, dict) or (isinstance(value, str) and bool(_WRITTEN_CHAT.match(f"[{value[:99]}")))
 
 
 def _is_chat(value: object) -> bool:

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from fastbatch.adapters.attach import attach
-from fastbatch.cli.counting import token_counts
+from fastbatch.cli.counting import tokenized
 from fastbatch.cli.tokenizing import named_tokenizer, word_tokenizer
 from fastbatch.collators.kinds import Collator
 from fastbatch.table.lengths import lengths_of
@@ -55,7 +55,7 @@ class FineTuning:
         pinning = {"dataloader_pin_memory": torch.accelerator.is_available()}
         self._arguments: dict[str, Any] = {**_QUIET, **sizes, **schedule, **pinning}
 
-        self.cut_rows = sum(length > max_length for length in token_counts(tokenizer, texts))
+        self.cut_rows = sum(len(ids) > max_length for ids in tokenized(tokenizer, texts))
         columns = {**tokenizer(*texts, truncation=True, max_length=max_length), "labels": numbers.tolist()}
         order = np.random.default_rng(0).permutation(len(labels)).tolist()
         self.held_out_rows = len(labels) // 10

@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 
 import numpy as np
@@ -11,11 +11,12 @@ from tqdm.auto import tqdm
 from fastbatch._core.buffers import MAX_LENGTH, MAX_ROWS
 from fastbatch._core.lists import rank_of
 from fastbatch.cli.blocks import Block, plain
-from fastbatch.cli.counting import chats_among, counted
 from fastbatch.cli.files import read_blocks
+from fastbatch.cli.texts import Texts
+from fastbatch.reporting.savings import Measured, measured_ids
 from fastbatch.table.columns import Column
 from fastbatch.table.lengths import lengths_of
-from fastbatch.table.parts import Part, mask_of, parts_in, token_columns
+from fastbatch.table.parts import Part, mask_of, token_columns
 from fastbatch.table.sources import source_of
 from fastbatch.table.table import Table
 
@@ -27,25 +28,32 @@ _USUAL_STORED, _USUAL_TEXTS = (
     ["input_ids", "length"],
     [["text"], ["messages"], ["conversations"], ["prompt", "completion"]],
 )
+# And then those of pairs and groups, which follow "prompt" if there is such a column.
+_USUAL_ANSWERS = ["chosen", "rejected"], ["completions"]
 _BESIDE = "count", "labels", "tools"
 
 
-def measure(options: argparse.Namespace) -> tuple[Iterator[list[Part]], str]:
-    """The parts of each block of rows, and their unit."""
+def measure(options: argparse.Namespace) -> tuple[Iterator[Measured], str]:
+    """Each block of rows, and the unit of their lengths."""
+    if options.answers and (options.column or options.apart or len(options.text or ()) > 1):
+        raise ValueError("--answers follow one column of --text, or none. They do not go with --column or --apart.")
     if options.column and (options.text or options.tokenizer):
         raise ValueError("--column takes what is already measured, so it does not go with --text or --tokenizer.")
     if options.text and len(options.text) > 2 and not options.apart:
         raise ValueError(f"--text takes one or two columns, not {len(options.text)}, unless you pass --apart.")
-    given = options.column or options.text or [*_USUAL_STORED, *chain(*_USUAL_TEXTS)]
-    wanted = {*map(plain, given), *_BESIDE}
+    given = options.column or options.text or [*_USUAL_STORED, *chain(*_USUAL_TEXTS, *_USUAL_ANSWERS)]
+    wanted = {*map(plain, [*given, *(options.answers or ())]), *_BESIDE}
     blocks = read_blocks(options.file, options, lambda name: name in wanted or name.endswith("attention_mask"))
     first = next(blocks)
     blocks = _with_progress(chain([first], blocks))
     stored = options.column[0 if options.apart else -1 :] if options.column else [*filter(first.has, _USUAL_STORED)][:1]
-    if stored and not options.text and not options.tokenizer:
+    if stored and not options.text and not options.tokenizer and not options.answers:
         measures = [_Stored(name, chosen=bool(options.column), alone=len(stored) == 1) for name in stored]
-        return ([part for own in measures for part in own.parts(block)] for block in blocks), "tokens"
-    if not (names := options.text or next((own for own in _USUAL_TEXTS if all(map(first.has, own))), None)):
+        return (_joined([own.measured(block) for own in measures]) for block in blocks), "tokens"
+    names, answers = options.text, options.answers
+    if not names and not answers and not (names := _first_in(first, _USUAL_TEXTS)):
+        answers = _first_in(first, _USUAL_ANSWERS)
+    if not names and not answers:
         raise ValueError(
             f"Say what to measure in {first.path}, with --text or --column. "
             f"Its first row names {[name[:40] for name in first.names[:20]]}. "
@@ -56,9 +64,19 @@ def measure(options: argparse.Namespace) -> tuple[Iterator[list[Part]], str]:
         from fastbatch.cli.tokenizing import named_tokenizer
 
         tokenizer = named_tokenizer(options.tokenizer)
-    groups, of_chats = [[name] for name in names] if options.apart else [names], chats_among(first, names)
-    parts = ([_whole(counted(block, own, of_chats, tokenizer)) for own in groups] for block in blocks)
-    return parts, "words" if tokenizer is None else "tokens"
+    names = names or [*filter(first.has, ["prompt"])]
+    groups = [[name] for name in names] if options.apart else [names]
+    texts = [Texts(first, group, answers or (), tokenizer) for group in groups]
+    measured = (_joined([own.measured(block) for own in texts]) for block in blocks)
+    return measured, "words" if tokenizer is None else "tokens"
+
+
+def _first_in(block: Block, choices: Iterable[list[str]]) -> list[str] | None:
+    return next((names for names in choices if all(map(block.has, names))), None)
+
+
+def _joined(apart: list[Measured]) -> Measured:
+    return apart[0] if len(apart) == 1 else Measured([part for own in apart for part in own.parts])
 
 
 def _with_progress(blocks: Iterator[Block]) -> Iterator[Block]:
@@ -68,9 +86,9 @@ def _with_progress(blocks: Iterator[Block]) -> Iterator[Block]:
             progress.update(len(block.places))
 
 
-def _whole(lengths: object) -> Part:
+def _whole(lengths: object) -> Measured:
     array = np.asarray(lengths, np.int64)
-    return Part(array, array)
+    return Measured([Part(array, array)])
 
 
 class _Stored:
@@ -81,18 +99,18 @@ class _Stored:
         # The first block decides for all.
         self._measured: list[str] = []
 
-    def parts(self, block: Block) -> list[Part]:
+    def measured(self, block: Block) -> Measured:
         name, values = self._name, block.column(self._name, "--column")
         is_lists = rank_of(values[:1]) > 0
         if not is_lists or not (isinstance(values, Column) or mask_of(plain(name))):
-            return [_whole(self._lengths(block))]
+            return _whole(self._lengths(block))
         try:
-            return self._of_ids(block) if mask_of(plain(name)) else [_whole(lengths_of(values, name))]
+            return self._of_ids(block) if mask_of(plain(name)) else _whole(lengths_of(values, name))
         except ValueError as error:
             _counts(block, name)  # It names the place in the file.
             raise ValueError(f"{block.path}, counting from {block.unit} {block.places[0]}: {error}") from None
 
-    def _of_ids(self, block: Block) -> list[Part]:
+    def _of_ids(self, block: Block) -> Measured:
         """As rows, whose masks, choices and seq2seq labels then count."""
         names = {"input_ids": self._name, "attention_mask": mask_of(plain(self._name)) or ""}
         names |= {"labels": "labels"} if self._alone else {}
@@ -105,7 +123,7 @@ class _Stored:
             }
         source = source_of(Table(columns))
         self._measured = self._measured or token_columns(source) or ["input_ids"]
-        return parts_in(source, self._measured)
+        return measured_ids(source, self._measured)
 
     def _lengths(self, block: Block) -> object:
         lengths = _counts(block, self._name)

@@ -18,6 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokenizer", metavar="NAME", help="a Hugging Face tokenizer; without one, words are counted")
     stored = "a column of token ids or of lengths; with --apart, once for each part; default: input_ids or length"
     parser.add_argument("--column", action="append", help=stored)
+    answers = "columns with one answer to --text, or a list of them; default: chosen and rejected, or completions"
+    parser.add_argument("--answers", nargs="+", metavar="COLUMN", help=answers)
     parser.add_argument("--apart", action="store_true", help="pad each of several columns by itself, as in translation")
     parser.add_argument("--batch-size", type=int, default=32, help="default: 32")
     parser.add_argument("--max-length", type=int, help="cut longer rows to this, and count them")

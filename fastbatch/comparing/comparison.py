@@ -45,6 +45,8 @@ class Comparison:
                 figures = f"{speed:>10,.0f}{ratio:>8}{entry['padding']:>9.1%}{memory:>13}{distance:>10}"
                 lines.append(f"{name:<13}{figures}  {gradient:<8}  {entry['code']}".rstrip())
             notes += [textwrap.fill(f"{name}: {reason}", 100, subsequent_indent="  ")] if reason else []
+            if entry.get("shared"):
+                notes.append(f"{name}: it skips {entry['shared']:.1%} of the real tokens too, which repeat a prefix.")
         scale = "" if not self._half_precision else f" Half precision alone gives {self._half_precision:.1e}."
         lines += ["", f"The distance is from the stock gradient of one step, as a share of its norm.{scale}"]
         return "\n".join([*lines, *self._new_shapes(), *notes, *self._advice()])

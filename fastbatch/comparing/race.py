@@ -54,6 +54,8 @@ class Entry:
     code: str
     tokens_per_second: float | None = None
     padding: float | None = None
+    # The share of the real tokens that it does not compute, because they repeat a prefix.
+    shared: float | None = None
     peak_bytes: int | None = None
     # For the whole run. They are part of the speed.
     new_shapes_seconds: float | None = None
@@ -108,7 +110,7 @@ class _Race:
             entry = self._entries[name]
             entry.new_shapes_seconds = run.seconds_for_new_shapes(paid)
             entry.tokens_per_second = run.tokens_per_second(entry.new_shapes_seconds)
-            entry.padding, entry.peak_bytes = run.padding, run.peak_bytes
+            entry.padding, entry.shared, entry.peak_bytes = run.padding, run.shared, run.peak_bytes
         if STOCK in self._running:
             self._measure_distances(self._running[STOCK])
         return self._entries

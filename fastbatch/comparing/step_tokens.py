@@ -23,6 +23,8 @@ class Step:
     # Input tokens: the real ones, and all that the model computes on.
     real: int = 0
     computed: int = 0
+    # The real ones that it does not compute, because they repeat a prefix.
+    shared: int = 0
     # Those that a separate decoder computes on.
     decoded: int = 0
     # Of its padded batches, or the sizes of the lines in their place.
@@ -58,14 +60,17 @@ class TokenCounter:
             elif targets is not None:  # Whisper's inputs have one size, and no tokens.
                 masks, patch = [targets], self._of_decoder
             step.real += sum(int(mask.sum()) for mask in masks)
-            step.computed += sum(self._computed(step, mask, patch) for mask in masks)
+            ids = batch.get("input_ids") if isinstance(batch, Mapping) and len(masks) == 1 else None
+            step.computed += sum(self._computed(step, mask, patch, ids) for mask in masks)
         return step
 
-    def _computed(self, step: Step, mask: torch.Tensor, patch: UnpaddedBackbone | None) -> int:
-        """The step is given the shape too."""
+    def _computed(self, step: Step, mask: torch.Tensor, patch: UnpaddedBackbone | None, ids: Any = None) -> int:
+        """The step is given the shape, and the shared tokens."""
         tokens = mask.numel()
         if patch is not None and not patch.was_declined:
-            tokens = patch.tokens_computed(mask.reshape(-1, mask.shape[-1]).numpy())
+            ids = ids.cpu().numpy() if isinstance(ids, torch.Tensor) and ids.shape == mask.shape else None
+            counted = patch.tokens_computed(mask.reshape(-1, mask.shape[-1]).numpy(), ids)
+            tokens, step.shared = counted.computed, step.shared + counted.shared
         step.shapes |= {tuple(mask.shape) if tokens == mask.numel() else (tokens,)}
         return tokens
 

@@ -51,7 +51,11 @@ class StrategyRun:
 
     @property
     def padding(self) -> float:
-        return 1 - self._mean(lambda step: step.real) / self._mean(lambda step: step.computed)
+        return 1 - self._mean(lambda step: step.real - step.shared) / self._mean(lambda step: step.computed)
+
+    @property
+    def shared(self) -> float:
+        return self._mean(lambda step: step.shared) / self._mean(lambda step: step.real)
 
     def tokens_per_second(self, for_new_shapes: float) -> float:
         """Workers load beside the training. Without them, a step waits for its batches."""

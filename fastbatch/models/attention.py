@@ -19,6 +19,7 @@ from fastbatch.models.upstream import Forward
 from fastbatch.models.view import View
 
 _KNOWN_TENSORS = ("position_ids", "cache_position", "s_aux")
+NOT_CAUSAL = "its tokens see later ones"
 
 
 class PatchedAttention(ForwardPatch):
@@ -71,6 +72,8 @@ def attend(
         if isinstance(option, torch.Tensor) and name not in _KNOWN_TENSORS and name not in mask.passed:
             raise Unsupported(f"its attention takes {name}")
     layout, stock = mask.layout, mask.stock
+    if layout.key_index is not None and not mask.window.causal:
+        raise Unsupported(NOT_CAUSAL)
     beyond_sdpa = options.get("softcap") is not None or options.get("s_aux") is not None
     eager = stock == "eager" or (beyond_sdpa and stock != "sdpa")
     if mask.use_kernel and "flash" in stock and not torch.compiler.is_compiling():

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from fastbatch._core.arguments import Array
 from fastbatch._core.layout import KEEP_NONE
 from fastbatch.common.nested import tensors_in
 from fastbatch.models import upstream
@@ -29,6 +30,7 @@ from fastbatch.models.patch import ForwardPatch
 from fastbatch.models.reading import LOSS_ONLY, Reading, reading_on
 from fastbatch.models.restore import Format1Patch as BackbonePatch  # noqa: F401
 from fastbatch.models.scratch import is_scratch
+from fastbatch.models.sharing import Draws, Sharing
 from fastbatch.models.support import Support
 from fastbatch.models.support_cache import Structure, SupportCache
 from fastbatch.models.view import CopiedView, View
@@ -45,6 +47,16 @@ class _Unpadded(NamedTuple):
     layout: Layout
     context_mask: HostMask | None
     as_tuple: bool
+    # The real tokens that are not computed, because an equal one is.
+    shared: int
+
+
+class _Fetched(NamedTuple):
+    mask: HostMask
+    context_mask: HostMask | None
+    ids: Array | None
+    # Whether the mask hides other ids than the pad's, as in ColBERT's queries.
+    hides_tokens: bool = False
 
 
 class _Declined(NamedTuple):
@@ -55,11 +67,12 @@ class _Declined(NamedTuple):
 
 
 class PassTokens(NamedTuple):
-    """Of one call: the tokens of its padded batch, and those that were computed. `why` is as in `_Declined`."""
+    """Of one call: the tokens of its padded batch, and those that were computed. The rest is as above."""
 
     padded: int
     computed: int
     why: str = ""
+    shared: int = 0
 
 
 _TOO_LITTLE = _Declined(" in batches where skipping it would cost more time than it saves", warns=False)
@@ -79,14 +92,15 @@ class _Route:
     compiler: object = None
     unpadded: _Unpadded | None = None
     look: Look | None = None
+    draws: Draws | None = None
 
 
 class UnpaddedBackbone(ForwardPatch):
     role = "backbone"
     module: Any
 
-    def __init__(self, module: nn.Module, method: str) -> None:
-        self.wanted, self.name = method, type(module).__name__
+    def __init__(self, module: nn.Module, method: str, share_prefixes: bool = True) -> None:
+        self.wanted, self.share_prefixes, self.name = method, share_prefixes, type(module).__name__
         super().__init__(module)
 
     def forget(self) -> None:
@@ -99,11 +113,12 @@ class UnpaddedBackbone(ForwardPatch):
         self._sizes = VaryingSizes()
         # Whether the latest call had to keep its padding, whatever it would have saved.
         self.was_declined = False
+        self._sharing = Sharing(self.name)
         # A caller that counts tokens puts a list here. Replicas on several threads can all append to it.
         self.passes: list[PassTokens] | None = None
 
     def options(self) -> dict[str, object]:
-        return {"method": self.wanted}
+        return {"method": self.wanted, "share_prefixes": self.share_prefixes}
 
     @property
     def method(self) -> Method | None:
@@ -156,18 +171,19 @@ class UnpaddedBackbone(ForwardPatch):
         has_given_up = compiler is False and self._compiler and not upstream.is_told_not_to_compile()
         return self._compiler if has_given_up else compiler
 
-    def _count(self, module: nn.Module, padded: int, computed: int, why: str = "") -> None:
+    def _count(self, module: nn.Module, padded: int, computed: int, why: str = "", shared: int = 0) -> None:
         if self.passes is not None and not is_scratch(module):
-            self.passes.append(PassTokens(padded, computed, why))
+            self.passes.append(PassTokens(padded, computed, why, shared))
 
     def _decide(
         self, module: nn.Module, structure: Structure, arguments: Arguments, route: _Route
     ) -> _Unpadded | _Declined:
         """The route is given the watch's look, if there is one."""
-        reading, training = route.reading, module.training
+        reading, training, self._sharing.obstacle = route.reading, module.training, None
         call, as_tuple = call_of(arguments, self.module.config)
         if call is None:
-            is_given_masks = training and isinstance(arguments.get("attention_mask"), Mapping)
+            masks = arguments.get("attention_mask")
+            is_given_masks = training and isinstance(masks, Mapping) and all(x is not None for x in masks.values())
             return _Declined(", because it is given ready-made attention masks") if is_given_masks else _OTHER_INPUTS
         if reading.needs_padding:
             return _Declined(", because its head's softmax reads padded places", warns=False)
@@ -184,13 +200,17 @@ class UnpaddedBackbone(ForwardPatch):
                 return _OTHER_INPUTS
             route.args, route.kwargs = (), arguments | {"use_cache": False}
 
-        mask, context_mask, hides_tokens = self._fetch(call, reading)
+        mask, context_mask, ids, hides_tokens = self._fetch(call, reading)
         # DDP and ZeRO take a weight's gradient once a step, and a reentrant checkpoint gives it once a pass.
         may_cut = method.name != "groups" or not has_process_group() or not structure.checkpoints_reentrantly()
         setting = self._setting = Setting(
             call.inputs.device, training, self.wanted == "auto", route.is_compiled, may_cut
         )
-        if (layout := _layout(method, mask, setting)) is None:
+        if self.share_prefixes and not is_scratch(module):
+            self._sharing.begin_call(support, structure, call, reading, training)
+            route.draws = self._sharing.draws(structure, setting.device, training)
+        shared = self._sharing.shared(method, mask, ids, setting, call)
+        if (layout := shared.layout if shared else _layout(method, mask, setting)) is None:
             return _TOO_LITTLE
         padded = ~mask
         padded[:, 0] &= method.margin.lead == KEEP_NONE
@@ -199,7 +219,7 @@ class UnpaddedBackbone(ForwardPatch):
         if mask.shape[1] > structure.steady_width and (method.name != "flat" or not mask[:, -1].any()):
             return _Declined(" in batches so wide that its rotary frequencies depend on it")
 
-        if reading.needs_watch(call.returns_layers):
+        if reading.needs_watch(call.returns_layers) and padded.any():
             sides = bool(padded[:, 0].any()), bool(padded[:, -1].any())
             head = reading.is_known, reading.places is not None
             caller = Caller(training, torch.is_grad_enabled(), *sides, (hides_tokens, head, call.kind))
@@ -207,7 +227,10 @@ class UnpaddedBackbone(ForwardPatch):
             route.look = None if watch.has_reader else watch.next_look(padded)
             if watch.has_reader:
                 return _Declined(", because code reads its outputs at padded places", warns=False)
-        return _Unpadded(method, support, call.without_cache(support.cache), layout, context_mask, as_tuple)
+        if shared and (route.look is None or not route.look.is_stock):
+            reading.shared_tokens = shared.tokens
+        repeats = shared.repeats if shared else 0
+        return _Unpadded(method, support, call.without_cache(support.cache), layout, context_mask, as_tuple, repeats)
 
     def _method_of(self, support: Support) -> Method | None:
         self.support = support
@@ -215,15 +238,18 @@ class UnpaddedBackbone(ForwardPatch):
             raise ValueError(f'method="{self.wanted}" cannot serve {self.name}: {support.reason}. Use method="auto".')
         return support.method
 
-    def _fetch(self, call: Call, reading: Reading) -> tuple[HostMask, HostMask | None, bool]:
-        """Its mask, the encoder's, and whether the mask hides other ids than the pad's, as in ColBERT's queries."""
-        context, pad = call.context_mask, getattr(self.module.config, "pad_token_id", None)
+    def _fetch(self, call: Call, reading: Reading) -> _Fetched:
+        """What the head has fetched is not fetched again."""
+        context, ids = call.context_mask, call.tokens.get("input_ids", reading.ids)
+        ids = ids if ids is not None and ids.shape == call.mask.shape else None
         context_mask = reading_on(context).mask
         if reading.mask is not None and (context is None or context_mask is not None):
-            return reading.mask, context_mask, False
-        others = call.inputs.ne(pad) if "input_ids" in call.tokens and isinstance(pad, int) else call.mask
-        mask, are_others, *contexts = to_host(call.mask, others, *[] if context is None else [context])
-        return mask, next(iter(contexts), None), bool((are_others & ~mask).any())
+            return _Fetched(reading.mask, context_mask, reading.host_ids if ids is reading.ids else None)
+        given = {name: x for name, x in (("mask", call.mask), ("context", context), ("ids", ids)) if x is not None}
+        found = dict(zip(given, to_host(*given.values()), strict=True))
+        mask, pad = found["mask"] != 0, getattr(self.module.config, "pad_token_id", None)
+        hides = "input_ids" in call.tokens and isinstance(pad, int) and bool((found["ids"][~mask] != pad).any())
+        return _Fetched(mask, None if context is None else found["context"] != 0, found.get("ids"), hides)
 
     @uncompiled
     def _stock_pass_for_watch(self, module: nn.Module, route: _Route, unpadded: _Unpadded) -> Any:
@@ -257,7 +283,8 @@ class UnpaddedBackbone(ForwardPatch):
     def _padded(self, module: nn.Module, unpadded: _Unpadded, outputs: list[Any], copied: CopiedView | None) -> Any:
         if copied is not None:
             copied.write_back()
-        self._count(module, unpadded.call.mask.numel(), unpadded.method.computed(unpadded.layout))
+        computed = unpadded.method.computed(unpadded.layout)
+        self._count(module, unpadded.call.mask.numel(), computed, shared=unpadded.shared)
         return unpadded.method.output(module, unpadded.layout, outputs)
 
     @uncompiled
@@ -286,11 +313,21 @@ class UnpaddedBackbone(ForwardPatch):
         if isinstance(support, Support) and support.was_checked and self._method_of(support) is None:
             self.warn_once(f"{self.name} keeps its padding, because {support.reason}.")
 
-    def tokens_computed(self, mask: HostMask) -> int:
-        """For a batch with this mask, in a call like the latest."""
+    def tokens_computed(self, mask: HostMask, ids: Array | None = None) -> PassTokens:
+        """For a batch with this mask and these ids, in a call like the latest."""
         method, setting = self.method, self._setting
-        layout = _layout(method, mask, setting) if method and setting and mask.size else None
-        return mask.size if method is None or layout is None else method.computed(layout)
+        if method is None or setting is None or not mask.size:
+            return PassTokens(mask.size, mask.size)
+        if shared := self._sharing.shared(method, mask, ids, setting, None):
+            return PassTokens(mask.size, method.computed(shared.layout), shared=shared.repeats)
+        layout = _layout(method, mask, setting)
+        return PassTokens(mask.size, mask.size if layout is None else method.computed(layout))
+
+    def may_share(self) -> bool:
+        """Whether nothing is known to keep the next pass from sharing prefixes."""
+        if not self.share_prefixes or (self.support is not None and self.support.unshared):
+            return False
+        return self._supports.refresh(self.module).active_noise() is None
 
     def forget_evaluations(self) -> None:
         """For a trainer, whose next evaluation may hand the outputs to other code."""
@@ -299,6 +336,8 @@ class UnpaddedBackbone(ForwardPatch):
     @uncompiled
     def _watch_and_pick(self, route: _Route, output: Any) -> Any:
         reading = route.reading
+        if route.draws is not None:
+            self._sharing.end_pass(route.draws)
         if reading.is_known:
             reading.look = route.look
         elif route.look is not None:

@@ -1,6 +1,6 @@
 """A backbone's arguments, sorted by what each has an entry for."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeGuard
 
 import torch
@@ -26,11 +26,14 @@ class Call:
     options: Arguments
     # Those of the call and of the model's config that are on, and change what it returns or what a query sees.
     switches: frozenset[str] = frozenset()
+    # Masks over pairs by the kind of layer, if the caller gave any. The mask in `tokens` has the keys that they show.
+    ready_masks: dict[str, torch.Tensor] = field(default_factory=dict)
 
     @property
     def kind(self) -> object:
         """The same for calls that differ only in their rows."""
-        return self.switches, frozenset((name, value.ndim) for name, value in (self.tokens | self.context).items())
+        tensors = self.tokens | self.context | self.ready_masks
+        return self.switches, frozenset((name, value.ndim) for name, value in tensors.items())
 
     @property
     def returns_layers(self) -> bool:
@@ -55,13 +58,13 @@ class Call:
         arguments: Arguments = self.tokens | self.context | self.options
         if "position_ids" in self.tokens and self.tokens["position_ids"].ndim == 3:
             arguments["position_ids"] = self.tokens["position_ids"].movedim(2, 0)
-        return arguments
+        return arguments | {"attention_mask": self.ready_masks} if self.ready_masks else arguments
 
 
 def call_of(arguments: Arguments, config: object) -> tuple[Call | None, bool]:
     """The call, which asks for a dict, and whether its caller wants a tuple.
 
-    None for what only the stock model can run: a cache, a mask over pairs, attention weights, unknown tensors.
+    None for what only the stock model can run: a cache, a single mask over pairs, attention weights, unknown tensors.
     """
     defaults, settings = vars(config), {}
     for name in (*_SWITCHES, "return_dict", "output_attentions"):
@@ -69,11 +72,25 @@ def call_of(arguments: Arguments, config: object) -> tuple[Call | None, bool]:
         if is_given or name in defaults:
             settings[name] = value if is_given else defaults[name]
     as_tuple = not settings.get("return_dict", True)
-    call = _sorted(arguments | {"return_dict": True} if as_tuple else arguments)
+    arguments, ready = arguments | {"return_dict": True} if as_tuple else arguments, {}
+    if isinstance(masks := arguments.get("attention_mask"), dict):
+        arguments, ready = arguments | {"attention_mask": _keys_shown(list(masks.values()))}, masks
+    call = _sorted(arguments)
     if call is None or settings.get("output_attentions", getattr(config, "output_attentions", False)):
         return None, as_tuple
     switches = frozenset(name for name in _SWITCHES if settings.get(name))
-    return Call(call.tokens, call.context, call.options, switches), as_tuple
+    return Call(call.tokens, call.context, call.options, switches, ready), as_tuple
+
+
+def _keys_shown(masks: list[Any]) -> torch.Tensor | None:
+    """The places that any query sees under any of these masks. None unless all are (rows, 1, width, width)."""
+    if not masks or not all(isinstance(mask, torch.Tensor) and mask.ndim == 4 for mask in masks):
+        return None
+    rows, _, _, width = masks[0].shape
+    if any(mask.shape != (rows, 1, width, width) or mask.requires_grad for mask in masks):
+        return None
+    shown = [x.amax(2) > torch.finfo(x.dtype).min if x.is_floating_point() else x.any(2) for x in masks]
+    return torch.cat(shown, 1).any(1)
 
 
 def _sorted(arguments: Arguments) -> Call | None:

@@ -41,10 +41,11 @@ class Check:
                 return f"its outputs at real tokens change by {error:.2%}"
         return ""
 
-    def leak(self, run: Run, by_mask: bool = False) -> str:
+    def leak(self, run: Run, by_mask: bool = False, poisoned: torch.Tensor | None = None) -> str:
         """NaN gets through any weight and needs no backward pass. But it also gets through a mask over pairs."""
         real = self.real
-        poisoned = real & (torch.arange(len(real), device=real.device) % 2 == 0)[:, None]
+        if poisoned is None:
+            poisoned = real & (torch.arange(len(real), device=real.device) % 2 == 0)[:, None]
         if by_mask:
             (leaks,) = self.depends(run, real & ~poisoned, [poisoned])
         else:

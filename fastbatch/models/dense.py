@@ -1,4 +1,4 @@
-"""Attention over a line without a variable-length kernel: over groups of rows, padded rows, or the line as one."""
+"""Attention over a line without a variable-length kernel: over groups, branches, padded rows, or the line as one."""
 
 from collections.abc import Callable
 
@@ -10,10 +10,11 @@ from fastbatch.models import upstream
 from fastbatch.models.call import Arguments
 from fastbatch.models.layout import Group, Groups, select
 from fastbatch.models.line_mask import LineMask
-from fastbatch.models.window import FULL
+from fastbatch.models.window import FULL, UNLIMITED
 
-# Takes (rows, heads, width, size) tensors, the keys that each query sees, and without those whether it is causal.
+# Takes (rows, heads, width, size) tensors, a mask of bools or of scores to add, and without one whether it is causal.
 Attend = Callable[[list[torch.Tensor], torch.Tensor | None, bool], torch.Tensor]
+_QUERIES_AT_ONCE = 256
 
 
 def over_rows(dense: Attend, parts: list[torch.Tensor], mask: LineMask) -> torch.Tensor:
@@ -21,6 +22,8 @@ def over_rows(dense: Attend, parts: list[torch.Tensor], mask: LineMask) -> torch
     if mask.as_one_row:
         return _over_line(dense, parts, mask)
     by_token, groups = by_tokens(parts), mask.layout.groups
+    if mask.layout.branches:
+        return _over_branches(dense, by_token, mask)
     if groups is None:
         return _over_padded_rows(dense, by_token, mask)[None]
     return _over_groups(dense, by_token, mask, groups)[None]
@@ -71,10 +74,42 @@ def _group_mask(places: torch.Tensor, group: Group, mask: LineMask) -> torch.Ten
     return allowed
 
 
+def _over_branches(dense: Attend, parts: list[torch.Tensor], mask: LineMask) -> torch.Tensor:
+    """A branch's queries are its row's last. A mask skips no work, so a long one goes in blocks, each with its keys."""
+    layout, attended = mask.layout, []
+    assert layout.key_index is not None
+    of_queries, of_keys = zip(*layout.branches, strict=True)
+    queries = parts[0].transpose(0, 1)[None].split_with_sizes(of_queries, 2)
+    keys, values = (select(x, layout.key_index).transpose(0, 1)[None].split_with_sizes(of_keys, 2) for x in parts[1:])
+    for query, key, value in zip(queries, keys, values, strict=True):
+        end = key.shape[2] - query.shape[2]
+        if not end and not mask.window.limits(key.shape[2]):
+            attended.append(dense([query, key, value], None, True))
+            continue
+        for block in query.split(_QUERIES_AT_ONCE, 2) if query.shape[2] > _QUERIES_AT_ONCE else [query]:
+            start = 0 if mask.window.left == UNLIMITED else max(end - mask.window.left, 0)
+            end += block.shape[2]
+            seen = [x if end - start == x.shape[2] else x[:, :, start:end] for x in (key, value)]
+            attended.append(dense([block, *seen], _block_mask(block, end - start, mask), False))
+    return torch.cat(attended, 1)
+
+
+def _block_mask(block: torch.Tensor, keys: int, mask: LineMask) -> torch.Tensor:
+    """As scores to add, which SDPA would otherwise make and keep for each layer."""
+    queries = block.shape[2]
+    if (kind := (queries, keys, block.dtype)) not in mask.group_masks:
+        hidden = block.new_full((1, 1, queries, keys), torch.finfo(block.dtype).min)
+        scores, left = hidden.triu(keys - queries + 1), mask.window.left
+        mask.group_masks[kind] = scores if left == UNLIMITED else scores + hidden.tril(keys - queries - left - 1)
+    return mask.group_masks[kind]
+
+
 def _over_padded_rows(dense: Attend, parts: list[torch.Tensor], mask: LineMask) -> torch.Tensor:
     """Right for any layout, in one call of the stock shape. Groups would make new shapes, plans and graphs."""
     layout, allowed = mask.layout, mask.padded_mask.ne(0)[:, None, None]
-    if mask.window != FULL:
+    if mask.ready is not None:
+        allowed = mask.ready
+    elif mask.window != FULL:
         columns = torch.arange(allowed.shape[-1], device=allowed.device)
         allowed = allowed & mask.window.allows(columns - columns[:, None])
     return layout.gather(dense([layout.scatter(part).transpose(1, 2) for part in parts], allowed, False))
@@ -94,10 +129,10 @@ def sdpa(options: Arguments, parts: list[torch.Tensor], allowed: torch.Tensor | 
 def eager(
     module: nn.Module, options: Arguments, parts: list[torch.Tensor], allowed: torch.Tensor | None, causal: bool
 ) -> torch.Tensor:
-    query, scores = parts[0], None
+    query, scores = parts[0], allowed
     if allowed is None and causal:
         allowed = query.new_ones(1, 1, query.shape[2], query.shape[2], dtype=torch.bool).tril()
-    if allowed is not None:
+    if allowed is not None and not allowed.is_floating_point():
         scores = torch.where(allowed.to(query.device), query.new_zeros(()), torch.finfo(query.dtype).min)
     attended: torch.Tensor = upstream.eager_attention_of(type(module))(module, *parts, scores, **options)[0]
     return attended

@@ -21,8 +21,11 @@ from fastbatch.models.layout import (
 )
 from fastbatch.models.line_mask import flat_config
 from fastbatch.models.method import Method, Passes, Setting
+from fastbatch.models.mixers import Mixers
 from fastbatch.models.outputs import with_fields
+from fastbatch.models.tree import Tree
 from fastbatch.models.view import View
+from fastbatch.models.window import FULL
 
 # Copying the line into padded groups and back costs as much as so many groups, and so many pairs for each slot.
 _COPY_IN_GROUPS, _SLOT_IN_PAIRS = 2, 64
@@ -38,25 +41,53 @@ class Flat(Method):
     # Without flash attention none takes dropout, or a row that is wider than a sliding window.
     trains_by_kernel: bool
     widest_by_kernel: int | None = None
+    mixers: Mixers | None = None
+    # Whether calls bring their own masks over pairs, which only attention over the padded rows can follow.
+    has_ready_masks: bool = False
 
     def lay_out(self, mask: HostMask, setting: Setting) -> Layout | None:
-        prices, device = self.prices, setting.device
-        # Elsewhere a call costs far more than the padding that a group would spare attention.
-        has_groups = device.type == "cpu" and not setting.is_compiled and not self.use_kernel
+        prices, device, has_groups = self.prices, setting.device, self._has_groups(setting)
         if (grouping := self._grouping(mask) if has_groups else group_rows(mask, self.margin, ONE_GROUP)) is None:
             return None
         if setting.is_compiled:
-            return on_ladder(grouping, device)
+            return on_ladder(grouping, len(mask), device)
         is_short = has_groups and self._is_short(grouping.shapes, setting.training)
-        if setting.is_auto and not is_short and not self._has_kernel(grouping, setting.training):
+        has_kernel = not grouping.has_gaps and self._has_kernel(grouping.shapes[0].width, setting.training)
+        if setting.is_auto and not is_short and not has_kernel:
             pairs, gathers = _attention_work(grouping.shapes) if has_groups else (mask.size * mask.shape[1], 1)
             if not prices.is_no_loss(prices.seconds(grouping.tokens, pairs, gathers=gathers), mask.shape):
                 return None
-        return lay_out(grouping, device, has_groups)
+        return self._with_whole_rows(lay_out(grouping, device, has_groups), mask, device)
 
-    def _has_kernel(self, grouping: Grouping, training: bool) -> bool:
-        fits = self.widest_by_kernel is None or grouping.shapes[0].width <= self.widest_by_kernel
-        return self.use_kernel and fits and not grouping.has_gaps and (self.trains_by_kernel or not training)
+    def lay_out_tree(self, tree: Tree, mask: HostMask, setting: Setting) -> Layout | None:
+        if setting.is_compiled:
+            return on_ladder(tree, len(mask), setting.device)
+        prices, lengths, branches, by_branch = self.prices, mask.sum(1), tree.branches, False
+        # The pairs and the gathers of attention, on the plain line and on the tree.
+        plain = shared = mask.size * mask.shape[1], 1
+        if self._has_kernel(int(lengths.max()), setting.training):
+            plain, shared = (0, 0), (0, 1)
+        elif self._has_groups(setting):
+            plain, padded = (int(lengths @ lengths), 1), (shared[0], 1 + _COPY_IN_GROUPS)
+            one_by_one = sum(queries * keys for queries, keys in branches), len(branches)
+            by_branch = self._price(*one_by_one) <= self._price(*padded)
+            shared = one_by_one if by_branch else padded
+        seconds = prices.seconds(tree.tokens, shared[0], gathers=shared[1])
+        of_line = prices.seconds(int(lengths.sum()), plain[0], gathers=plain[1])
+        if setting.is_auto and (seconds > of_line + prices.tie or not prices.is_no_loss(seconds, mask.shape)):
+            return None
+        return self._with_whole_rows(tree.lay_out(len(mask), setting.device, by_branch), mask, setting.device)
+
+    def _with_whole_rows(self, layout: Layout, mask: HostMask, device: torch.device) -> Layout:
+        return layout if self.mixers is None else Layout(*layout[:-1], self.mixers.whole_rows(mask, device))
+
+    def _has_groups(self, setting: Setting) -> bool:
+        """Elsewhere a call costs far more than the padding that a group would spare attention."""
+        return setting.device.type == "cpu" and not (setting.is_compiled or self.use_kernel or self.has_ready_masks)
+
+    def _has_kernel(self, longest: int, training: bool) -> bool:
+        fits = self.widest_by_kernel is None or longest <= self.widest_by_kernel
+        return self.use_kernel and fits and (self.trains_by_kernel or not training)
 
     def _grouping(self, mask: HostMask) -> Grouping | None:
         """The cheaper of a few padded groups, and one for each length."""
@@ -67,7 +98,9 @@ class Flat(Method):
 
     def _cost(self, shapes: tuple[Group, ...]) -> float:
         """Of attention over these groups."""
-        pairs, gathers = _attention_work(shapes)
+        return self._price(*_attention_work(shapes))
+
+    def _price(self, pairs: int, gathers: int) -> float:
         return gathers * self.prices.gather + pairs * self.prices.pair
 
     def _is_short(self, shapes: tuple[Group, ...], training: bool) -> bool:
@@ -92,7 +125,14 @@ class Flat(Method):
             as_one_row=layout.groups is not None and self._is_short(layout.groups.shapes, backbone.training),
             passed=tuple(arguments),
         )
+        if call.ready_masks:
+            arguments["attention_mask"] = {
+                name: config.line_mask(window=FULL, group_masks={}, kernels={}, ready=mask)
+                for name, mask in call.ready_masks.items()
+            }
         changes: dict[str, object] = {"config": config, "warn_if_padding_and_no_attention_mask": _say_nothing}
+        if self.mixers is not None:
+            changes |= self.mixers.told(backbone, layout, call.mask)
         if has_pooler(backbone):  # It would take the line for one row, so it runs afterwards.
             changes["pooler"] = None
         return Passes(View(backbone, **changes), [arguments])

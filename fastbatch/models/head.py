@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, pad
 
+from fastbatch._core.arguments import Array
 from fastbatch.collators.settings import IGNORED_LABEL
 from fastbatch.common.nested import tensors_in
 from fastbatch.models.call import Arguments, is_padding_mask, is_plain
@@ -22,17 +23,19 @@ from fastbatch.models.compiling import (
 from fastbatch.models.head_rules import HeadCode, is_encoder_decoder, rule_of
 from fastbatch.models.kinds import backbones_of, rounding_of, shifts_labels
 from fastbatch.models.layout import to_host
-from fastbatch.models.logits import LabelledOnly, decoder_inputs, implied_mask, places_read
+from fastbatch.models.logits import LabelledOnly, OnceForEachToken, decoder_inputs, implied_mask, places_read
 from fastbatch.models.outputs import agree, with_fields
 from fastbatch.models.patch import ForwardPatch
 from fastbatch.models.probe import made_up_ids
 from fastbatch.models.reading import LOSS_ONLY, Reading
 from fastbatch.models.restore import Format1Record
 from fastbatch.models.scratch import scratch
+from fastbatch.models.view import View
 
 Answers = TokenLabels = Format1Record
 
 _CHECKED_WIDTH = 6
+_OF_TEXT = "input_ids", "attention_mask", "position_ids", "mm_token_type_ids", "labels", "shift_labels"
 
 
 class _HeadCall(NamedTuple):
@@ -42,6 +45,8 @@ class _HeadCall(NamedTuple):
     reading: Reading | None = None
     encoder_reading: Reading | None = None
     finish: Callable[[Any], Any] | None = None
+    # The places that reach the head, if not all do.
+    picked: Array | None = None
 
 
 class StockHead(ForwardPatch):
@@ -78,10 +83,17 @@ class StockHead(ForwardPatch):
     def run(self, module: nn.Module, args: tuple[object, ...], kwargs: Arguments) -> Any:
         args, call = self._prepare(module, args, kwargs)
         if (compiler := present_compiler()) is None:
-            return _finish(call, self.stock(module, *args, **call.arguments))
+            return _finish(call, self.stock(self._projecting_once(module, call), *args, **call.arguments))
         self._mark(call.arguments)
         # transformers' decorators give head and backbone one function, and so one limit on their graphs.
         return _finish(call, run_under(compiler, self.stock, module, *args, **call.arguments))
+
+    def _projecting_once(self, module: Any, call: _HeadCall) -> Any:
+        """Where nothing but a stock causal head comes between the backbone and the vocabulary."""
+        name = self._code and self._code.projection
+        if not name or not self._shifts or call.reading is None or not call.reading.is_known:
+            return module
+        return View(module, **{name: OnceForEachToken(getattr(module, name), reading=call.reading, picked=call.picked)})
 
     @uncompiled
     def _mark(self, arguments: Arguments) -> None:
@@ -104,6 +116,9 @@ class StockHead(ForwardPatch):
         # TRL's fused head returns values at labelled places alone.
         loss_only = code.is_stock and not code.is_observed and (loss_only or bool(arguments.get("fused_lm_head")))
         reading = Reading(is_known=is_known, loss_only=loss_only)
+        if not self._has_encoder and isinstance(ids := arguments.get("input_ids"), torch.Tensor):
+            reading.ids = ids
+            reading.is_text_only = code.is_stock and not code.is_observed and _is_text_only(arguments)
         if self.rule == "labels":
             may_skip = as_dict and is_whole and self._wants_no_logits(module, arguments, loss_only)
             skips = bool(may_skip and self._can_skip_logits(module, arguments))
@@ -131,13 +146,16 @@ class StockHead(ForwardPatch):
         return code
 
     def _note_pooled_places(self, module: Any, arguments: Arguments, reading: Reading) -> None:
-        mask, ids = arguments["attention_mask"], arguments.get("input_ids")
+        ids = arguments.get("input_ids")
         pad_id = module.config.get_text_config().pad_token_id if self.rule == "last token" else None
-        reading.mask, *counted = to_host(mask, *[] if ids is None or pad_id is None else [ids.ne(pad_id)])
+        mask, *fetched = to_host(
+            arguments["attention_mask"], *[] if ids is None or self.rule != "last token" else [ids]
+        )
+        reading.mask, reading.host_ids = mask != 0, next(iter(fetched), None)
         reading.remedy = "Pad on the right" if self.rule == "first token" else "Pad with the config's pad_token_id"
-        places = reading.places = np.zeros_like(counted[0] if counted else reading.mask)
-        if counted:
-            places[np.arange(len(places)), (counted[0] * np.arange(places.shape[1])).argmax(1)] = True
+        places = reading.places = np.zeros_like(fetched[0] if fetched else mask, bool)
+        if fetched and pad_id is not None:
+            places[np.arange(len(places)), ((fetched[0] != pad_id) * np.arange(places.shape[1])).argmax(1)] = True
         else:
             places[:, -1 if self.rule == "last token" else 0] = True
 
@@ -164,7 +182,7 @@ class StockHead(ForwardPatch):
             readings["attention_mask"] = Reading(
                 is_known=reading.is_known, returns_places=True, loss_only=reading.loss_only
             )
-        finish = None
+        finish = picked = None
         if labels is not None:
             if (
                 arguments.get(name) is None
@@ -172,21 +190,23 @@ class StockHead(ForwardPatch):
             ):
                 arguments[name], reading.is_implied = implied, True
             fetched = [name for name in readings if is_padding_mask(arguments.get(name))]
-            labelled, *masks = to_host(labels.ne(IGNORED_LABEL), *(arguments[name] for name in fetched))
-            reading.places = places_read(labelled, self._shifts and shifted is None)
-            for name, mask in zip(fetched, masks, strict=True):
-                readings[name].mask = mask
+            ids = [] if reading.ids is None else [reading.ids]
+            on_host, *others = to_host(labels, *(arguments[name] for name in fetched), *ids)
+            reading.places = places_read(on_host != IGNORED_LABEL, self._shifts and shifted is None)
+            reading.host_ids = others.pop() if ids else None
+            for name, mask in zip(fetched, others, strict=True):
+                readings[name].mask = mask != 0
             if skips:
                 if self._has_encoder and all(
                     arguments.get(f"decoder_{x}") is None for x in ("input_ids", "inputs_embeds")
                 ):
                     arguments["decoder_input_ids"] = decoder_inputs(module, labels)
                 only = LabelledOnly(labels, reading.places, self._shifts)
-                arguments["labels"], reading.pick, finish = only.labels, only.pick, only.finish
+                arguments["labels"], reading.pick, finish, picked = only.labels, only.pick, only.finish, only.picked
         for name, told in readings.items():
             if isinstance(arguments.get(name), torch.Tensor):
                 arguments[name] = told.on(arguments[name])
-        return _HeadCall(arguments, reading, readings["attention_mask"] if self._has_encoder else None, finish)
+        return _HeadCall(arguments, reading, readings["attention_mask"] if self._has_encoder else None, finish, picked)
 
     def _implied_mask(
         self, module: Any, arguments: Arguments, labels: torch.Tensor, skips: bool
@@ -228,6 +248,10 @@ class StockHead(ForwardPatch):
             if isinstance(error, torch.OutOfMemoryError):
                 raise
             return False
+
+
+def _is_text_only(arguments: Arguments) -> bool:
+    return all(name in _OF_TEXT or value is None or is_plain(value) for name, value in arguments.items())
 
 
 def _are_token_labels(labels: object) -> bool:

@@ -77,6 +77,9 @@ class HeadCode:
         forwards = [getattr(part.forward, "__func__", part.forward) for part in parts]
         self.checked = parts, forwards, user_hooks(parts), type(head).forward, self._loss_function
         self.is_sharded = is_sharded(head)
+        # The name of its layer that gives the logits.
+        last = getattr(head, "get_output_embeddings", type(None))() if rule == "labels" else None
+        self.projection = next((name for name, child in head.named_children() if child is last), None)
 
         self.has_stock_forward = _is_known_code(type(head).forward)
         # Whether its loss is the one that its rule describes.

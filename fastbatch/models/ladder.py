@@ -10,6 +10,7 @@ import torch
 
 from fastbatch.models.compiling import let_vary
 from fastbatch.models.layout import Grouping, Layout, to_device
+from fastbatch.models.tree import Tree
 
 # With 5, filler is about 7% of a line, and an epoch of random batches meets 4 to 12 sizes.
 _SIZES_A_DOUBLING, _MULTIPLE = 5, 16
@@ -24,20 +25,32 @@ def line_size(tokens: int) -> int:
     return next(size for size in sizes if size >= tokens)
 
 
-def on_ladder(grouping: Grouping, device: torch.device) -> Layout:
+def on_ladder(batch: Grouping | Tree, rows: int, device: torch.device) -> Layout:
     """The offsets have a fixed count too. A kernel leaves tokens outside all rows unwritten, so filler has rows."""
-    _, offsets, gather, scatter, *_ = np.split(grouping.block, np.cumsum(grouping.sizes[:-1]))
-    rows, tokens, most_rows = len(offsets) - 1, len(gather), _power_of_two(len(offsets) - 1)
-    filler_rows = most_rows - rows + 1 + most_rows // (2 * _BOUND_OVER_MEAN)
+    if isinstance(batch, Tree):
+        offsets, of_keys, gather, scatter, keys = batch.arrays
+    else:
+        _, offsets, gather, scatter, *_ = np.split(batch.block, np.cumsum(batch.sizes[:-1]))
+        of_keys, keys = offsets, None
+    tokens, most_rows = len(gather), _power_of_two(rows)
+    filler_rows = most_rows - (len(offsets) - 1) + 1 + most_rows // (2 * _BOUND_OVER_MEAN)
     size = line_size(tokens + filler_rows)  # So none is empty.
-    ends = tokens + (size - tokens) * np.arange(1, filler_rows + 1) // filler_rows
-    offsets = np.concatenate([offsets, ends]).astype(np.int32)
-    bound = min(size, _power_of_two(max(int(np.diff(offsets).max()), _BOUND_OVER_MEAN * size // most_rows)))
-    gather = np.pad(gather, (0, size - tokens), constant_values=gather[0])
-    cu_seqlens, scatter_index = to_device(offsets, device), to_device(scatter.reshape(rows, -1), device)
+    ends = (size - tokens) * np.arange(1, filler_rows + 1) // filler_rows
+    offsets, of_keys = (np.concatenate([own, own[-1] + ends]) for own in (offsets, of_keys))
+    bound = min(size, _power_of_two(max(int(np.diff(of_keys).max()), _BOUND_OVER_MEAN * size // most_rows)))
+    gather_index = to_device(np.pad(gather, (0, size - tokens), constant_values=gather[0]), device)
+    cu_seqlens_q, scatter_index = (
+        to_device(offsets.astype(np.int32), device),
+        to_device(scatter.reshape(rows, -1), device),
+    )
     let_vary(scatter_index)
-    line = to_device(gather, device), scatter_index, cu_seqlens, cu_seqlens, bound, bound
-    return Layout(*line, key_index=None, groups=None, has_gaps=grouping.has_gaps)
+    cu_seqlens_k, key_index = cu_seqlens_q, None
+    if keys is not None:
+        cu_seqlens_k = to_device(of_keys.astype(np.int32), device)
+        key_index = to_device(np.append(keys, np.arange(tokens, size)), device)
+        let_vary(key_index)
+    line = gather_index, scatter_index, cu_seqlens_q, cu_seqlens_k, bound, bound
+    return Layout(*line, key_index, groups=None, has_gaps=isinstance(batch, Grouping) and batch.has_gaps)
 
 
 def _power_of_two(least: int) -> int:

@@ -2,6 +2,7 @@
 
 A *place* is row x width + column in the padded batch. The *line* has each row from its first real token to its last,
 end to end. The *slots* are the same rows in groups of like length, each padded on the right to its own longest.
+`tree.py` makes a line in which rows share the tokens that they begin with.
 """
 
 from collections.abc import Iterable
@@ -13,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from fastbatch._core import layout as kernel
+from fastbatch._core.arguments import Array
 
 HostMask = NDArray[np.bool_]
 
@@ -92,6 +94,10 @@ class Layout(NamedTuple):
     groups: Groups | None
     # Whether the line has places that the mask leaves out.
     has_gaps: bool = False
+    # The queries and keys of each row that owns tokens, where attention is to take those rows one by one.
+    branches: tuple[tuple[int, int], ...] = ()
+    # For layers that need whole rows: groups of them, or None for the padded batch.
+    whole_rows: "Layout | None" = None
 
     def gather(self, padded: torch.Tensor) -> torch.Tensor:
         """From (rows, width, ...) to (tokens, ...)."""
@@ -135,15 +141,14 @@ def select(values: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
     return values.index_select(0, index.flatten()).view(index.shape + values.shape[1:])
 
 
-def to_host(*masks: torch.Tensor) -> list[HostMask]:
-    """Where each tensor is not zero. This is a batch's one wait for the device."""
-    first = masks[0]
-    if all(not x.is_floating_point() and x.shape == first.shape and x.device == first.device for x in masks):
-        return list(torch.stack(masks).cpu().numpy() != 0) if len(masks) > 1 else [first.cpu().numpy() != 0]
-    flags = [mask.ne(0).flatten().to(first.device) for mask in masks]
-    joined = torch.cat(flags).cpu().numpy()
-    starts = accumulate((mask.numel() for mask in masks), initial=0)
-    return [joined[start:end].reshape(mask.shape) for (start, end), mask in zip(pairwise(starts), masks, strict=True)]
+def to_host(*tensors: torch.Tensor) -> list[Array]:
+    """Whole numbers as they are, and of floats whether they are not zero. This is a batch's one wait for the device."""
+    first, *others = parts = [x.ne(0) if x.is_floating_point() else x for x in tensors]
+    if all(x.shape == first.shape and x.device == first.device for x in others):
+        return list(torch.stack(parts).cpu().numpy()) if others else [first.cpu().numpy()]
+    joined = torch.cat([x.flatten().to(first.device) for x in parts]).cpu().numpy()
+    starts = accumulate((x.numel() for x in parts), initial=0)
+    return [joined[start:end].reshape(x.shape) for (start, end), x in zip(pairwise(starts), parts, strict=True)]
 
 
 def to_device(array: NDArray[np.generic], device: torch.device) -> torch.Tensor:

@@ -32,12 +32,14 @@ class LineMask(NamedTuple):
     # The arguments of the backbone, which it may hand on to attention without meaning them for it.
     passed: tuple[str, ...]
     # Each group's mask over pairs, once a layer has needed it.
-    group_masks: dict[int, torch.Tensor]
+    group_masks: dict[object, torch.Tensor]
     # The kernel for each kind of layer, likewise.
     kernels: dict[object, Kernel | None]
+    # The caller's own mask over the pairs of the padded batch, which then stands for the window too.
+    ready: torch.Tensor | None = None
 
 
-def flat_config(config: object, **fields: Any) -> object:
+def flat_config(config: object, **fields: Any) -> Any:
     """A backbone that makes its masks by this config gets `LineMask`s with these fields, each with its own window."""
     return upstream.with_attention(
         config, NAME, line_mask=partial(LineMask, stock=upstream.attention_name(config), **fields)

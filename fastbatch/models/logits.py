@@ -1,4 +1,4 @@
-"""Computing a language model's logits only at the places that have a label."""
+"""Computing a language model's logits only at the places that have a label, and once for a shared token."""
 
 from typing import Any
 
@@ -9,6 +9,8 @@ from torch.nn.functional import pad
 from fastbatch.collators.settings import IGNORED_LABEL
 from fastbatch.common.nested import mapped_by_name
 from fastbatch.models.layout import HostMask, select, to_device
+from fastbatch.models.view import View
+from fastbatch.planning.prefixes import LEAST_SHARED
 
 
 def places_read(labelled: HostMask, shifts: bool) -> HostMask:
@@ -44,7 +46,8 @@ class LabelledOnly:
         self._shape, self._shifts, places = read.shape, shifts, np.flatnonzero(read)
         # One more place, without a label, gives a causal head room to shift and every head a place to run on.
         # It is the first again, which is as sure to be finite as any.
-        indices = np.concatenate([places, places[:1] if len(places) else [0], places + shifts])
+        self.picked = np.append(places, places[:1] if len(places) else 0)
+        indices = np.concatenate([self.picked, places + shifts])
         self._places, of_labels = to_device(indices, labels.device).split_with_sizes([len(places) + 1, len(places)])
         self.labels = pad(labels.take(of_labels), (1, 0) if shifts else (0, 1), value=IGNORED_LABEL).unsqueeze(0)
 
@@ -69,3 +72,19 @@ class LabelledOnly:
             return by_place.view(*self._shape, *values.shape[2:])[:, :-1]
 
         return type(output)(**mapped_by_name({name: x for name, x in output.items() if name != "logits"}, put_back))
+
+
+class OnceForEachToken(View):
+    """The projection onto the vocabulary, for one call. It holds the call's `reading`, and the places `picked`."""
+
+    def __call__(self, hidden: torch.Tensor) -> Any:
+        tokens = self.reading.shared_tokens
+        if tokens is not None and self.picked is not None:
+            tokens = tokens.take(self.picked)[None]
+        if tokens is None or hidden.shape[:-1] != tokens.shape:
+            return self.viewed(hidden)
+        _, first, back = np.unique(tokens.ravel(), return_index=True, return_inverse=True)
+        if 1 - len(first) / tokens.size < LEAST_SHARED:
+            return self.viewed(hidden)
+        once, copies = to_device(np.append(first, back), hidden.device).split_with_sizes([len(first), len(back)])
+        return select(self.viewed(select(hidden.flatten(0, 1), once)), copies.view(tokens.shape))

@@ -11,6 +11,7 @@ from fastbatch.models.call import Arguments, Call
 from fastbatch.models.kinds import token_embeddings
 from fastbatch.models.layout import HostMask, Layout, Margin
 from fastbatch.models.prices import Prices
+from fastbatch.models.tree import Tree
 
 
 def _columns(call: Call, pad: int) -> torch.Tensor:
@@ -64,6 +65,10 @@ class Method(ABC):
     @abstractmethod
     def lay_out(self, mask: HostMask, setting: Setting) -> Layout | None:
         """None for a batch that has a row without a token, or under "auto" for one that would be slower."""
+
+    def lay_out_tree(self, tree: Tree, mask: HostMask, setting: Setting) -> Layout | None:
+        """None if the method cannot share prefixes, or under "auto" if that would not pay."""
+        return None
 
     @abstractmethod
     def computed(self, layout: Layout) -> int:

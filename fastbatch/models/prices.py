@@ -49,12 +49,17 @@ class Prices(NamedTuple):
 
     def is_no_loss(self, seconds: float, padded: tuple[int, ...]) -> bool:
         """Against a stock pass over so many rows and columns."""
-        (rows, width), tie = padded, _TIE_ON_ACCELERATOR if self.overlaps else _TIE_ON_CPU
-        return seconds <= self.seconds(rows * width, rows * width * width) + tie
+        rows, width = padded
+        return seconds <= self.seconds(rows * width, rows * width * width) + self.tie
+
+    @property
+    def tie(self) -> float:
+        return _TIE_ON_ACCELERATOR if self.overlaps else _TIE_ON_CPU
 
 
-def prices_of(backbone: nn.Module, device: torch.device) -> Prices:
-    seconds, (modules, touched, multiplied, outputs) = _seconds_on(device), _sizes_of(backbone)
+def prices_of(backbone: nn.Module, device: torch.device, part: nn.Module | None = None) -> Prices:
+    """With `part`, of a pass through those of its layers alone."""
+    seconds, (modules, touched, multiplied, outputs) = _seconds_on(device), _sizes_of(part or backbone)
     config = backbone.config
     layers, heads, hidden = (
         value if isinstance(value := getattr(config, name, None), int) else 1

@@ -12,11 +12,14 @@ from torch.overrides import TorchFunctionMode
 from fastbatch.models import upstream
 from fastbatch.models.call import Arguments, Call
 from fastbatch.models.kinds import layer_stack, token_embeddings
+from fastbatch.models.tree import Tree, tree_of
 from fastbatch.models.upstream import Forward
 
 _WIDTH = 40
 # The share of the width that each row has, and whether it is padded on the left. The last two share a group.
 _ROWS = ((1, False), (0.55, True), (0.2, False), (0.13, True))
+# The row that begins as the first does.
+_BRANCH = 2
 _FIRST_WORD, _MARKERS = 5, 3
 
 
@@ -57,7 +60,9 @@ def probe_like(backbone: nn.Module, call: Call, both_sides: bool = True) -> Call
     tokens = {name: values.unflatten(0, mask.shape) for name, values in drawn.items()}
     tokens["attention_mask"] = mask.to(call.mask)
     if (given := tokens.get("position_ids")) is not None:
-        tokens["position_ids"] = torch.arange(width).to(given).view(-1, *[1] * (given.ndim - 2)).expand_as(given)
+        tokens["position_ids"] = (
+            torch.arange(width).to(given).view(-1, *[1] * (given.ndim - 2)).expand_as(given).clone()
+        )
     if "input_ids" in tokens:
         ids, special = made_up_ids(backbone, mask.shape), _special_ids(backbone)[: width // 2]
         # Some models count special tokens in a row: ESM its masks, as a share of the row or of the batch's width,
@@ -67,13 +72,35 @@ def probe_like(backbone: nn.Module, call: Call, both_sides: bool = True) -> Call
             ids[0, width // 2 + 1 :] = ids[2, 1::2] = masked
         pad = getattr(backbone.config, "pad_token_id", None)
         tokens["input_ids"] = ids.where(mask, pad if pad in special else 0).to(call.inputs)
+    for values in tokens.values():
+        values[_BRANCH, : _shared_tokens(mask)] = values[0, : _shared_tokens(mask)]
 
     context = {}
     if (states := call.context.get("encoder_hidden_states")) is not None:
         context["encoder_hidden_states"] = torch.randn(*mask.shape, states.shape[2], generator=generator).to(states)
     if (context_mask := call.context.get("encoder_attention_mask")) is not None:
         context["encoder_attention_mask"] = mask.roll(1, 0).to(device, context_mask.dtype)
-    return Call(tokens, context, call.options)
+    ready = {name: _causal_like(given, mask) for name, given in call.ready_masks.items()}
+    return Call(tokens, context, call.options, ready_masks=ready)
+
+
+def _shared_tokens(mask: torch.Tensor) -> int:
+    return int(mask[_BRANCH].count_nonzero()) // 2
+
+
+def probe_tree(probe: Call) -> tuple[Tree, torch.Tensor]:
+    """Its tree, whatever is later done to its tokens, and the places that its one branch with a prefix owns."""
+    real = probe.mask.ne(0).cpu()
+    names, shared = torch.arange(real.numel(), device="cpu").view_as(real), _shared_tokens(real)
+    names[_BRANCH, :shared] = names[0, :shared]
+    tree = tree_of(real.numpy(), names.numpy())
+    assert tree is not None
+    return tree, (real & (names // real.shape[1] == _BRANCH)).to(probe.mask.device)
+
+
+def _causal_like(given: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    allowed = mask[:, None, None].expand(-1, 1, mask.shape[1], -1).tril().to(given.device)
+    return given.new_zeros(()).where(allowed, torch.finfo(given.dtype).min) if given.is_floating_point() else allowed
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fastbatch._core.arguments import Array
 from fastbatch.models.layout import HostMask
 from fastbatch.models.restore import Format1Record as ReadingTrial  # noqa: F401
 from fastbatch.models.watch import Look
@@ -25,6 +26,10 @@ class Reading:
     mask: HostMask | None = None
     places: HostMask | None = None
     remedy: str = ""
+    # The head's ids, on the device and if it has fetched them, and whether its backbone's inputs follow from those.
+    ids: torch.Tensor | None = None
+    host_ids: Array | None = None
+    is_text_only: bool = False
     # The caller gave no mask, so a stock pass gets none.
     is_implied: bool = False
     needs_padding: bool = False
@@ -37,6 +42,8 @@ class Reading:
     pick: Callable[[Any], Any] | None = None
     # The backbone's answer, if a known head is to have its own outputs watched.
     look: Look | None = None
+    # And each place's token of the line, if rows have shared tokens.
+    shared_tokens: Array | None = None
 
     def needs_watch(self, returns_layers: bool) -> bool:
         """Whether a value for each place, such as logits or a layer's outputs, reaches code that we do not know."""

@@ -1,7 +1,7 @@
 """Which method of unpadding is right for a backbone: the fastest that passes the check."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from typing import Any
@@ -12,6 +12,7 @@ from torch import nn
 from fastbatch._core.layout import KEEP_FIRST, KEEP_LEFT, KEEP_NONE
 from fastbatch.common.nested import tensors_in
 from fastbatch.models import upstream, varlen
+from fastbatch.models.attention import NOT_CAUSAL
 from fastbatch.models.call import Call, Unsupported
 from fastbatch.models.check import FIRST_LAYER, Check, Run
 from fastbatch.models.flat import Flat
@@ -19,10 +20,12 @@ from fastbatch.models.groups import Grouped
 from fastbatch.models.kinds import dtype_of_products, has_attention_dropout, has_pooler, is_sharded, parameters_of
 from fastbatch.models.layout import Margin, to_host
 from fastbatch.models.method import POSITIONS, Method, Setting
+from fastbatch.models.mixers import mixers_of
 from fastbatch.models.outputs import CacheForm, cache_form
 from fastbatch.models.prices import prices_of
-from fastbatch.models.probe import first_layer_inputs, probe_like
+from fastbatch.models.probe import first_layer_inputs, probe_like, probe_tree
 from fastbatch.models.scratch import scratch
+from fastbatch.models.tree import Tree
 from fastbatch.models.upstream import Forward
 from fastbatch.models.user_code import hooks_observed, training_branch
 
@@ -38,6 +41,8 @@ class Support:
     was_checked: bool = True
     # The cache that the stock model returns.
     cache: CacheForm | None = None
+    # Why rows cannot share their prefixes, if they cannot.
+    unshared: str = NOT_CAUSAL
 
 
 def find_support(backbone: nn.Module, stock: Forward, call: Call, wanted: str, as_tuple: bool, noisy: bool) -> Support:
@@ -60,7 +65,7 @@ def find_support(backbone: nn.Module, stock: Forward, call: Call, wanted: str, a
             try:
                 for method in candidates[name]():
                     if not (fault := search.fault_of(method)):
-                        return Support(method, cache=search.cache)
+                        return Support(method, cache=search.cache, unshared=search.why_unshared(method))
                     faults.append(fault)
             except Unsupported as error:
                 faults.append(str(error))
@@ -118,9 +123,11 @@ class _Search:
 
     def flat_candidates(self) -> Iterator[Method]:
         backbone, device = self._backbone, self._call.inputs.device
-        if not any(map(upstream.may_look_up_attention, backbone.modules())):
+        has_attention = any(map(upstream.may_look_up_attention, backbone.modules()))
+        mixers, is_ready = mixers_of(backbone, device), bool(self._call.ready_masks)
+        if not has_attention and mixers is None:
             raise Unsupported("it has no attention that can be replaced")
-        if "position_ids" not in self._parameters or self._call.context:
+        if (has_attention and "position_ids" not in self._parameters) or self._call.context:
             raise Unsupported("it attends to an encoder" if self._call.context else "it takes no position_ids")
         if _counts_columns(backbone):
             raise Unsupported("it scales its queries by their columns")
@@ -130,10 +137,14 @@ class _Search:
         serves = has_flash or not has_attention_dropout(config)
         window = None if has_flash else getattr(config, "sliding_window", None)
         flat = partial(Flat, margin=Margin(self._lead), embeds_padded=self._embeds_padded, prices=self._prices)
-        for use_kernel, positions in product([True, False] if has_kernel else [False], self._position_rules()):
+        flat = partial(flat, mixers=mixers, has_ready_masks=is_ready)
+        kernels = [True, False] if has_kernel and has_attention and not is_ready else [False]
+        for use_kernel, positions in product(kernels, self._position_rules()):
             yield flat(positions, use_kernel=use_kernel, trains_by_kernel=serves, widest_by_kernel=window or None)
 
     def groups_candidates(self) -> Iterator[Method]:
+        if self._call.ready_masks:
+            raise Unsupported("it is given ready-made attention masks, and cannot run flat")
         if is_sharded(self._backbone):
             raise Unsupported('it cannot run flat, and ranks that share its weights would wait for ever under "groups"')
         reads_left, reads_next, reads_right = self._reads_padding()
@@ -165,20 +176,41 @@ class _Search:
                 # No kernel serves a line that keeps a padded place.
                 probe = probe_like(self._backbone, self._call, both_sides=False)
                 fault = self._fault(Check(self._backbone, probe, self._run_stock), partial(self._run, method))
+            if not fault and isinstance(method, Flat) and method.mixers is not None:
+                # A group may have one row, whose mask older releases of transformers do not apply in a mixer.
+                alone = replace(self.probe, tokens={name: x[1:2] for name, x in self.probe.tokens.items()})
+                fault = Check(self._backbone, alone, self._run_stock).difference(partial(self._run, method))
         except Unsupported:
             raise
         except Exception as error:
             return _described(error)
         return fault
 
+    def why_unshared(self, method: Method) -> str:
+        """For a method that has passed. Nothing, if it is also right on a prefix tree."""
+        if not isinstance(method, Flat) or method.has_ready_masks:
+            is_decoder = self.cache or any(getattr(part, "is_causal", False) for part in self._backbone.modules())
+            reason = "it is given ready-made attention masks" if self._call.ready_masks else 'it runs in "groups"'
+            return reason if is_decoder and not self._call.context else NOT_CAUSAL
+        if method.margin.lead != KEEP_NONE:
+            return NOT_CAUSAL
+        tree, owned = probe_tree(self.probe)
+        run = partial(self._run, method, tree=tree)
+        try:
+            difference = self._check.difference(run)
+            return f"{difference} if they are shared" if difference else self._check.leak(run, poisoned=owned)
+        except Exception as error:
+            return _described(error)
+
     def _fault(self, check: Check, run: Run) -> str:
         if difference := check.difference(run):
             return f"{difference} without the padding"
         return "it returns a tuple with gaps; pass return_dict=True" if self._tuple_differs else check.leak(run)
 
-    def _run(self, method: Method, call: Call) -> list[tuple[str, torch.Tensor]]:
-        mask, *context_mask = to_host(call.mask, *[] if call.context_mask is None else [call.context_mask])
-        layout = method.lay_out(mask, Setting(call.inputs.device))
+    def _run(self, method: Method, call: Call, tree: Tree | None = None) -> list[tuple[str, torch.Tensor]]:
+        masks = [call.mask] if call.context_mask is None else [call.mask, call.context_mask]
+        (mask, *context_mask), setting = (values != 0 for values in to_host(*masks)), Setting(call.inputs.device)
+        layout = method.lay_out(mask, setting) if tree is None else method.lay_out_tree(tree, mask, setting)
         assert layout is not None
         passes = method.passes(self._backbone, call.without_cache(self.cache), layout, *context_mask)
         outputs, first = [], []

@@ -11,6 +11,7 @@ from fastbatch.models.attention import PatchedAttention, patch_attention
 from fastbatch.models.call import Call
 from fastbatch.models.groups import Grouped
 from fastbatch.models.kinds import is_sharded, layer_stack, package_of, steady_width, token_embeddings
+from fastbatch.models.mixers import patch_mixers
 from fastbatch.models.patch import patches_in
 from fastbatch.models.snapshot import Snapshot, user_hooks
 from fastbatch.models.support import Support, find_support
@@ -36,10 +37,13 @@ class Structure(Snapshot):
         self.has_row_arguments = any(isinstance(hook, partial) and package_of(hook) == "peft" for _, hook in hooks)
         self.is_sharded = is_sharded(backbone)
         self.adds_noise = hasattr(token_embeddings(backbone), "neftune_noise_alpha")
+        self.has_user_code = self.has_user_layers or bool(hooks)
+        self.has_embedding_hook = any(part is token_embeddings(backbone) for part, _ in hooks)
         self.steady_width = steady_width(backbone.config)
         # Where each pass finds what can change at any time, without a walk.
         self._stack = layer_stack(backbone)
         self._checkpointers = [part for part in self.modules if hasattr(part, "gradient_checkpointing")]
+        self._rates = [(part, name) for part in self.modules for name in vars(part) if _is_rate(part, name)]
         weights = ((part, name) for part in self.modules for name, _ in part.named_parameters(recurse=False))
         self._first_weight = next(weights, (None, ""))
 
@@ -48,12 +52,26 @@ class Structure(Snapshot):
         module, name = self._first_weight
         return getattr(getattr(module, name, None), "dtype", None)
 
+    def active_noise(self) -> str | None:
+        """The name of a rate of dropout or noise that a pass would now apply."""
+        for part, name in self._rates:
+            rate = vars(part).get(name)
+            if part.training and (any(rate.values()) if isinstance(rate, dict) else rate):
+                return "dropout" if name == "p" else name
+        return None
+
     def checkpoints_reentrantly(self) -> bool:
         return upstream.checkpoints_reentrantly(self._checkpointers)
 
     def has_compiled_layers(self, module: nn.Module) -> bool:
         """`module` is the backbone, or the copy that accelerate makes when it compiles the layers one by one."""
         return self._stack is not None and upstream.is_compiled(module.get_submodule(f"{self._stack}.0"))
+
+
+def _is_rate(module: nn.Module, name: str) -> bool:
+    """PEFT keeps some in a dict, by adapter."""
+    is_named = "Drop" in type(module).__name__ if name == "p" else "drop" in name or "jitter" in name or "noise" in name
+    return is_named and type(vars(module)[name]) in (float, int, dict)
 
 
 class SupportCache:
@@ -70,6 +88,7 @@ class SupportCache:
         if before is not None and not before.has_changed() and not on_every_rank:
             return before
         patch_attention(backbone)
+        patch_mixers(backbone)
         structure = Structure(backbone)
         if before is None or (before.modules, before.is_sharded) != (structure.modules, structure.is_sharded):
             self._supports.clear()

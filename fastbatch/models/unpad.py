@@ -12,6 +12,7 @@ from fastbatch.models.backbone import UnpaddedBackbone
 from fastbatch.models.head import StockHead
 from fastbatch.models.head_rules import rule_of
 from fastbatch.models.kinds import backbones_of, parameters_of, without_wrappers
+from fastbatch.models.mixers import PatchedMixer
 from fastbatch.models.patch import ForwardPatch, needs_patch, patch_of, patches_in
 from fastbatch.models.restore import PATCH
 from fastbatch.models.upstream import REPLICATE
@@ -20,24 +21,26 @@ Model = TypeVar("Model", bound=nn.Module)
 MethodName = Literal["auto", "flat", "groups", "off"]
 
 
-def unpad(model: Model, *, method: MethodName = "auto", keep_logits: bool = True) -> Model:
+def unpad(model: Model, *, method: MethodName = "auto", keep_logits: bool = True, share_prefixes: bool = True) -> Model:
     """Makes a model skip its padding, in place, and returns it. Inputs, outputs and gradients stay as they were.
     Code that reads the outputs at padded places is noticed, and gets the stock model's.
 
     "flat" runs all real tokens as one line, and "groups" runs a few groups of like length. "auto" checks the model
     and takes the fastest that is right, or warns and leaves it as it is. "off" undoes the change.
     With `keep_logits=False`, a language model that trains with labels computes only their logits, and returns none.
+    With `share_prefixes`, a causal model computes the tokens that rows begin with once, where that is exact.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"unpad takes a torch.nn.Module, not {type(model).__name__}. For a Trainer, see fb.attach.")
     one_of("method", method, "auto", "flat", "groups", "off")
     one_of("keep_logits", keep_logits, True, False)
+    one_of("share_prefixes", share_prefixes, True, False)
     root = without_wrappers(model)
     if any(backbone.wanted != method for backbone in unpadded_backbones(root)) or method == "off":
         _remove(root)
     if method != "off":
         try:
-            _install(root, method, keep_logits)
+            _install(root, method, keep_logits, share_prefixes)
         except BaseException:
             _remove(root)
             raise
@@ -68,7 +71,7 @@ def patch_loaded(module: nn.Module, role: str, options: dict[str, Any]) -> None:
     del attributes[PATCH], attributes[REPLICATE]
     if attributes.get("forward") == MethodType(type(module).forward, module):
         del attributes["forward"]
-    for kind in (UnpaddedBackbone, StockHead, PatchedAttention):
+    for kind in (UnpaddedBackbone, StockHead, PatchedAttention, PatchedMixer):
         if kind.role == role:
             kind(module, **options)
 
@@ -78,7 +81,7 @@ def _remove(root: nn.Module) -> None:
         patch.remove()
 
 
-def _install(root: nn.Module, method: str, keep_logits: bool) -> None:
+def _install(root: nn.Module, method: str, keep_logits: bool, share_prefixes: bool) -> None:
     """Leaves the patches that are in working order, with what they have learnt."""
     backbones = [backbone for backbone in backbones_of(root) if "attention_mask" in parameters_of(backbone)]
     if not backbones:
@@ -93,6 +96,7 @@ def _install(root: nn.Module, method: str, keep_logits: bool) -> None:
     for backbone in filter(needs_patch, backbones):
         UnpaddedBackbone(backbone, method)
     for number, patch in enumerate(unpadded_backbones(root)):
+        patch.share_prefixes = share_prefixes
         patch.refresh(check=not number)
     for module in root.modules():
         if module not in backbones and rule_of(module) and backbones_of(module)[-1] in backbones:

@@ -3,30 +3,33 @@
 import math
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastbatch._core.arguments import Array, optional_number, whole_number
+from fastbatch._core.arguments import Array, Int64s, optional_number, whole_number
 from fastbatch._core.buffers import MAX_LENGTH, MAX_ROWS
 from fastbatch._core.packs import MAX_CAPACITY
 from fastbatch.planning.batches import USUAL_PIECES, BatchSpec
 from fastbatch.planning.cost import Padded, across
 from fastbatch.planning.packs import PackSpec
 from fastbatch.planning.plan import Plan
+from fastbatch.planning.prefixes import LEAST_SHARED
 from fastbatch.planning.sizes import as_sizes
 from fastbatch.planning.spec import Spec
+from fastbatch.reporting.repeats import Read, Repeats
 from fastbatch.reporting.tally import Tally
 from fastbatch.table.columns import is_indexed
-from fastbatch.table.parts import Part, padded_sizes, parts_in, token_columns
-from fastbatch.table.sources import source_of
+from fastbatch.table.parts import Part, padded_sizes, parts_in, token_columns, token_lines
+from fastbatch.table.row_source import RowSource
+from fastbatch.table.sources import numbered_rows, source_of
 from fastbatch.table.table import Table
 
 
 class Report:
     """It prints as a table. `to_dict` has the same figures, and `plot` draws them."""
 
-    def __init__(self, tally: Tally, batch_size: int, max_tokens: int | None) -> None:
+    def __init__(self, tally: Tally, repeats: Repeats, batch_size: int, max_tokens: int | None) -> None:
         whole, rows, real, max_length = tally.sample(), tally.rows, tally.real, tally.max_length
         parts = tally.cut(whole)
         self._given, self._lengths, self._batch_size = padded_sizes(whole), padded_sizes(parts), batch_size
@@ -76,6 +79,8 @@ class Report:
             self._figures["stored_padding"] = 1 - tally.given / tally.stored_places
         if len(self._given) < rows:
             self._figures["planned_rows"] = len(self._given)
+        if (repeated := repeats.share(batch_size, max_length)) >= LEAST_SHARED:
+            self._figures |= {"distinct_tokens": round(real * (1 - repeated)), "distinct_from_rows": repeats.rows}
 
     def _specs(self, budget: int) -> dict[str, tuple[Spec, str]]:
         size, width = self._batch_size, self._width
@@ -114,6 +119,13 @@ class Report:
             )
         if "planned_rows" in figures:
             lines.append(f"batches and padding are estimated from a random {figures['planned_rows']:,} of the rows")
+        if distinct := figures.get("distinct_tokens"):
+            sampled = figures["distinct_from_rows"]
+            lines.append(
+                f"{1 - distinct / figures['tokens']:.1%} of a random batch's tokens repeat a prefix"
+                f"{f', by a random {sampled:,} of the rows' * (sampled < figures['rows'])}; "
+                f"under fb.attach(trainer), a causal model computes only the {distinct:,} distinct ones"
+            )
         lines += ["", f"{'strategy':<13}{'batches':>10}{'padding':>9}{'tokens computed':>17}{'of fixed':>10}  code"]
         lines += [
             f"{name:<13}{of['batches']:>10,}{of['padding']:>9.1%}{of['tokens']:>17,}"
@@ -140,24 +152,40 @@ def report(
 
     `lengths` may have the shape (rows, parts). It may also be tokenized rows, which are counted by their masks.
     """
-    return report_on([_parts_of(lengths)], batch_size, max_length, max_tokens)
+    return report_on([_measured(lengths)], batch_size, max_length, max_tokens)
 
 
-def report_on(blocks: Iterable[list[Part]], batch_size: int, max_length: int | None, max_tokens: int | None) -> Report:
+class Measured(NamedTuple):
+    """Some rows' parts, and a way to their tokens if they have one part and those are known."""
+
+    parts: list[Part]
+    read: Read | None = None
+
+
+def measured_ids(source: RowSource, columns: list[str]) -> Measured:
+    def read(rows: Int64s) -> list[list[Array]]:
+        return [token_lines(row) for _, row in numbered_rows(source.select({"input_ids", "attention_mask"}), rows)]
+
+    return Measured(parts_in(source, columns), read if columns == ["input_ids"] else None)
+
+
+def report_on(blocks: Iterable[Measured], batch_size: int, max_length: int | None, max_tokens: int | None) -> Report:
     batch_size = whole_number("batch_size", batch_size, most=MAX_ROWS)
     max_tokens = optional_number("max_tokens", max_tokens)
-    tally = Tally(optional_number("max_length", max_length, most=MAX_LENGTH))
-    for parts in blocks:
+    tally, repeats = Tally(optional_number("max_length", max_length, most=MAX_LENGTH)), Repeats()
+    for parts, read in blocks:
         tally.add(parts)
+        if read is not None and len(parts[0].lengths):
+            repeats.add(parts[0].by_row(np.add), read)
     if not tally.rows:
         raise ValueError("There are no rows to report on.")
-    return Report(tally, batch_size, max_tokens)
+    return Report(tally, repeats, batch_size, max_tokens)
 
 
-def _parts_of(data: Any) -> list[Part]:
+def _measured(data: Any) -> Measured:
     is_table = isinstance(data, Mapping) or hasattr(data, "column_names")
     if is_table or (is_indexed(data) and not hasattr(data, "ndim") and len(data) and isinstance(data[0], Mapping)):
         source = source_of(Table(data) if isinstance(data, Mapping) else data)
-        return parts_in(source, token_columns(source) or ["input_ids"])
+        return measured_ids(source, token_columns(source) or ["input_ids"])
     sizes: Array = as_sizes(data)
-    return [Part(own, own) for own in (sizes.T if sizes.ndim > 1 else [sizes])]
+    return Measured([Part(own, own) for own in (sizes.T if sizes.ndim > 1 else [sizes])])

@@ -124,6 +124,17 @@ def lines_in(row: Row, name: str) -> int:
     return len(value) if has_choices(name) and len(value) and is_sequence(value[0]) else 1
 
 
+def token_lines(row: Row) -> list[Array]:
+    """The ids that a row's mask keeps, for each of its choices or for itself."""
+    columns = row if isinstance(row, Mapping) else {"input_ids": row}
+    ids, mask = columns["input_ids"], columns.get("attention_mask", ())
+    is_masked = has_items(mask) and len(mask) == len(ids)
+    if len(ids) and is_sequence(ids[0]):
+        choices = zip(ids, mask if is_masked else [()] * len(ids), strict=True)
+        return [line for own, kept in choices for line in token_lines({"input_ids": own, "attention_mask": kept})]
+    return [np.asarray(ids)[np.asarray(mask) != 0] if is_masked and np.ndim(mask) == 1 else np.asarray(ids)]
+
+
 def _kept(mask: Any) -> int:
     return len(mask) - mask.count(0) if isinstance(mask, list) else int(np.count_nonzero(np.asarray(mask)))
 

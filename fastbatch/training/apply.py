@@ -1,9 +1,11 @@
 """Running a function over a dataset in sorted batches, for embedding, scoring and generation."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from tqdm.auto import tqdm
 
 from fastbatch._core.arguments import Array
 from fastbatch.collators.kinds import parts_of
+from fastbatch.common.sharing import SHAREABLE_PASSES
 from fastbatch.planning.batches import BatchSpec
 from fastbatch.planning.cost import padding_of
 from fastbatch.planning.plan import Plan
@@ -24,6 +27,7 @@ from fastbatch.training.agreement import refuse_fixed_widths
 from fastbatch.training.collation import Collation, check_indexed
 from fastbatch.training.device import on_device
 from fastbatch.training.measure import USUAL_COLUMN, Measurer, fixed_random_state
+from fastbatch.training.prefix_order import in_prefix_order, texts_in
 from fastbatch.training.results import Result, joined, real_in, result_of
 from fastbatch.training.sorted_batches import SortedBatches
 
@@ -46,7 +50,7 @@ def apply(
     One with an entry for each token becomes a list of the rows' own, without padding; so does one whose shape differs
     between batches, but whole. `per_token` says whether a result as wide as the tokens is such a one, where batches
     are all equally wide. Every rank must call it: they share the work, and each gets all results.
-    A batch has 32 rows by default.
+    A batch has 32 rows by default. If `fn` runs an unpadded causal model, rows that begin alike are put together.
 
     >>> import fastbatch as fb
     >>> rows = [{"input_ids": [1]}, {"input_ids": [2, 3, 4]}, {"input_ids": [5, 6]}]
@@ -63,12 +67,21 @@ def apply(
     collation = Collation(collator if packer is None else packer.unpacked, masker=parts_of(collator).masker)
     size = _USUAL_BATCH_SIZE if batch_size is None and max_tokens is None else batch_size
     spec = BatchSpec(size, max_tokens, "sorted", pad_to_multiple_of=padding_of(collator).multiple, too_long="alone")
-    plan = _sorted_plan(source_of(data), collation, spec)
+    source = source_of(data)
+    plan, sizes = _sorted_plan(source, collation, spec)
     if world_size > 1 and any(other != plan for other in ranks.from_every_rank(plan)):
         raise ValueError("The ranks have different rows or options. Give apply the whole dataset on every rank.")
     batches = SortedBatches(plan, rank, world_size)
     with torch.no_grad():
-        mine = list(_results(fn, data, collation, batches, device, shows_progress=rank == 0))
+        run, before = partial(_results, fn, data, collation, device, rank == 0), SHAREABLE_PASSES.count
+        mine = list(islice(running := run(batches), 1))
+        if any(ranks.from_every_rank(SHAREABLE_PASSES.count > before)) and sizes.ndim == 1:
+            with fixed_random_state():
+                by_prefix = in_prefix_order(source, plan, world_size, spec, sizes)
+            if by_prefix is not None:
+                running.close()
+                running = run(batches := SortedBatches(by_prefix, rank, world_size), done=1)
+        mine += running
     without_filler = mine[: np.count_nonzero(batches.rows[:, rank])]
     results = [result for of_rank in ranks.from_every_rank(without_filler) for result in of_rank]
     return joined(results, per_token) if results else []
@@ -78,29 +91,32 @@ def _results(
     fn: Callable[[Any], object],
     data: object,
     collation: Collation,
-    batches: SortedBatches,
     device: torch.device | str | int | None,
     shows_progress: bool,
-) -> Iterator[Result]:
+    batches: SortedBatches,
+    done: int = 0,
+) -> Generator[Result, None, None]:
     collated: Iterator[tuple[Any, dict[str, Array]]] = (
-        (batch, real_in(batch)) for batch in collation.batches(data, batches)
+        (batch, real_in(batch)) for batch in collation.batches(data, islice(batches, done, None))
     )
     collated = collated if device is None else on_device(collated, torch.device(device))
-    with tqdm(total=len(batches.plan.indices), unit=" rows", delay=1, disable=not shows_progress) as progress:
-        for rows, of_all_ranks, (batch, real) in zip(batches, batches.rows, collated, strict=True):
+    steps = zip(islice(batches, done, None), batches.rows[done:], collated, strict=True)
+    rows_of_bar = {"total": len(batches.plan.indices), "initial": batches.rows[:done].sum(), "unit": " rows"}
+    with tqdm(**rows_of_bar, delay=1, disable=not shows_progress) as progress:
+        for rows, of_all_ranks, (batch, real) in steps:
             yield result_of(np.array(rows), fn(batch), real)
             progress.update(int(of_all_ranks.sum()))
 
 
-def _sorted_plan(source: RowSource, collation: Collation, spec: BatchSpec) -> Plan:
+def _sorted_plan(source: RowSource, collation: Collation, spec: BatchSpec) -> tuple[Plan, Array]:
     """It has two widths at least, if the rows allow: only then can a value for each token be told from a vector."""
     planner = spec.planner(_sizes(source, collation, exact=spec.max_tokens is not None))
     plan = planner.plan(0)
     widths = spec.cost.of_rows(planner.sizes[plan.indices])
     if len(plan) and widths[plan.offsets[-2]] == widths[0] > widths[-1]:
         last = plan.offsets[-2] + int(np.argmax(widths[plan.offsets[-2] :] < widths[0]))
-        return Plan(plan.indices, np.insert(plan.offsets, -1, last))
-    return plan
+        plan = Plan(plan.indices, np.insert(plan.offsets, -1, last))
+    return plan, planner.sizes
 
 
 def _sizes(source: RowSource, collation: Collation, exact: bool) -> Array:
@@ -124,5 +140,4 @@ def _sizes(source: RowSource, collation: Collation, exact: bool) -> Array:
 
 
 def _characters(row: Row) -> int:
-    values = row.values() if isinstance(row, Mapping) else row if isinstance(row, (list, tuple)) else [row]
-    return sum(len(value) + 1 for value in values if isinstance(value, str))
+    return sum(len(text) + 1 for text in texts_in(row))

@@ -42,6 +42,16 @@ def test_the_default_is_the_stock_run_under_the_same_engine(results_under, engin
         assert_same_run(rank[("same_run", *case)])
 
 
+@pytest.mark.parametrize("family", runs.SHARING)
+@pytest.mark.parametrize("engine", ["ddp", *ENGINES])
+def test_prefixes_are_shared_in_one_pass_also_by_hybrids(results_under, engine, family):
+    first, second = (rank["with_prefixes", family] for rank in results_under(engine))
+    for found in (first, second):
+        assert_same_run(found, saves=False)
+        assert not found["warnings"]
+    assert 'were repeats of a prefix); unpadded by "flat"' in first["lines"][-1]
+
+
 @pytest.mark.parametrize("accumulated", [1, 2])
 @pytest.mark.parametrize("case", runs.CASES)
 @pytest.mark.parametrize("engine", ENGINES)

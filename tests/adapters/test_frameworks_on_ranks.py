@@ -4,7 +4,7 @@ from trainer_runs import VERSION_5
 
 if not VERSION_5:
     pytest.skip("TRL and sentence-transformers are run on transformers 5", allow_module_level=True)
-from framework_runs import GATHERINGS, UPDATES
+from framework_runs import GATHERINGS, SHARING, UPDATES
 
 
 @pytest.fixture(scope="module")
@@ -16,6 +16,13 @@ def two_ranks(tmp_path_factory):
 def test_the_update_on_two_ranks_is_the_stock_trainers(two_ranks, key):
     for found, expected in (rank[key] for rank in two_ranks):
         assert (found - expected).norm() < 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize("kind", [kind for _, kind in SHARING])
+def test_shared_prefixes_on_two_ranks_give_the_stock_weights(two_ranks, kind):
+    for found in (rank["with_prefixes", kind] for rank in two_ranks):
+        assert found["error"] < 1e-5
+        assert found["tokens"] < 0.7 * found["line"]
 
 
 @pytest.mark.parametrize("kind", ["DPO", "Reward"])

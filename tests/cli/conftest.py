@@ -7,11 +7,13 @@ from fastbatch.cli.main import main
 
 @pytest.fixture
 def report(capsys):
-    """The figures, or the message."""
+    """The figures, or the message. Without `repeats`, only those that lengths alone would give."""
 
-    def run(*arguments):
+    def run(*arguments, repeats=False):
         status = main(["report", *map(str, arguments), "--json"])
         printed = capsys.readouterr()
-        return printed.err if status else json.loads(printed.out)
+        if status:
+            return printed.err
+        return {name: x for name, x in json.loads(printed.out).items() if repeats or not name.startswith("distinct")}
 
     return run

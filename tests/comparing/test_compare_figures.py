@@ -171,3 +171,12 @@ def test_a_gain_that_may_be_chance_is_said_to_be(speeds, close_to):
         for name, speed in zip(("stock", "unpadded", "uniform"), speeds, strict=True)
     }
     assert re.findall(r"within a tenth of (\w+)", repr(Comparison(strategies, ""))) == close_to
+
+
+def test_it_shows_the_tokens_that_shared_prefixes_save(tmp_path):
+    rows = [{"input_ids": (ids := [5] * 30 + [6 + i] * 10), "labels": ids} for i in range(16)]
+    found = fb.compare(trainer_of(tmp_path, tiny("ForCausalLM", "llama"), rows, per_device_train_batch_size=4), 2)
+    stock, ours = (found.to_dict()["strategies"][name] for name in ("stock", "unpadded"))
+    assert (stock["shared"], ours["shared"], ours["padding"]) == (0, pytest.approx(90 / 160), pytest.approx(0))
+    assert "unpadded: it skips 56.2% of the real tokens too" in str(found)
+    assert ours["stock_gradient"]

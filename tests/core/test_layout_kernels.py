@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from references import quick
 
-from fastbatch._core.layout import KEEP_FIRST, KEEP_LEFT, KEEP_NONE, lay_out
+from fastbatch._core.layout import KEEP_FIRST, KEEP_LEFT, KEEP_NONE, lay_out, prefix_tree, sort_prefixes
 
 LEADS = {"none": KEEP_NONE, "first": KEEP_FIRST, "left": KEEP_LEFT}
 masks = st.integers(1, 9).flatmap(
@@ -60,3 +60,55 @@ def test_any_strides_give_one_layout():
 def test_what_is_no_mask_is_refused(mask, lead):
     with pytest.raises(ValueError, match="matrix of bools"):
         lay_out(mask, lead, False, (1, 1, 1))
+
+
+# With few values, rows often begin alike, are equal, or end inside each other.
+values = st.sampled_from([0, 1, -(2**63), 2**63 - 1])
+token_rows = st.integers(1, 2).flatmap(
+    lambda depth: st.lists(st.lists(st.tuples(*[values] * depth), min_size=1, max_size=6), min_size=1, max_size=9)
+)
+
+
+@references.settings(quick, max_examples=400)
+@given(token_rows, st.randoms())
+def test_prefix_tree(rows, generator):
+    width = max(map(len, rows)) + generator.randint(0, 2)
+    starts = [i * width + generator.randint(0, width - len(row)) for i, row in enumerate(rows)]
+    places = [list(range(start, start + len(row))) for start, row in zip(starts, rows, strict=True)]
+    mask, tokens = np.zeros(len(rows) * width, bool), np.full((len(rows) * width, len(rows[0][0])), 7)
+    mask[np.concatenate(places)], tokens[np.concatenate(places)] = True, np.concatenate(rows)
+    block, sizes = prefix_tree(mask.reshape(-1, width), tokens.reshape(len(rows), width, -1))
+    of_queries, of_keys, gather, scatter, keys = np.split(block, np.cumsum(sizes)[:-1])
+
+    branches = references.prefix_tree(rows)
+    line = [prefix for _, new in branches for prefix in new]
+    assert np.diff(of_queries, prepend=0).tolist() == [0, *(len(new) for _, new in branches)]
+    assert gather.tolist() == [places[row][len(prefix) - 1] for row, new in branches for prefix in new]
+    of_rows = [[line.index(prefix) for prefix in references.prefixes_of(row)] for row in rows]
+    assert [keys[a:b].tolist() for a, b in itertools.pairwise(of_keys)] == [of_rows[row] for row, _ in branches]
+    assert of_keys[-1] == len(keys)
+    for place, token in enumerate(scatter):
+        row = place // width
+        assert token == of_rows[row][np.clip(place - starts[row], 0, len(rows[row]) - 1)]
+
+
+@quick
+@given(st.lists(st.lists(values, max_size=5), max_size=9))
+def test_sort_prefixes(rows):
+    order, shared = sort_prefixes(np.fromiter(itertools.chain(*rows), np.int64), np.cumsum([0, *map(len, rows)]))
+    assert order.tolist() == sorted(range(len(rows)), key=rows.__getitem__)
+    counts = [references.distinct_prefixes([rows[row] for row in order[:end]]) for end in range(len(rows) + 1)]
+    assert shared.tolist() == [len(rows[row]) - new for row, new in zip(order, np.diff(counts), strict=True)]
+
+
+@pytest.mark.parametrize("mask", [np.zeros((0, 3)), np.zeros((2, 0)), [[1, 0], [0, 0]], [[1, 0, 1]]])
+def test_there_is_no_tree_with_an_empty_row_or_a_gap(mask):
+    assert prefix_tree(np.array(mask, bool), np.zeros((*np.shape(mask), 1), np.int64)) is None
+
+
+def test_values_that_do_not_fit_their_rows_are_refused():
+    for shape in ((2, 3), (2, 2, 1), (2, 3, 0)):
+        with pytest.raises(ValueError, match="for each place"):
+            prefix_tree(np.ones((2, 3), bool), np.zeros(shape, np.int64))
+    with pytest.raises(ValueError, match="offsets"):
+        sort_prefixes(np.zeros(3, np.int64), np.array([0, 4]))

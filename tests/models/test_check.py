@@ -17,7 +17,6 @@ from families import (
     passes_of,
     small,
     tokens_of,
-    with_labels,
 )
 
 import fastbatch as fb
@@ -172,12 +171,3 @@ def test_pretrained_models_pass_and_round_no_worse_than_stock(name, dtype, token
         expected, *found = (model(**batch)[0][batch["attention_mask"].bool()].float() for model in (exact, stock, ours))
     stock_error, error = (float((hidden - expected).norm() / expected.norm()) for hidden in found)
     assert error < max(1e-5, 1.5 * stock_error)
-
-
-def test_a_model_that_hands_its_backbone_ready_masks_is_named():
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = transformers.Gemma3Config(text_config=small("gemma3_text").config.to_dict(), vision_config=vision)
-    stock, ours = pair(transformers.Gemma3ForConditionalGeneration(config).train())
-    batch = with_labels(batch_of(stock.model.language_model, lengths=LONG))
-    with pytest.warns(UserWarning, match="Gemma3TextModel keeps its padding, because it is given ready-made"):
-        assert error_of(stock, ours, batch | {"token_type_ids": torch.zeros_like(batch["input_ids"])}) < 1e-5

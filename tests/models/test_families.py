@@ -55,7 +55,7 @@ def test_a_model_that_reads_its_padding_is_left_alone(family):
             fb.unpad(ours, method=method)
 
 
-@pytest.mark.parametrize("family", ["mpnet", "deberta-v2", "mobilebert", "bloom", "lfm2", "mamba", "t5"])
+@pytest.mark.parametrize("family", ["mpnet", "deberta-v2", "mobilebert", "bloom", "t5"])
 def test_flat_by_name_is_refused_where_it_would_be_wrong(family):
     model = backbone(family)
     with pytest.raises(ValueError, match=r'method="flat" cannot serve .* Use method="auto"'):

@@ -10,11 +10,13 @@ import transformers
 from accelerate import Accelerator, FullyShardedDataParallelPlugin
 from accelerate.state import PartialState
 from accelerate.utils import DistributedType
+from families import small
 from processes import run_as_rank
 from same_runs import against_stock
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from trainer_runs import TASKS, MaskedMean, task_rows, tiny, trainer_of, weights_of
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+from trees import random_rows
 
 import fastbatch as fb
 
@@ -65,7 +67,7 @@ def turn_fsdp_on(trainer):
     trainer.is_fsdp_enabled = True
 
 
-def made(folder, task, model, collator=None, **arguments):
+def made(folder, task, model, collator=None, rows=None, **arguments):
     arguments |= deepspeed_arguments() if ENGINE.startswith("zero") else {}
     if PartialState._shared_state and ENGINE.startswith("fsdp"):
         PartialState().distributed_type = DistributedType.MULTI_CPU
@@ -74,7 +76,7 @@ def made(folder, task, model, collator=None, **arguments):
 
         deepspeed.zero.Init(module=model, config_dict_or_path={"train_micro_batch_size_per_gpu": 1})
     kind = MaskedMean if task == "few labels" else transformers.Trainer
-    trainer = trainer_of(folder, model, task_rows(task, 32), collator, kind, learning_rate=0.05, **arguments)
+    trainer = trainer_of(folder, model, rows or task_rows(task, 32), collator, kind, learning_rate=0.05, **arguments)
     if ENGINE.startswith("fsdp"):
         turn_fsdp_on(trainer)
     return trainer
@@ -134,6 +136,20 @@ def same_run(folder, task, accumulated):
     return against_stock(make, whole_weights, task_rows(task, 9), lambda _: before[0])
 
 
+def with_prefixes(folder, family):
+    """The same on rows that begin alike. The ranks' trees, and their mixers' groups, differ."""
+    rows = [{"input_ids": [9] * 9 + row, "labels": [9] * 9 + row} for row in random_rows(0, 32, 60)]
+
+    def make():
+        unset_hf_deepspeed_config()
+        model = small(family, "ForCausalLM", use_cache=False)
+        before[:] = [weights_of(model)]
+        return made(folder, "causal", model, rows=rows, num_train_epochs=1, logging_steps=1)
+
+    before = []
+    return against_stock(make, whole_weights, None, lambda _: before[0])
+
+
 def leaking(folder):
     """What is said of a family whose packed rows leak."""
     unset_hf_deepspeed_config()
@@ -147,7 +163,8 @@ def leaking(folder):
 
 
 SAME_RUNS = [("causal", 1), ("causal", 2), ("classification", 2)]
-RUNS = [(same_run, *case) for case in SAME_RUNS]
+SHARING = "llama", "qwen3_5_text", "lfm2"
+RUNS = [*((same_run, *case) for case in SAME_RUNS), *((with_prefixes, family) for family in SHARING)]
 if ENGINE != "zero2 with offload":
     RUNS += [*((update, case, accumulated) for case in CASES for accumulated in (1, 2)), (leaking,)]
 

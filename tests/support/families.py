@@ -16,6 +16,9 @@ FLAT = (
     *("opt", "llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "smollm3", "granite", "mixtral"),
     *("qwen3_moe", "qwen2_moe"),
 )
+CAUSAL = FLAT[FLAT.index("gpt2") :]
+# They mix tokens outside attention too.
+HYBRIDS = "qwen3_5_text", "qwen3_next", "lfm2", "mamba"
 OTHERS = ("mpnet", "deberta-v2", "mobilebert", "bloom", "lfm2", "mamba", "t5", "falcon", "llama4_text")
 _SIZES = {
     ("vocab_size",): 64,
@@ -23,7 +26,8 @@ _SIZES = {
     ("shared_expert_intermediate_size", "intermediate_size_mlp"): 24,
     ("intermediate_size", "d_ff", "ffn_dim", "hidden_dim", "encoder_ffn_dim", "decoder_ffn_dim"): 24,
     ("moe_intermediate_size", "intra_bottleneck_size", "ffn_hidden_size"): 16,
-    ("head_dim", "d_kv"): 8,
+    ("head_dim", "d_kv", "linear_key_head_dim", "linear_value_head_dim"): 8,
+    ("linear_num_key_heads", "linear_num_value_heads"): 2,
     ("num_hidden_layers", "num_decoder_layers", "encoder_layers", "decoder_layers", "num_key_value_heads"): 2,
     ("num_attention_heads", "decoder_attention_heads", "num_experts", "num_local_experts"): 4,
     ("num_experts_per_tok",): 2,
@@ -34,6 +38,7 @@ _SIZES = {
 _SPECIAL = {
     "esm": {"pad_token_id": 1, "mask_token_id": 3, "position_embedding_type": "rotary"},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
+    **{name: {"layer_types": ["linear_attention", "full_attention"]} for name in ("qwen3_5_text", "qwen3_next")},
     "gemma3_text": {"layer_types": ["sliding_attention", "full_attention"]},
     "mobilebert": {"num_feedforward_networks": 1},
     "modernbert": {"reference_compile": False},

@@ -3,6 +3,7 @@
 import torch
 import torch.distributed.nn
 import transformers
+from prefix_runs import with_prefixes
 from processes import run_as_rank
 from sentence_trainers import run, sentence_trainer
 from trainer_runs import TASKS, task_rows, trainer_of
@@ -73,5 +74,7 @@ UPDATES = [
     *((of_sentences, case, strategy) for case in ("scored", "cross") for strategy in ("unpadded", "uniform", "split")),
 ]
 
+SHARING = [(with_prefixes, kind) for kind in ("SFT", "DPO", "Reward", "GRPO")]
+
 if __name__ == "__main__":
-    run_as_rank([*UPDATES, (uneven, "DPO"), (uneven, "Reward"), *((gathering, *case) for case in GATHERINGS)])
+    run_as_rank([*UPDATES, *SHARING, (uneven, "DPO"), (uneven, "Reward"), *((gathering, *case) for case in GATHERINGS)])

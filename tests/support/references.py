@@ -208,3 +208,21 @@ def masked(rows, traits, mask_id, select, replace, randomize, key):
                 token = mask_id if fate < select * replace else below(stream, len(traits))
             ids.append(token)
     return ids, labels
+
+
+def prefixes_of(row):
+    return [tuple(row[: end + 1]) for end in range(len(row))]
+
+
+def distinct_prefixes(rows):
+    return len({prefix for row in rows for prefix in prefixes_of(row)})
+
+
+def prefix_tree(rows):
+    """For each row that is the first to have some prefix, in sorted order: its number, and those prefixes."""
+    seen, branches = set(), []
+    for number in sorted(range(len(rows)), key=rows.__getitem__):
+        if new := [prefix for prefix in prefixes_of(rows[number]) if prefix not in seen]:
+            branches.append((number, new))
+            seen.update(new)
+    return branches

@@ -33,6 +33,7 @@ class Tokens:
     backbones: list[UnpaddedBackbone] = field(default_factory=list)
     padded: int = 0
     computed: int = 0
+    shared: int = 0
     kept: Counter[str] = field(default_factory=Counter)
 
     def begin_step(self) -> None:
@@ -47,6 +48,7 @@ class Tokens:
 
     def add(self, counted: PassTokens) -> None:
         self.padded, self.computed = self.padded + counted.padded, self.computed + counted.computed
+        self.shared += counted.shared
         if counted.why:
             self.kept[counted.why] += counted.padded
 
@@ -55,7 +57,8 @@ class Tokens:
         return 1 - self.computed / self.padded if self.padded else 0
 
     def __str__(self) -> str:
-        return f"computed {self.computed:,} tokens for {self.padded:,} padded ones, {self.saving:.1%} fewer"
+        shared = f" ({self.shared:,} were repeats of a prefix)" if self.shared else ""
+        return f"computed {self.computed:,} tokens for {self.padded:,} padded ones, {self.saving:.1%} fewer{shared}"
 
 
 class SavingsLog(TrainerCallback):

@@ -51,7 +51,9 @@ class Unpadding(TrainerCallback):
     def unpad_models(self) -> None:
         for model in (self._trainer.model, *filter(can_unpad, other_models(self._trainer))):
             if (method := method_of(model)) != "off":
-                unpad(model, method=method, keep_logits=all(head.keep_logits for head in language_heads(model)))
+                keeps = all(head.keep_logits for head in language_heads(model))
+                shares = all(backbone.share_prefixes for backbone in unpadded_backbones(model))
+                unpad(model, method=method, keep_logits=keeps, share_prefixes=shares)
             elif model not in self._models:  # Otherwise the user has turned it off since.
                 unpad(model)
             self._models.setdefault(model, method == "off")

@@ -24,6 +24,8 @@ RUNS_TRAINING = "_inner_training_loop"
 # Every rank calls this, before `trainer.state` is written.
 SAVES_CHECKPOINT = "_save_checkpoint"
 REMOVE_COLUMNS, PREPARES_INPUTS = ("_remove_unused_columns", "_get_collator_with_removed_columns"), "_prepare_inputs"
+# The methods of TRL's GRPO and RLOO that make micro-batches of generated answers, and their loss.
+OF_ROLLOUTS = PREPARES_INPUTS, "training_step", "compute_loss", "_compute_loss", "_get_per_token_logps_and_entropies"
 # accelerate leaves this on a model whose `forward` it has put under autocast.
 AUTOCAST_MARK = "_original_forward"
 
@@ -51,6 +53,12 @@ def apply_liger_as_train_does(trainer: Trainer) -> None:
 
 def as_inputs(trainer: Trainer, batch: Any) -> dict[str, Any]:
     return trainer._prepare_inputs(batch)
+
+
+def micro_batches_from(trainer: Any, batch: dict[str, Any]) -> list[dict[str, Any]]:
+    """This one and those that TRL holds ready after it."""
+    ready = getattr(trainer, "_buffered_inputs", None) or []
+    return next((ready[i:] for i, held in enumerate(ready) if held is batch), [batch])
 
 
 def set_syncing(trainer: Trainer, syncing: bool) -> None:
