@@ -72,8 +72,10 @@ class Flat(Method):
             one_by_one = sum(queries * keys for queries, keys in branches), len(branches)
             by_branch = self._price(*one_by_one) <= self._price(*padded)
             shared = one_by_one if by_branch else padded
-        seconds = prices.seconds(tree.tokens, shared[0], gathers=shared[1])
-        of_line = prices.seconds(int(lengths.sum()), plain[0], gathers=plain[1])
+        real = int(lengths.sum())
+        in_mixers = 0 if self.mixers is None else round(self.mixers.share * (real - tree.tokens))
+        seconds = prices.seconds(tree.tokens + in_mixers, shared[0], gathers=shared[1])
+        of_line = prices.seconds(real, plain[0], gathers=plain[1])
         if setting.is_auto and (seconds > of_line + prices.tie or not prices.is_no_loss(seconds, mask.shape)):
             return None
         return self._with_whole_rows(tree.lay_out(len(mask), setting.device, by_branch), mask, setting.device)
@@ -112,7 +114,7 @@ class Flat(Method):
         return training and is_cheaper and all(group.real == group.tokens for group in shapes)
 
     def computed(self, layout: Layout) -> int:
-        return len(layout.gather_index)
+        return len(layout.gather_index) if self.mixers is None else self.mixers.computed(layout)
 
     def passes(self, backbone: Any, call: Call, layout: Layout, context_mask: HostMask | None = None) -> Passes:
         line = {name: layout.gather(value)[None] for name, value in self.padded_inputs(backbone, call).items()}

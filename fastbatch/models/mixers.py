@@ -17,6 +17,9 @@ from fastbatch.models.prices import prices_of
 from fastbatch.models.upstream import Forward
 from fastbatch.models.view import View
 
+# A mixer's convolution and scan take about as long again as its weights.
+_WITH_SCAN = 2
+
 
 class WholeRows(NamedTuple):
     """What a mixer gets in its mask's place. `groups` has the line's own tokens and slots."""
@@ -42,6 +45,14 @@ class Mixers(NamedTuple):
     layers: frozenset[int]
     # None if each call of a mixer gathers weights from other ranks, which must then make as many.
     costs: Costs | None
+    # Their share of a token's work.
+    share: float
+
+    def computed(self, layout: Layout) -> int:
+        """The line's tokens and the mixers' own, each by its share of the work."""
+        groups = layout.whole_rows and layout.whole_rows.groups
+        slots = len(groups.slot_places) if groups else layout.scatter_index.numel()
+        return round((1 - self.share) * len(layout.gather_index) + self.share * slots)
 
     def whole_rows(self, mask: HostMask, device: torch.device) -> Layout | None:
         grouping = self.costs and group_rows(mask, Margin(KEEP_LEFT), self.costs)
@@ -106,5 +117,6 @@ def mixers_of(backbone: nn.Module, device: torch.device) -> Mixers | None:
     if not (mixers := nn.ModuleList(mixer for held in by_layer for mixer in held)):
         return None
     prices = prices_of(backbone, device, mixers)
-    costs = None if any(map(has_shards, mixers)) else Costs(prices.host + prices.weights, prices.token, 0)
-    return Mixers(stack, frozenset(i for i, held in enumerate(by_layer) if held), costs)
+    costs = None if any(map(has_shards, mixers)) else Costs(prices.host + prices.weights, _WITH_SCAN * prices.token, 0)
+    layers = frozenset(i for i, held in enumerate(by_layer) if held)
+    return Mixers(stack, layers, costs, prices.token / prices_of(backbone, device).token)

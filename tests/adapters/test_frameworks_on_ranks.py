@@ -22,7 +22,7 @@ def test_the_update_on_two_ranks_is_the_stock_trainers(two_ranks, key):
 def test_shared_prefixes_on_two_ranks_give_the_stock_weights(two_ranks, kind):
     for found in (rank["with_prefixes", kind] for rank in two_ranks):
         assert found["error"] < 1e-5
-        assert found["tokens"] < 0.7 * found["line"]
+        assert found["tokens"] < 0.8 * found["line"]
 
 
 @pytest.mark.parametrize("kind", ["DPO", "Reward"])

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("error:fastbatch")
 def test_it_ends_at_the_stock_weights_and_the_log_counts_the_repeats(tmp_path, kind):
     found = with_prefixes(tmp_path, kind)
     assert found["error"] < 1e-5
-    assert found["tokens"] < 0.7 * found["line"], found["log"]
+    assert found["tokens"] < 0.8 * found["line"]  # Generating is counted too, and shares nothing.
     assert found["log"][-1].count("were repeats of a prefix") == 1 + (kind in ("DPO", "KTO", "RLOO"))
 
 

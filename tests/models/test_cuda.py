@@ -9,7 +9,9 @@ import pytest
 import torch
 import transformers
 from families import (
+    CAUSAL,
     FLAT,
+    HYBRIDS,
     LONG,
     OTHERS,
     VERSION_5,
@@ -29,6 +31,7 @@ from families import (
 from host_work import attention_shapes
 from trainer_runs import task_rows, trainer_of, weights_of
 from unpadded_runs import update_of
+from trees import distinct_in, grouped, padded, random_rows
 
 import fastbatch as fb
 from fastbatch.models import varlen
@@ -84,6 +87,16 @@ def test_the_gradient_is_the_stock_one_with_less_work(family):
         assert error_of(stock, ours, batch, loss_on_real_tokens) < 1e-5
     computed, real = tokens_of(ours, batch), sum(MANY)
     assert computed == real if VERSION_5 and family in FLAT else real <= computed < 0.6 * batch["input_ids"].numel()
+
+
+@pytest.mark.parametrize("family", [*CAUSAL, *(HYBRIDS if VERSION_5 else ())])
+def test_shared_prefixes_have_the_stock_gradient(family):
+    stock, ours = pair(small(family).cuda(), method="flat")
+    for rows in (padded(random_rows(0, longest=200), stock.config.pad_token_id), grouped(0)):
+        batch, ours.fastbatch_patch.passes = {name: x.cuda() for name, x in rows.items()}, []
+        assert error_of(stock, ours, batch, loss_on_real_tokens) < 1e-5
+        assert rounds_no_worse_than_stock(stock, ours, batch)
+        assert ours.fastbatch_patch.passes[-1].shared == rows["attention_mask"].sum() - distinct_in(rows)
 
 
 def test_a_model_that_is_yet_to_be_moved_is_checked_at_its_first_call():

@@ -1,4 +1,4 @@
-"""Each recipe runs by itself, trains its model, and gets no warning of ours."""
+"""Each recipe runs by itself, does its job, and gets no warning of ours."""
 
 import math
 import re
@@ -6,12 +6,14 @@ from pathlib import Path
 
 import pytest
 
+import fastbatch as fb
+
 PAGE = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text("utf-8")
 RECIPES = dict(re.findall(r"(?ms)^## ([^\n]*)\n(?:(?!^## ).)*?```python\n(.*?)```", PAGE))
 
 
 def test_each_job_has_one():
-    assert list(RECIPES) == re.findall(r"(?m)^\| \[(.*?)\]\(#", PAGE) and len(RECIPES) == 10
+    assert list(RECIPES) == re.findall(r"(?m)^\| \[(.*?)\]\(#", PAGE) and len(RECIPES) == 12
 
 
 @pytest.mark.filterwarnings("ignore", "error:fastbatch")
@@ -19,7 +21,14 @@ def test_each_job_has_one():
 def test_it_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(RECIPES[name], names := {})
-    if "trainer" in names:
+    if name == "GRPO":  # A group's advantages add up to 0, and so does its first loss.
+        assert names["trainer"].state.global_step == 1
+        assert math.isfinite(names["trainer"].state.log_history[-1]["train_loss"])
+    elif name == "Reranking":
+        fb.unpad(names["model"], method="off")
+        alone = [names["score"](names["tokenizer"]([text], return_tensors="pt")).item() for text in names["texts"]]
+        assert names["scores"].tolist() == pytest.approx(alone, abs=1e-3)
+    elif "trainer" in names:
         assert 0 < names["trainer"].state.log_history[-1]["train_loss"] < math.inf
     else:
         assert all(state["step"] == 2 for state in names["optimizer"].state.values()) and names["optimizer"].state
