@@ -70,7 +70,7 @@ def lengths(completions, **_):
 
 
 def test_sft_on_tool_chats(raced):
-    """At a learning rate of 0, and in one step, so that the losses can be compared. The assistant's turns have labels."""
+    """In one step, so that the losses can be compared. The assistant's turns have labels."""
     tokenizer, rows = prefix_sets.tokenizer(), []
     for chat in prefix_sets.read_rows("prefixes/tau_airline_chats.jsonl")[::27]:
         turns = [(tokenizer.encode(prefix_sets.text_of([own]), verbose=False), own["role"]) for own in chat["messages"]]
@@ -79,7 +79,7 @@ def test_sft_on_tool_chats(raced):
 
     def trainer(**changes):
         sizes = {"per_device_train_batch_size": 4, "max_length": 3072} | changes
-        args = trl.SFTConfig(learning_rate=0.0, **sizes, **PLAIN)
+        args = trl.SFTConfig(**sizes, **PLAIN)
         return trl.SFTTrainer(llama(), args, train_dataset=Dataset.from_list(rows), processing_class=tokenizer)
 
     others = {

@@ -14,7 +14,8 @@ from fastbatch.models.window import FULL, UNLIMITED
 
 # Takes (rows, heads, width, size) tensors, a mask of bools or of scores to add, and without one whether it is causal.
 Attend = Callable[[list[torch.Tensor], torch.Tensor | None, bool], torch.Tensor]
-_QUERIES_AT_ONCE = 256
+# The least queries of a block. The CPU's attention is fastest from the first number on.
+_BLOCKS = 768, 192
 
 
 def over_rows(dense: Attend, parts: list[torch.Tensor], mask: LineMask) -> torch.Tensor:
@@ -86,7 +87,8 @@ def _over_branches(dense: Attend, parts: list[torch.Tensor], mask: LineMask) -> 
         if not end and not mask.window.limits(key.shape[2]):
             attended.append(dense([query, key, value], None, True))
             continue
-        for block in query.split(_QUERIES_AT_ONCE, 2) if query.shape[2] > _QUERIES_AT_ONCE else [query]:
+        count = next(filter(None, (query.shape[2] // least for least in _BLOCKS)), 1)
+        for block in query.chunk(count, 2) if count > 1 else [query]:
             start = 0 if mask.window.left == UNLIMITED else max(end - mask.window.left, 0)
             end += block.shape[2]
             seen = [x if end - start == x.shape[2] else x[:, :, start:end] for x in (key, value)]

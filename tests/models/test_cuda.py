@@ -30,8 +30,8 @@ from families import (
 )
 from host_work import attention_shapes
 from trainer_runs import task_rows, trainer_of, weights_of
-from unpadded_runs import update_of
 from trees import distinct_in, grouped, padded, random_rows
+from unpadded_runs import update_of
 
 import fastbatch as fb
 from fastbatch.models import varlen

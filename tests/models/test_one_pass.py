@@ -39,7 +39,7 @@ def test_mixers_get_whole_rows(monkeypatch, family, in_groups):
     if not in_groups:
         monkeypatch.setattr("fastbatch.models.mixers.has_shards", lambda _: True)
     monkeypatch.setattr("fastbatch.models.mixers.Costs", lambda *_: (1, 1, 0))
-    stock, ours = pair(small(family, **{"conv_bias": True} if family == "lfm2" else {}))
+    stock, ours = pair(small(family, **{"conv_bias": True} if family == "lfm2" else {}), method="flat")
     for model in (stock, ours):
         for name, weight in model.named_parameters():
             weight.data += 0.3 * (name.endswith("bias") and "dt_" not in name)

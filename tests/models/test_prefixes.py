@@ -61,7 +61,7 @@ def is_hybrid(model):
 @pytest.mark.parametrize("route", ["branches", "blocks", "padded rows", *(["kernel"] if VERSION_5 else [])])
 def test_each_way_to_attend_is_right(monkeypatch, family, route):
     monkeypatch.setattr(Flat, "_price", lambda _, pairs, gathers: pairs * (-1 if route == "padded rows" else 1))
-    monkeypatch.setattr(dense, "_QUERIES_AT_ONCE", 4 if route == "blocks" else 256)
+    monkeypatch.setattr(dense, "_BLOCKS", (4 if route == "blocks" else 256,))
     with plain_kernels.registered() if route == "kernel" else nullcontext():
         stock, ours = pair(small(family), method="flat")
         for seed in range(3):
