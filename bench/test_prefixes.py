@@ -20,9 +20,9 @@ from fastbatch.planning.prefixes import sorted_by_prefix
 pytestmark = pytest.mark.timeout(1200)
 # name: rounds
 KINDS = {
-    "pairs": 9,
+    "pairs": 7,
     "groups": 15,
-    "groups after examples": 7,
+    "groups after examples": 5,
     "passages": 15,
     "tool chats": 3,
     "turns of tool chats": 3,
@@ -50,9 +50,12 @@ def shared_and_plain(model):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_pass_with_shared_prefixes(raced, note, kind):
-    """Each round has its own batch."""
+    """Each round has its own batch. The long chats get half the layers, for time."""
     rows = prefix_sets.batches(kind, KINDS[kind])
-    batches, models = list(map(collated, rows)), shared_and_plain(small_llama(2, 768).to(DEVICE).train())
+    batches, models = (
+        list(map(collated, rows)),
+        shared_and_plain(small_llama(2 if "chats" in kind else 4, 768).to(DEVICE).train()),
+    )
     found, expected = (gradient_of(model, batches[0]) for model in models.values())
     assert (found - expected).norm() <= 1e-5 * expected.norm()
     race, contenders = f"prefixes: {kind}", {name: partial(stepping, model, batches) for name, model in models.items()}

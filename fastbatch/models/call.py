@@ -79,6 +79,7 @@ def call_of(arguments: Arguments, config: object) -> tuple[Call | None, bool]:
     if call is None or settings.get("output_attentions", getattr(config, "output_attentions", False)):
         return None, as_tuple
     switches = frozenset(name for name in _SWITCHES if settings.get(name))
+    switches |= {"sees both ways"} if settings.get("is_causal") is False else set()
     return Call(call.tokens, call.context, call.options, switches, ready), as_tuple
 
 

@@ -26,6 +26,7 @@ from fastbatch.models.outputs import with_fields
 from fastbatch.models.tree import Tree
 from fastbatch.models.view import View
 from fastbatch.models.window import FULL
+from fastbatch.planning.prefixes import LEAST_SHARED
 
 # Copying the line into padded groups and back costs as much as so many groups, and so many pairs for each slot.
 _COPY_IN_GROUPS, _SLOT_IN_PAIRS = 2, 64
@@ -73,12 +74,16 @@ class Flat(Method):
             by_branch = self._price(*one_by_one) <= self._price(*padded)
             shared = one_by_one if by_branch else padded
         real = int(lengths.sum())
-        in_mixers = 0 if self.mixers is None else round(self.mixers.share * (real - tree.tokens))
-        seconds = prices.seconds(tree.tokens + in_mixers, shared[0], gathers=shared[1])
+        spared = self.spared(real - tree.tokens)
+        seconds = prices.seconds(real - spared, shared[0], gathers=shared[1])
         of_line = prices.seconds(real, plain[0], gathers=plain[1])
-        if setting.is_auto and (seconds > of_line + prices.tie or not prices.is_no_loss(seconds, mask.shape)):
+        pays = spared >= LEAST_SHARED * real and seconds <= of_line + prices.tie
+        if setting.is_auto and not (pays and prices.is_no_loss(seconds, mask.shape)):
             return None
         return self._with_whole_rows(tree.lay_out(len(mask), setting.device, by_branch), mask, setting.device)
+
+    def spared(self, repeats: int) -> int:
+        return repeats if self.mixers is None else round(repeats * (1 - self.mixers.share))
 
     def _with_whole_rows(self, layout: Layout, mask: HostMask, device: torch.device) -> Layout:
         return layout if self.mixers is None else Layout(*layout[:-1], self.mixers.whole_rows(mask, device))

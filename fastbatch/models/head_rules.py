@@ -77,9 +77,7 @@ class HeadCode:
         forwards = [getattr(part.forward, "__func__", part.forward) for part in parts]
         self.checked = parts, forwards, user_hooks(parts), type(head).forward, self._loss_function
         self.is_sharded = is_sharded(head)
-        # The name of its layer that gives the logits.
-        last = getattr(head, "get_output_embeddings", type(None))() if rule == "labels" else None
-        self.projection = next((name for name, child in head.named_children() if child is last), None)
+        self.projection = _lone_projection(head) if rule == "labels" else None
 
         self.has_stock_forward = _is_known_code(type(head).forward)
         # Whether its loss is the one that its rule describes.
@@ -110,6 +108,14 @@ def is_called_unseen(head: nn.Module, model: nn.Module) -> bool:
     """Whether a call of `model`, which is the head or a wrapper of it, passes no code of the user's on its way."""
     way = [*takewhile(lambda module: module is not head, model.modules()), head]
     return not user_hooks(way) and all(_is_known_code(module.forward) for module in way)
+
+
+def _lone_projection(head: Any) -> str | None:
+    """The name of the layer that gives its logits, if that is a plain one and no other could add noise before it."""
+    beside = [(name, child) for name, child in head.named_children() if not backbones_of(child)]
+    if len(beside) != 1 or type(beside[0][1]) is not nn.Linear:
+        return None
+    return str(beside[0][0]) if beside[0][1] is head.get_output_embeddings() else None
 
 
 def _parts_of(module: nn.Module, backbones: list[nn.Module]) -> Iterator[nn.Module]:

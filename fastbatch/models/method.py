@@ -70,6 +70,10 @@ class Method(ABC):
         """None if the method cannot share prefixes, or under "auto" if that would not pay."""
         return None
 
+    def spared(self, repeats: int) -> int:
+        """The work, in tokens, that sharing so many saves."""
+        return repeats
+
     @abstractmethod
     def computed(self, layout: Layout) -> int:
         """How many tokens go through the backbone."""

@@ -27,7 +27,7 @@ _UNSEEN = "no pass has shown yet whether a layer or a hook of your own draws noi
 
 class Shared(NamedTuple):
     layout: Layout
-    # Each place's token, on the host, and how many real places have a token that another row owns.
+    # Each place's token, on the host, and how many real tokens are spared because another row owns them.
     tokens: Array
     repeats: int
 
@@ -47,7 +47,7 @@ class Sharing:
         self._name, self._logged = name, {_UNSEEN}
         # Why the rows of the latest call were not free to share, or None if they cannot at all.
         self.obstacle: str | None = None
-        # The user's code of the latest training pass that had any, and whether that pass drew random numbers.
+        # The user's code of the latest training pass that had any, and whether a pass with it has drawn numbers.
         self._seen: tuple[object, bool] = None, False
 
     def begin_call(self, support: Support, structure: Structure, call: Call, reading: Reading, training: bool) -> None:
@@ -65,11 +65,12 @@ class Sharing:
         return _UNSEEN if code != structure.code else "a layer or a hook of your own draws noise" * has_drawn
 
     def draws(self, structure: Structure, device: torch.device, training: bool) -> Draws | None:
-        is_wanted = self.obstacle is not None and training and structure.has_user_code
+        is_wanted = self.obstacle is not None and training and structure.has_user_code and not structure.active_noise()
         return Draws(structure.code, device, _random_state(device)) if is_wanted else None
 
     def end_pass(self, before: Draws) -> None:
-        self._seen = before.code, _random_state(before.device) != before.state
+        had_drawn = self._seen == (before.code, True)
+        self._seen = before.code, had_drawn or _random_state(before.device) != before.state
 
     def shared(
         self, method: Method, mask: HostMask, ids: Array | None, setting: Setting, call: Call | None
@@ -91,7 +92,7 @@ class Sharing:
             return None
         assert tree is not None
         layout = method.lay_out_tree(tree, mask, setting)
-        return layout and Shared(layout, tree.arrays[3].reshape(mask.shape), _repeats(tree, mask))
+        return layout and Shared(layout, tree.arrays[3].reshape(mask.shape), method.spared(_repeats(tree, mask)))
 
     def _explain(self, why: str, repeats: int, mask: HostMask) -> None:
         if why not in self._logged and not (has_process_group() and torch.distributed.get_rank()):

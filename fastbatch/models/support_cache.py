@@ -20,6 +20,8 @@ from fastbatch.models.user_code import user_layers
 
 # A hook that comes and goes costs one check.
 _STRUCTURES_KEPT = 4
+# The rates of torch's layers that draw random numbers, each with a part of those layers' names.
+_OF_NOISE_LAYERS = {"p": "Drop", "upper": "RReLU"}
 
 
 class Structure(Snapshot):
@@ -57,7 +59,7 @@ class Structure(Snapshot):
         for part, name in self._rates:
             rate = vars(part).get(name)
             if part.training and (any(rate.values()) if isinstance(rate, dict) else rate):
-                return "dropout" if name == "p" else name
+                return type(part).__name__ if name in _OF_NOISE_LAYERS else name
         return None
 
     def checkpoints_reentrantly(self) -> bool:
@@ -70,7 +72,10 @@ class Structure(Snapshot):
 
 def _is_rate(module: nn.Module, name: str) -> bool:
     """PEFT keeps some in a dict, by adapter."""
-    is_named = "Drop" in type(module).__name__ if name == "p" else "drop" in name or "jitter" in name or "noise" in name
+    if name in _OF_NOISE_LAYERS:
+        is_named = _OF_NOISE_LAYERS[name] in type(module).__name__
+    else:
+        is_named = "drop" in name or "jitter" in name or "noise" in name
     return is_named and type(vars(module)[name]) in (float, int, dict)
 
 

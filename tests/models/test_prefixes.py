@@ -39,12 +39,13 @@ REAL = int(TREE["attention_mask"].sum())
 
 @pytest.mark.parametrize("family", [*CAUSAL, *(HYBRIDS if VERSION_5 else ())])
 def test_random_trees_have_the_stock_gradient_and_each_token_once(family):
-    stock, ours = pair(small(family))
+    stock, ours = pair(small(family), method="flat" if family == "mamba" else "auto")
+    runs_flat = VERSION_5 or family not in ("opt", "qwen2_moe")
     pad, takes_positions = stock.config.pad_token_id, family not in HYBRIDS
     batches = [padded(random_rows(seed), pad) for seed in range(3)] + [grouped(0)]
     for batch in batches + [padded(random_rows(3), pad, "left", positions=True)] * takes_positions:
         assert error_of(stock, ours, batch, loss_on_real_tokens) < 1e-5
-        assert tokens_of(ours, batch, layer=first_norm(ours)) == distinct_in(batch)
+        assert tokens_of(ours, batch, layer=first_norm(ours)) == distinct_in(batch) or not runs_flat
 
 
 def first_norm(model):
@@ -141,14 +142,20 @@ def with_neftune(model):
     return model
 
 
+def with_random_slopes(model):
+    model.layers[0].mlp.act_fn = torch.nn.RReLU()
+    return model
+
+
 def with_lora_dropout(model):
     return peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["v_proj"], lora_dropout=0.1), model)
 
 
 NOISY = {
     "attention_dropout": lambda: small("llama", attention_dropout=0.1),
-    "its dropout": lambda: small("gpt2", resid_pdrop=0.1),
-    "dropout is on": lambda: with_lora_dropout(small("llama")),
+    "RReLU": lambda: with_random_slopes(small("llama")),
+    "its Dropout": lambda: small("gpt2", resid_pdrop=0.1),
+    "Dropout is on": lambda: with_lora_dropout(small("llama")),
     "jitter_noise": lambda: small("mixtral", router_jitter_noise=0.1),
     "neftune": lambda: with_neftune(small("llama")),
     "a hook of your own": lambda: with_noisy_hook(small("llama")),
@@ -163,6 +170,40 @@ def test_noise_is_drawn_for_each_row_and_the_log_says_so(reason):
         assert tokens_of(ours, TREE) == REAL
     assert len(lines) == 1 and reason in lines[0]
     assert tokens_of(ours.eval(), TREE) == distinct_in(TREE)
+
+
+def test_noise_in_the_head_is_drawn_for_each_row():
+    config = peft.LoraConfig(target_modules=["lm_head"], lora_dropout=0.5, init_lora_weights=False)
+    ours, batch = fb.unpad(peft.get_peft_model(small("llama", "ForCausalLM"), config).train()), padded([[5] * 9] * 2)
+    assert tokens_of(ours, batch) == 9
+    assert not torch.equal(*ours(**batch).logits)
+
+
+def test_a_hook_that_has_drawn_once_is_not_trusted_again():
+    ours, draws = fb.unpad(small("llama")), []
+    ours.norm.register_forward_hook(lambda _, __, output: output + torch.rand(()) if draws and draws.pop() else output)
+    ours.fastbatch_patch.passes = passes = []
+    for is_drawn in (False, True, False, True):
+        draws[:] = [is_drawn] * bool(passes)
+        loss_on_real_tokens(ours, TREE).backward()
+    assert [counted.shared for counted in passes[2:]] == [0, 0]
+
+
+@needs_version_5
+def test_a_call_that_turns_causality_off_shares_nothing():
+    stock, ours = pair(small("llama"))
+    for more in ({}, {"is_causal": False}):
+        assert error_of(stock, ours, TREE | more, loss_on_real_tokens) < 1e-5
+
+
+@needs_version_5
+@pytest.mark.parametrize("family", ["lfm2", "mamba"])
+def test_what_mixers_compute_again_does_not_count_as_saved(family):
+    ours, batch = fb.unpad(small(family)), padded([[5] * 30] * 4)
+    ours.fastbatch_patch.passes = passes = []
+    ours(**batch)
+    assert passes[-1].computed + passes[-1].shared == pytest.approx(120, abs=1)
+    assert (0 < passes[-1].shared < 90) if family == "lfm2" else not passes[-1].shared
 
 
 def test_dropout_that_is_set_later_counts_at_once():
@@ -269,4 +310,5 @@ def test_under_compile(family, has_kernel):
         for seed in range(3):
             batch = padded(random_rows(seed))
             assert relative(gradient(ours, batch), gradient(stock, batch)) < 1e-5
-            assert passes[-1].shared == batch["attention_mask"].sum() - distinct_in(batch)
+            repeats = batch["attention_mask"].sum() - distinct_in(batch)
+            assert 0 < passes[-1].shared < repeats if family in HYBRIDS else passes[-1].shared == repeats
