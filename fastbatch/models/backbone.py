@@ -113,7 +113,7 @@ class UnpaddedBackbone(ForwardPatch):
         self._sizes = VaryingSizes()
         # Whether the latest call had to keep its padding, whatever it would have saved.
         self.was_declined = False
-        self._sharing = Sharing(self.name)
+        self._sharing, self._could_share = Sharing(self.name), False
         # A caller that counts tokens puts a list here. Replicas on several threads can all append to it.
         self.passes: list[PassTokens] | None = None
 
@@ -179,7 +179,7 @@ class UnpaddedBackbone(ForwardPatch):
         self, module: nn.Module, structure: Structure, arguments: Arguments, route: _Route
     ) -> _Unpadded | _Declined:
         """The route is given the watch's look, if there is one."""
-        reading, training, self._sharing.obstacle = route.reading, module.training, None
+        reading, training, self._could_share = route.reading, module.training, False
         call, as_tuple = call_of(arguments, self.module.config)
         if call is None:
             masks = arguments.get("attention_mask")
@@ -206,10 +206,11 @@ class UnpaddedBackbone(ForwardPatch):
         setting = self._setting = Setting(
             call.inputs.device, training, self.wanted == "auto", route.is_compiled, may_cut
         )
-        if self.share_prefixes and not is_scratch(module):
-            self._sharing.begin_call(support, structure, call, reading, training)
-            route.draws = self._sharing.draws(structure, setting.device, training)
-        shared = self._sharing.shared(method, mask, ids, setting, call)
+        shared, is_wanted = None, self.share_prefixes and not is_scratch(module)
+        obstacle = self._sharing.obstacle(support, structure, call, reading, training) if is_wanted else None
+        if obstacle is not None and ids is not None:
+            route.draws, self._could_share = self._sharing.draws(structure, setting.device, training), not obstacle
+            shared = self._sharing.shared(method, mask, ids, setting, call, obstacle)
         if (layout := shared.layout if shared else _layout(method, mask, setting)) is None:
             return _TOO_LITTLE
         padded = ~mask
@@ -318,7 +319,7 @@ class UnpaddedBackbone(ForwardPatch):
         method, setting = self.method, self._setting
         if method is None or setting is None or not mask.size:
             return PassTokens(mask.size, mask.size)
-        if shared := self._sharing.shared(method, mask, ids, setting, None):
+        if self._could_share and ids is not None and (shared := self._sharing.shared(method, mask, ids, setting)):
             return PassTokens(mask.size, method.computed(shared.layout), shared=shared.repeats)
         layout = _layout(method, mask, setting)
         return PassTokens(mask.size, mask.size if layout is None else method.computed(layout))

@@ -45,15 +45,18 @@ class Sharing:
 
     def __init__(self, name: str) -> None:
         self._name, self._logged = name, {_UNSEEN}
-        # Why the rows of the latest call were not free to share, or None if they cannot at all.
-        self.obstacle: str | None = None
         # The user's code of the latest training pass that had any, and whether a pass with it has drawn numbers.
         self._seen: tuple[object, bool] = None, False
 
-    def begin_call(self, support: Support, structure: Structure, call: Call, reading: Reading, training: bool) -> None:
-        if support.unshared != NOT_CAUSAL:
-            self.obstacle = support.unshared or self._noise(structure, training) or _inputs(structure, call, reading)
-            SHAREABLE_PASSES.count += not self.obstacle
+    def obstacle(
+        self, support: Support, structure: Structure, call: Call, reading: Reading, training: bool
+    ) -> str | None:
+        """Why the rows of this call are not free to share, or "" if they are. None for a model that is not causal."""
+        if support.unshared == NOT_CAUSAL:
+            return None
+        obstacle = support.unshared or self._noise(structure, training) or _inputs(structure, call, reading)
+        SHAREABLE_PASSES.count += not obstacle
+        return obstacle
 
     def _noise(self, structure: Structure, training: bool) -> str:
         """The check cannot show what the user's code does in training, so real passes do."""
@@ -65,7 +68,7 @@ class Sharing:
         return _UNSEEN if code != structure.code else "a layer or a hook of your own draws noise" * has_drawn
 
     def draws(self, structure: Structure, device: torch.device, training: bool) -> Draws | None:
-        is_wanted = self.obstacle is not None and training and structure.has_user_code and not structure.active_noise()
+        is_wanted = training and structure.has_user_code and not structure.active_noise()
         return Draws(structure.code, device, _random_state(device)) if is_wanted else None
 
     def end_pass(self, before: Draws) -> None:
@@ -73,13 +76,13 @@ class Sharing:
         self._seen = before.code, had_drawn or _random_state(before.device) != before.state
 
     def shared(
-        self, method: Method, mask: HostMask, ids: Array | None, setting: Setting, call: Call | None
+        self, method: Method, mask: HostMask, ids: Array, setting: Setting, call: Call | None = None, obstacle: str = ""
     ) -> Shared | None:
         """The call's other inputs are fetched only for a batch whose ids repeat."""
-        if self.obstacle is None or ids is None or (repeats := _repeats(tree := tree_of(mask, ids), mask)) == 0:
+        if not (repeats := _repeats(tree := tree_of(mask, ids), mask)):
             return None
-        if self.obstacle:
-            self._explain(self.obstacle, repeats, mask)
+        if obstacle:
+            self._explain(obstacle, repeats, mask)
             return None
         given = {} if call is None else _whole_numbers(call)
         others = to_host(*given.values()) if given else []

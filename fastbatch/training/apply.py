@@ -77,7 +77,8 @@ def apply(
         mine = list(islice(running := run(batches), 1))
         if any(ranks.from_every_rank(SHAREABLE_PASSES.count > before)) and sizes.ndim == 1:
             with fixed_random_state():
-                by_prefix = in_prefix_order(source, plan, world_size, spec, sizes)
+                by_prefix = None if rank else in_prefix_order(source, plan, world_size, spec, sizes)
+            by_prefix = ranks.from_every_rank(by_prefix)[0]
             if by_prefix is not None:
                 running.close()
                 running = run(batches := SortedBatches(by_prefix, rank, world_size), done=1)

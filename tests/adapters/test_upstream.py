@@ -7,7 +7,7 @@ import accelerate
 import pytest
 import torch
 import transformers
-from trainer_runs import task_rows, tiny, trainer_of
+from trainer_runs import VERSION_5, task_rows, tiny, trainer_of
 from transformers.trainer_utils import EvalLoopOutput
 
 import fastbatch as fb
@@ -59,3 +59,12 @@ def test_liger_is_applied_as_training_begins_or_else_as_the_trainer_is_made():
 def test_an_evaluation_keeps_the_further_fields_of_its_output():
     output = namedtuple("Output", [*EvalLoopOutput._fields, "own"])(1, 2, 3, 4, 5)
     assert upstream.with_results(output, 6, 7) == (6, 7, 3, 4, 5)
+
+
+@pytest.mark.skipif(not VERSION_5, reason="TRL needs transformers 5")
+def test_trl_holds_its_micro_batches_ready():
+    import trl
+
+    for kind in (trl.GRPOTrainer, trl.RLOOTrainer):
+        assert set(upstream.OF_ROLLOUTS) <= vars(kind).keys()
+        assert "inputs = self._buffered_inputs[" in inspect.getsource(getattr(kind, upstream.PREPARES_INPUTS))

@@ -2,10 +2,12 @@
 
 import json
 import os
+from functools import partial
 from itertools import islice
 
 import torch
 from accelerate import Accelerator
+from families import pair, relative, small
 from processes import run_as_rank
 from toys import named_rows
 
@@ -75,6 +77,21 @@ def applied(folder, count):
     return fb.apply(fn, ROWS[:count], fb.Collator(pad_token_id=0), max_tokens=70), calls
 
 
+def applied_by_prefix(folder):
+    """A causal model's error on rows of five stems, and how many stems each of this rank's batches had."""
+    stock, ours = pair(small("llama").eval())
+    rows, stems = [{"input_ids": [3 + i % 5] * 30 + [9 + i] * (1 + i % 7)} for i in range(41)], []
+
+    def last_state(model, batch):
+        stems.append(len(batch["input_ids"][:, 0].unique()))
+        return model(**batch)[0][torch.arange(len(batch["input_ids"])), batch["attention_mask"].sum(1) - 1]
+
+    Accelerator(cpu=True)
+    expected = fb.apply(partial(last_state, stock), rows, fb.Collator(pad_token_id=0), 4)
+    stems.clear()
+    return relative(fb.apply(partial(last_state, ours), rows, fb.Collator(pad_token_id=0), 4), expected), stems
+
+
 def own_seeds(folder):
     try:
         list(fb.Loader(TOKENS, fb.Collator(pad_token_id=0), 4, seed=torch.distributed.get_rank()))
@@ -87,6 +104,7 @@ RESUMES = [*((name, 0) for name in OPTIONS), ("uniform", 2)]
 RUNS = [
     (prepared,),
     (own_seeds,),
+    (applied_by_prefix,),
     *((resumed, *case) for case in RESUMES),
     *((first_step, name) for name in OPTIONS),
     *((applied, count) for count in (0, 1, 41)),
