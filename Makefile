@@ -11,7 +11,7 @@ DEEPSPEED := $(VENV)/deepspeed
 OLD_DEEPSPEED := $(VENV)/old-deepspeed
 PACKAGES := 'import sysconfig; print(sysconfig.get_path("purelib"))'
 IN_PARALLEL := --numprocesses 2 --dist loadfile
-SLOW_ON_4 := test_engines or compile
+SLOW_ON_4 := test_engines or compile or test_pretrained_models
 SANITIZED := $(abspath build/sanitized)
 
 .PHONY: demo test engines lint sanitize wheel wheels recipes bench accuracy gpu
@@ -24,7 +24,7 @@ test: $(VENV)/.tools $(TRANSFORMERS_4)/.installed $(DEEPSPEED)/.installed
 	OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(TRANSFORMERS_4)/bin/python -m pytest -q -p timeout -p xdist $(IN_PARALLEL) tests/models tests/adapters tests/comparing -k "not ($(SLOW_ON_4))"
 	$(DEEPSPEED)/bin/python -m pytest -q tests/adapters/test_engines.py -k zero3
 
-# Every sharded engine on two CPU ranks. `make test` leaves out ZeRO 1 and 2, and on transformers 4 also FSDP and torch.compile.
+# Every sharded engine on two CPU ranks. `make test` leaves out ZeRO 1 and 2, and on transformers 4 also FSDP, torch.compile and pretrained models.
 engines: $(VENV)/.tools $(TRANSFORMERS_4)/.installed $(DEEPSPEED)/.installed $(OLD_DEEPSPEED)/.installed
 	OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(TRANSFORMERS_4)/bin/python -m pytest -q -p timeout tests/models tests/adapters tests/comparing -k "$(SLOW_ON_4)"
 	$(DEEPSPEED)/bin/python -m pytest -q tests/adapters/test_engines.py

@@ -1,6 +1,5 @@
 """A backbone that takes padded inputs and gives padded outputs, and computes no padding in between."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -182,9 +181,7 @@ class UnpaddedBackbone(ForwardPatch):
         reading, training, self._could_share = route.reading, module.training, False
         call, as_tuple = call_of(arguments, self.module.config)
         if call is None:
-            masks = arguments.get("attention_mask")
-            is_given_masks = training and isinstance(masks, Mapping) and all(x is not None for x in masks.values())
-            return _Declined(", because it is given ready-made attention masks") if is_given_masks else _OTHER_INPUTS
+            return _OTHER_INPUTS
         if reading.needs_padding:
             return _Declined(", because its head's softmax reads padded places", warns=False)
         if arguments.get("use_cache") and not training:

@@ -27,13 +27,13 @@ class Call:
     # Those of the call and of the model's config that are on, and change what it returns or what a query sees.
     switches: frozenset[str] = frozenset()
     # Masks over pairs by the kind of layer, if the caller gave any. The mask in `tokens` has the keys that they show.
-    ready_masks: dict[str, torch.Tensor] = field(default_factory=dict)
+    ready_masks: dict[str, Any] = field(default_factory=dict)
 
     @property
     def kind(self) -> object:
         """The same for calls that differ only in their rows."""
-        tensors = self.tokens | self.context | self.ready_masks
-        return self.switches, frozenset((name, value.ndim) for name, value in tensors.items())
+        tensors = frozenset((name, value.ndim) for name, value in (self.tokens | self.context).items())
+        return self.switches, tensors, frozenset(self.ready_masks)
 
     @property
     def returns_layers(self) -> bool:
@@ -73,8 +73,10 @@ def call_of(arguments: Arguments, config: object) -> tuple[Call | None, bool]:
             settings[name] = value if is_given else defaults[name]
     as_tuple = not settings.get("return_dict", True)
     arguments, ready = arguments | {"return_dict": True} if as_tuple else arguments, {}
-    if isinstance(masks := arguments.get("attention_mask"), dict):
-        arguments, ready = arguments | {"attention_mask": _keys_shown(list(masks.values()))}, masks
+    if isinstance(masks := arguments.get("attention_mask"), dict) and masks:
+        inputs = arguments.get("input_ids" if arguments.get("inputs_embeds") is None else "inputs_embeds")
+        shown = _keys_shown(list(masks.values()), inputs) if isinstance(inputs, torch.Tensor) else None
+        arguments, ready = arguments | {"attention_mask": shown}, masks
     call = _sorted(arguments)
     if call is None or settings.get("output_attentions", getattr(config, "output_attentions", False)):
         return None, as_tuple
@@ -83,13 +85,14 @@ def call_of(arguments: Arguments, config: object) -> tuple[Call | None, bool]:
     return Call(call.tokens, call.context, call.options, switches, ready), as_tuple
 
 
-def _keys_shown(masks: list[Any]) -> torch.Tensor | None:
-    """The places that any query sees under any of these masks. None unless all are (rows, 1, width, width)."""
-    if not masks or not all(isinstance(mask, torch.Tensor) and mask.ndim == 4 for mask in masks):
-        return None
-    rows, _, _, width = masks[0].shape
-    if any(mask.shape != (rows, 1, width, width) or mask.requires_grad for mask in masks):
-        return None
+def _keys_shown(masks: list[Any], inputs: torch.Tensor) -> torch.Tensor:
+    """The places that any query sees under any of these masks.
+
+    Without padding a mask may be None. That is still a call of the same kind, which sharded ranks must all check.
+    """
+    shape = len(inputs), 1, *inputs.shape[1:2] * 2
+    if any(not isinstance(mask, torch.Tensor) or mask.shape != shape or mask.requires_grad for mask in masks):
+        return inputs.new_ones(inputs.shape[:2], dtype=torch.bool)
     shown = [x.amax(2) > torch.finfo(x.dtype).min if x.is_floating_point() else x.any(2) for x in masks]
     return torch.cat(shown, 1).any(1)
 

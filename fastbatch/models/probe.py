@@ -80,7 +80,7 @@ def probe_like(backbone: nn.Module, call: Call, both_sides: bool = True) -> Call
         context["encoder_hidden_states"] = torch.randn(*mask.shape, states.shape[2], generator=generator).to(states)
     if (context_mask := call.context.get("encoder_attention_mask")) is not None:
         context["encoder_attention_mask"] = mask.roll(1, 0).to(device, context_mask.dtype)
-    ready = {name: _causal_like(given, mask) for name, given in call.ready_masks.items()}
+    ready = {name: _causal_like(given, mask.to(device)) for name, given in call.ready_masks.items()}
     return Call(tokens, context, call.options, ready_masks=ready)
 
 
@@ -98,9 +98,11 @@ def probe_tree(probe: Call) -> tuple[Tree, torch.Tensor]:
     return tree, (real & (names // real.shape[1] == _BRANCH)).to(probe.mask.device)
 
 
-def _causal_like(given: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    allowed = mask[:, None, None].expand(-1, 1, mask.shape[1], -1).tril().to(given.device)
-    return given.new_zeros(()).where(allowed, torch.finfo(given.dtype).min) if given.is_floating_point() else allowed
+def _causal_like(given: object, mask: torch.Tensor) -> torch.Tensor:
+    allowed = mask[:, None, None].expand(-1, 1, mask.shape[1], -1).tril()
+    if isinstance(given, torch.Tensor) and given.is_floating_point():
+        return given.new_zeros(()).where(allowed, torch.finfo(given.dtype).min)
+    return allowed
 
 
 @contextmanager

@@ -49,6 +49,8 @@ def find_support(backbone: nn.Module, stock: Forward, call: Call, wanted: str, a
     """`wanted` is a method's name or "auto". A `noisy` model has NEFTune's hook."""
     if obstacle := _obstacle(backbone):
         return Support(None, obstacle)
+    if call.ready_masks and (attention := upstream.attention_name(backbone.config)) not in ("sdpa", "eager"):
+        return Support(None, f"it is given ready-made masks for {attention}")
     training = backbone.training
     with scratch(backbone, call.inputs.device) as model, hooks_observed(model) as readers:
         try:

@@ -61,7 +61,7 @@ def flash_in_float32():
 
 def layout_of(lengths):
     mask = np.arange(max(lengths)) < np.array(lengths)[:, None]
-    return on_ladder(group_rows(mask, Margin(KEEP_NONE), ONE_GROUP), torch.device("cpu"))
+    return on_ladder(group_rows(mask, Margin(KEEP_NONE), ONE_GROUP), len(lengths), torch.device("cpu"))
 
 
 def qnli_epoch():

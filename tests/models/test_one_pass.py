@@ -78,3 +78,12 @@ def test_gemma_3_with_images_whose_tokens_see_each_other(side, attention):
     batch |= {"token_type_ids": is_image.long(), "pixel_values": torch.randn(4, 3, 16, 16)}
     assert error_of(stock, ours, batch) < 1e-5
     assert is_one_line(ours, batch, ours.model.language_model)
+
+
+def test_ready_masks_are_checked_also_in_a_batch_that_needs_none():
+    """Or a rank whose batch has no padding would leave the others waiting in their check."""
+    stock, ours = pair(small("gemma3_text"))
+    batch = batch_of(stock, lengths=(5, 5)) | {"attention_mask": dict.fromkeys(stock.config.layer_types)}
+    assert passes_of(ours, lambda: ours(**batch), of_checks=True)
+    assert torch.equal(ours(**batch)[0], stock(**batch)[0])
+    assert ours.fastbatch_patch.method.has_ready_masks

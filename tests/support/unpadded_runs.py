@@ -135,7 +135,8 @@ def gathering(folder):
     tokens, steps = tokens_trained(model), []
     for step in range(9):
         lengths = (9, 9) if step == torch.distributed.get_rank() == 0 else (9, 2)
-        model(**fb.Collator(pad_token_id=0)([{"input_ids": [5] * length} for length in lengths])).backward()
+        rows = [{"input_ids": [5 + i] * length} for i, length in enumerate(lengths)]
+        model(**fb.Collator(pad_token_id=0)(rows)).backward()
         steps.append(tokens[-1])
     return steps
 
