@@ -19,7 +19,7 @@ CASES = {
     "QNLI, 32": (partial(minilm, num_hidden_layers=3, **NO_DROPOUT), "QNLI", 32, 21),
     "Banking77, 64": (partial(minilm, num_hidden_layers=3, **NO_DROPOUT), "Banking77", 64, 21),
     "IMDb, 16": (partial(minilm, num_hidden_layers=3, **NO_DROPOUT), "IMDb", 16, 11),
-    "Banking77, 8, six layers": (partial(minilm, **NO_DROPOUT), "Banking77", 8, 41),
+    "Banking77, 8, six layers": (partial(minilm, **NO_DROPOUT), "Banking77", 8, 161),
     "Llama on Dolly, 8": (small_llama, "Dolly", 8, 21),
 }
 
