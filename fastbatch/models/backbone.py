@@ -66,7 +66,10 @@ class _Declined(NamedTuple):
 
 
 class PassTokens(NamedTuple):
-    """Of one call: the tokens of its padded batch, and those that were computed. The rest is as above."""
+    """Of one call: the tokens of its padded batch, and those that were computed.
+
+    `why` is as in `_Declined`, and `shared` as in `_Unpadded`.
+    """
 
     padded: int
     computed: int

@@ -39,10 +39,8 @@ def on_ladder(batch: Grouping | Tree, rows: int, device: torch.device) -> Layout
     offsets, of_keys = (np.concatenate([own, own[-1] + ends]) for own in (offsets, of_keys))
     bound = min(size, _power_of_two(max(int(np.diff(of_keys).max()), _BOUND_OVER_MEAN * size // most_rows)))
     gather_index = to_device(np.pad(gather, (0, size - tokens), constant_values=gather[0]), device)
-    cu_seqlens_q, scatter_index = (
-        to_device(offsets.astype(np.int32), device),
-        to_device(scatter.reshape(rows, -1), device),
-    )
+    cu_seqlens_q = to_device(offsets.astype(np.int32), device)
+    scatter_index = to_device(scatter.reshape(rows, -1), device)
     let_vary(scatter_index)
     cu_seqlens_k, key_index = cu_seqlens_q, None
     if keys is not None:

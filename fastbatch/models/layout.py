@@ -96,7 +96,7 @@ class Layout(NamedTuple):
     has_gaps: bool = False
     # The queries and keys of each row that owns tokens, where attention is to take those rows one by one.
     branches: tuple[tuple[int, int], ...] = ()
-    # For layers that need whole rows: groups of them, or None for the padded batch.
+    # For layers that need whole rows: groups of them, or None for the padded batch. `Flat` sets it as the last field.
     whole_rows: "Layout | None" = None
 
     def gather(self, padded: torch.Tensor) -> torch.Tensor:

@@ -60,9 +60,8 @@ def probe_like(backbone: nn.Module, call: Call, both_sides: bool = True) -> Call
     tokens = {name: values.unflatten(0, mask.shape) for name, values in drawn.items()}
     tokens["attention_mask"] = mask.to(call.mask)
     if (given := tokens.get("position_ids")) is not None:
-        tokens["position_ids"] = (
-            torch.arange(width).to(given).view(-1, *[1] * (given.ndim - 2)).expand_as(given).clone()
-        )
+        columns = torch.arange(width).to(given).view(-1, *[1] * (given.ndim - 2))
+        tokens["position_ids"] = columns.expand_as(given).clone()
     if "input_ids" in tokens:
         ids, special = made_up_ids(backbone, mask.shape), _special_ids(backbone)[: width // 2]
         # Some models count special tokens in a row: ESM its masks, as a share of the row or of the batch's width,
@@ -72,8 +71,9 @@ def probe_like(backbone: nn.Module, call: Call, both_sides: bool = True) -> Call
             ids[0, width // 2 + 1 :] = ids[2, 1::2] = masked
         pad = getattr(backbone.config, "pad_token_id", None)
         tokens["input_ids"] = ids.where(mask, pad if pad in special else 0).to(call.inputs)
+    shared = _shared_tokens(mask)
     for values in tokens.values():
-        values[_BRANCH, : _shared_tokens(mask)] = values[0, : _shared_tokens(mask)]
+        values[_BRANCH, :shared] = values[0, :shared]
 
     context = {}
     if (states := call.context.get("encoder_hidden_states")) is not None:

@@ -95,7 +95,8 @@ class Sharing:
             return None
         assert tree is not None
         layout = method.lay_out_tree(tree, mask, setting)
-        return layout and Shared(layout, tree.arrays[3].reshape(mask.shape), method.spared(_repeats(tree, mask)))
+        _, _, _, scatter, _ = tree.arrays
+        return layout and Shared(layout, scatter.reshape(mask.shape), method.spared(_repeats(tree, mask)))
 
     def _explain(self, why: str, repeats: int, mask: HostMask) -> None:
         if why not in self._logged and not (has_process_group() and torch.distributed.get_rank()):

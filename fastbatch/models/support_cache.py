@@ -38,9 +38,10 @@ class Structure(Snapshot):
         # So PEFT hands its layers an adapter's name, or an offset, for each row of the call that is under way.
         self.has_row_arguments = any(isinstance(hook, partial) and package_of(hook) == "peft" for _, hook in hooks)
         self.is_sharded = is_sharded(backbone)
-        self.adds_noise = hasattr(token_embeddings(backbone), "neftune_noise_alpha")
+        embeddings = token_embeddings(backbone)
+        self.adds_noise = hasattr(embeddings, "neftune_noise_alpha")
         self.has_user_code = self.has_user_layers or bool(hooks)
-        self.has_embedding_hook = any(part is token_embeddings(backbone) for part, _ in hooks)
+        self.has_embedding_hook = any(part is embeddings for part, _ in hooks)
         self.steady_width = steady_width(backbone.config)
         # Where each pass finds what can change at any time, without a walk.
         self._stack = layer_stack(backbone)
