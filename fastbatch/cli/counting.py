@@ -3,15 +3,18 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
-from fastbatch.cli.blocks import Block
+from fastbatch.cli.reading.blocks import DEEPEST_ROW, Block, too_deep
 
 Chat = list[dict[str, Any]]
 # CSV can only hold a chat as text.
 _WRITTEN_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
-_TOKENIZED_AT_ONCE = 1 << 18  # Characters. The tokenizer takes about a hundred bytes for each.
+# In characters. The tokenizer takes about a hundred bytes for each, so a very long row is cut before spaces.
+_TOKENIZED_AT_ONCE, _LONGEST_TOKENIZED = 1 << 18, 1 << 21
+_PIECE = re.compile(rf".{{1,{_TOKENIZED_AT_ONCE}}}(?= |$)|.{{1,{_TOKENIZED_AT_ONCE}}}", re.DOTALL)
 
 
 def chats_among(block: Block, names: Sequence[str]) -> set[str]:
@@ -37,11 +40,18 @@ def sequences(block: Block, names: Sequence[str], of_chats: set[str], tokenizer:
 
 def tokenized(tokenizer: Any, texts: list[list[str]], **options: bool) -> Iterator[list[int]]:
     """Before any truncation. Two columns are pairs."""
-    rows = len(texts[0])
-    at_once = _TOKENIZED_AT_ONCE * rows // (sum(len(text) for column in texts for text in column) + 1) + 1
-    for start in range(0, rows, at_once):
-        some = (column[start : start + at_once] for column in texts)
-        yield from tokenizer(*some, verbose=False, return_attention_mask=False, **options)["input_ids"]
+    tokenize = partial(tokenizer, verbose=False, return_attention_mask=False)
+    sizes = [sum(map(len, row)) for row in zip(*texts, strict=True)]
+    start, total = 0, 0
+    for row, size in enumerate([*sizes, _TOKENIZED_AT_ONCE + 1]):
+        if (total := total + size) > _TOKENIZED_AT_ONCE:
+            yield from tokenize(*(column[start:row] for column in texts), **options)["input_ids"] if row > start else ()
+            start, total = row, size
+        if size > _LONGEST_TOKENIZED:
+            pieces = (piece for column in texts for piece in _PIECE.findall(column[row]))
+            ids = [token for piece in pieces for token in tokenize(piece, add_special_tokens=False)["input_ids"]]
+            yield tokenize(*([""] for _ in texts), **options)["input_ids"][0] + ids
+            start, total = row + 1, 0
 
 
 def with_answers(block: Block, name: str) -> tuple[Block, list[int]]:
@@ -81,6 +91,8 @@ def _chat(value: Any, block: Block, name: str, row: int) -> Chat:
             raise TypeError
         chat = [_message(json.loads(own) if isinstance(own, str) else own) for own in messages]
         [*map(_text_of, chat)]
+    except RecursionError:
+        raise too_deep(block.place(name, row)) from None
     except (ValueError, TypeError, KeyError, AttributeError):
         raise ValueError(
             f"{block.place(name, row)} holds {str(value)[:40]!r}, which is no chat. Give every row plain text, "
@@ -98,11 +110,17 @@ def _message(given: dict[str, Any]) -> dict[str, Any]:
     return {"content": "", **_without_nulls(given)}
 
 
-def _without_nulls(value: Any) -> Any:
+def _without_nulls(value: Any, depth: int = 0) -> Any:
     """Arrow gives every message the fields that any has, and a template would take those for given."""
+    if depth > DEEPEST_ROW:
+        raise RecursionError
     if isinstance(value, dict):
-        return {name: _without_nulls(own) for name, own in value.items() if own is not None}
-    return [*map(_without_nulls, value)] if isinstance(value, list) else value
+        return {
+            name: item if type(item) is str else _without_nulls(item, depth + 1)
+            for name, item in value.items()
+            if item is not None
+        }
+    return [_without_nulls(item, depth + 1) for item in value] if isinstance(value, list) else value
 
 
 def _text_of(message: dict[str, Any]) -> str:
@@ -122,6 +140,8 @@ def _templated(chats: list[Chat], tokenizer: Any, block: Block, name: str) -> li
             given = json.loads(own) if isinstance(own, str) and own else own
             listed = _without_nulls(given) if isinstance(given, list) and given else None
             texts.append(tokenizer.apply_chat_template(chat, tools=listed, tokenize=False))
+        except RecursionError:
+            raise too_deep(block.place("tools" if own else name, row)) from None
         except Exception as error:  # A template may raise anything.
             raise ValueError(
                 f"{block.place(name, row)}: the chat template refuses it ({error}). Mend or remove that row."

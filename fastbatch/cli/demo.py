@@ -8,9 +8,10 @@ import numpy as np
 
 from fastbatch._core.arguments import whole_number
 from fastbatch._core.cells import simd
-from fastbatch.cli.blocks import plain
 from fastbatch.cli.docstrings import standard_library_docstrings
-from fastbatch.cli.files import FORMATS, add_file_options, read_blocks
+from fastbatch.cli.printing import tell
+from fastbatch.cli.reading.blocks import Sought
+from fastbatch.cli.reading.files import FORMATS, add_file_options, read_blocks
 from fastbatch.reporting.plot import new_figure
 
 _FEWEST_ROWS, _STEPS_SHOWN = 10, 6
@@ -62,7 +63,7 @@ def run(options: argparse.Namespace) -> None:
         axes.set(title="The same run, with and without its padding", xlabel="step", ylabel="loss")
         axes.legend()
         figure.savefig(options.plot)
-        print(f"The plot is in {options.plot}.")
+        tell(f"the plot is in {options.plot}.")
 
 
 def _print_losses(stock: list[float], attached: list[float]) -> None:
@@ -94,7 +95,7 @@ def _labelled_texts(options: argparse.Namespace) -> tuple[list[list[str]], list[
         raise ValueError(f"--text takes one or two columns, not {len(names)}.")
     texts: list[list[str]] = [[] for _ in names]
     labels: list[str] = []
-    for block in read_blocks([options.file], options, {*map(plain, [*names, options.label])}.__contains__):
+    for block in read_blocks([options.file], options, Sought([*names, options.label])):
         for column, name in zip(texts, names, strict=True):
             column += block.texts(name)
         names_of_classes = [str(label).strip() for label in block.filled(options.label, "--label")]

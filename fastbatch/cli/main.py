@@ -1,16 +1,23 @@
 """The entry point."""
 
 import argparse
-import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from fastbatch.cli import demo, report
+from fastbatch.cli.printing import printable, tell
+from fastbatch.cli.reading.blocks import too_deep
 
 _HF_PACKAGES = ("transformers", "tokenizers", "accelerate", "datasets")
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="fastbatch", description="Train faster by not computing on padding.")
+    parser = _Parser(prog="fastbatch", description="Train faster by not computing on padding.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, command, purpose in (
         ("demo", demo, "fine-tune a small model with and without its padding, and compare the runs"),
@@ -22,9 +29,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     try:
         options.run(options)
-    except (ValueError, OSError, MemoryError, ImportError) as error:
+        return 0
+    except RecursionError:
+        tell(str(too_deep("a row")))
+    except MemoryError as error:
+        tell(str(error) or "memory ran out. Free some, or cut the longest rows.")
+    except (ValueError, OSError, ImportError) as error:
         lacks_extra = isinstance(error, ImportError) and error.name in _HF_PACKAGES
-        remedy = ". In fastbatch's folder, run: pip install '.[hf]'" if lacks_extra else ""
-        print(f"fastbatch: {error}{remedy}", file=sys.stderr)
-        return 1
-    return 0
+        tell(f"{error}. In fastbatch's folder, run: pip install '.[hf]'" if lacks_extra else str(error))
+    return 1

@@ -1,17 +1,21 @@
 """What `fastbatch report` measures in a file's rows."""
 
 import argparse
+import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain
+from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
 
-from fastbatch._core.buffers import MAX_LENGTH, MAX_ROWS
+from fastbatch._core.arguments import Int64s
+from fastbatch._core.buffers import MAX_LENGTH
 from fastbatch._core.lists import rank_of
-from fastbatch.cli.blocks import Block, plain
-from fastbatch.cli.files import read_blocks
+from fastbatch.cli.reading.blocks import NO_HEADER, Block, Sought, plain
+from fastbatch.cli.reading.files import read_blocks
 from fastbatch.cli.texts import Texts
 from fastbatch.reporting.savings import Measured, measured_ids
 from fastbatch.table.columns import Column
@@ -20,7 +24,7 @@ from fastbatch.table.parts import Part, mask_of, token_columns
 from fastbatch.table.sources import source_of
 from fastbatch.table.table import Table
 
-_WHOLE_NUMBER = re.compile(r"\s*\+?(\d+)(\.0+)?\s*")
+_NUMBER = re.compile(r"\s*\+?\d{1,30}(\.\d+)?([eE][-+]?\d\d?)?\s*")
 # 1.000 is one in some countries and a thousand in others.
 _GROUPED = re.compile(r"\s*\d{1,3}\.000\s*")
 # The columns that are measured unless the user names others.
@@ -30,7 +34,9 @@ _USUAL_STORED, _USUAL_TEXTS = (
 )
 # And then those of pairs and groups, which follow "prompt" if there is such a column.
 _USUAL_ANSWERS = ["chosen", "rejected"], ["completions"]
-_BESIDE = "count", "labels", "tools"
+_MOST_COUNTED = 1 << 40
+# So many rising lengths show a histogram, whatever other columns it has.
+_TELLING_LINES = 16
 
 
 def measure(options: argparse.Namespace) -> tuple[Iterator[Measured], str]:
@@ -42,8 +48,7 @@ def measure(options: argparse.Namespace) -> tuple[Iterator[Measured], str]:
     if options.text and len(options.text) > 2 and not options.apart:
         raise ValueError(f"--text takes one or two columns, not {len(options.text)}, unless you pass --apart.")
     given = options.column or options.text or [*_USUAL_STORED, *chain(*_USUAL_TEXTS, *_USUAL_ANSWERS)]
-    wanted = {*map(plain, [*given, *(options.answers or ())]), *_BESIDE}
-    blocks = read_blocks(options.file, options, lambda name: name in wanted or name.endswith("attention_mask"))
+    blocks = read_blocks(options.file, options, Sought([*given, *(options.answers or ())]))
     first = next(blocks)
     blocks = _with_progress(chain([first], blocks))
     stored = options.column[0 if options.apart else -1 :] if options.column else [*filter(first.has, _USUAL_STORED)][:1]
@@ -56,8 +61,7 @@ def measure(options: argparse.Namespace) -> tuple[Iterator[Measured], str]:
     if not names and not answers:
         raise ValueError(
             f"Say what to measure in {first.path}, with --text or --column. "
-            f"Its first row names {[name[:40] for name in first.names[:20]]}. "
-            "If that row is not the header, pass --skip-lines."
+            f"Its first row names {[name[:40] for name in first.names[:20]]}. {NO_HEADER}"
         )
     tokenizer = None
     if options.tokenizer:
@@ -86,9 +90,9 @@ def _with_progress(blocks: Iterator[Block]) -> Iterator[Block]:
             progress.update(len(block.places))
 
 
-def _whole(lengths: object) -> Measured:
+def _whole(lengths: object, counts: Int64s | None = None) -> Measured:
     array = np.asarray(lengths, np.int64)
-    return Measured([Part(array, array)])
+    return Measured([Part(array, array)], counts=counts)
 
 
 class _Stored:
@@ -98,12 +102,14 @@ class _Stored:
         self._name, self._chosen, self._alone = name, chosen, alone
         # The first block decides for all.
         self._measured: list[str] = []
+        self._is_histogram = False
 
     def measured(self, block: Block) -> Measured:
         name, values = self._name, block.column(self._name, "--column")
         is_lists = rank_of(values[:1]) > 0
         if not is_lists or not (isinstance(values, Column) or mask_of(plain(name))):
-            return _whole(self._lengths(block))
+            lengths = _counts(block, name)
+            return _whole(lengths, self._rows_of_each(block, lengths))
         try:
             return self._of_ids(block) if mask_of(plain(name)) else _whole(lengths_of(values, name))
         except ValueError as error:
@@ -125,33 +131,48 @@ class _Stored:
         self._measured = self._measured or token_columns(source) or ["input_ids"]
         return measured_ids(source, self._measured)
 
-    def _lengths(self, block: Block) -> object:
-        lengths = _counts(block, self._name)
-        if not (block.has("count") and plain(self._name) == "length"):
-            return lengths
-        if sum(bool(own.strip()) for own in block.names) > 2:
+    def _rows_of_each(self, block: Block, lengths: Int64s) -> Int64s | None:
+        """If the file is a histogram."""
+        if not (self._alone and block.has("count") and plain(self._name) == "length"):
+            return None
+        if not self._is_histogram and sum(bool(name.strip()) for name in block.names) > 2:
             if self._chosen:
-                return lengths
-            raise ValueError(
-                f"{block.path} has length, count and other columns. "
-                "Keep only those two if it is a histogram, or pass --column length if each line is one row."
-            )
-        counts = _counts(block, "count")
-        if sum(counts) > MAX_ROWS:
-            raise ValueError(f"{block.path} counts {sum(counts):,} rows; a plan holds at most {MAX_ROWS:,}.")
-        return np.repeat(lengths, counts)
+                return None
+            if len(lengths) < _TELLING_LINES or (np.diff(lengths) <= 0).any():
+                raise ValueError(
+                    f"{block.path} has length, count and other columns. "
+                    "Keep only those two if it is a histogram, or pass --column length if each line is one row."
+                )
+        self._is_histogram = True
+        return _counts(block, "count", _MOST_COUNTED)
 
 
-def _counts(block: Block, name: str) -> list[int]:
+def _counts(block: Block, name: str, most: int = MAX_LENGTH) -> Int64s:
+    if (
+        numbers := _plain_numbers(block.column(name, "--column"))
+    ) is not None and 0 <= numbers.min() <= numbers.max() <= most:
+        return numbers
     counts = []
     for row, value in enumerate(block.filled(name, "--column")):
         is_ids = isinstance(value, list) and plain(name) != "length" and set(map(type, value)) <= {int}
         written = str(len(value) if is_ids else value)
-        match = _WHOLE_NUMBER.fullmatch(written)
-        if not match or _GROUPED.fullmatch(written) or int(match[1]) > MAX_LENGTH:
+        number = float(written) if _NUMBER.fullmatch(written) and not _GROUPED.fullmatch(written) else math.nan
+        if not number.is_integer() or number > most:
             raise ValueError(
                 f"{block.place(name, row)} holds {written[:40]!r}, not a length or token ids. "
-                f"Write whole numbers from 0 to {MAX_LENGTH} without separators, or measure text with --text."
+                f"Write whole numbers from 0 to {most} without separators, or measure text with --text."
             )
-        counts.append(int(match[1]))
-    return counts
+        counts.append(int(number))
+    return np.array(counts, np.int64)
+
+
+def _plain_numbers(values: Sequence[Any]) -> Int64s | None:
+    """All at once, where they are whole numbers or bare digits."""
+    with suppress(ValueError, OverflowError):
+        if isinstance(values, Column):
+            numbers = lengths_of(Table({"length": values}), "length") if type(values[0]) in (int, float) else None
+            return numbers.astype(np.int64) if numbers is not None and not (numbers % 1).any() else None
+        kinds = {*map(type, values)}
+        if kinds == {int} or (kinds == {str} and all(map(str.isdecimal, values))):
+            return np.fromiter(map(int, values), np.int64, len(values))
+    return None

@@ -2,11 +2,11 @@
 
 import argparse
 import json
-import sys
 from pathlib import Path
 
-from fastbatch.cli.files import FORMATS, add_file_options
 from fastbatch.cli.measuring import measure
+from fastbatch.cli.printing import tell
+from fastbatch.cli.reading.files import FORMATS, add_file_options
 from fastbatch.reporting.savings import report_on
 
 
@@ -40,4 +40,4 @@ def run(options: argparse.Namespace) -> None:
             print("\nThese lengths count words. For tokens, pass --tokenizer NAME.")
     if options.plot:
         found.plot(options.plot)
-        print(f"The plot is in {options.plot}.", file=sys.stderr)
+        tell(f"the plot is in {options.plot}.")

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from fastbatch._core.arguments import Array, Int64s
-from fastbatch.cli.blocks import Block
 from fastbatch.cli.counting import chats_among, holds_its_prompt, sequences, with_answers
+from fastbatch.cli.reading.blocks import Block
 from fastbatch.reporting.savings import Measured
 from fastbatch.table.parts import Part
 

@@ -156,10 +156,14 @@ def report(
 
 
 class Measured(NamedTuple):
-    """Some rows' parts, and a way to their tokens if they have one part and those are known."""
+    """Some rows' parts, and a way to their tokens if they have one part and those are known.
+
+    In a histogram, each stands for as many rows as `counts` says.
+    """
 
     parts: list[Part]
     read: Read | None = None
+    counts: Int64s | None = None
 
 
 def measured_ids(source: RowSource, columns: list[str]) -> Measured:
@@ -173,8 +177,8 @@ def report_on(blocks: Iterable[Measured], batch_size: int, max_length: int | Non
     batch_size = whole_number("batch_size", batch_size, most=MAX_ROWS)
     max_tokens = optional_number("max_tokens", max_tokens)
     tally, repeats = Tally(optional_number("max_length", max_length, most=MAX_LENGTH)), Repeats()
-    for parts, read in blocks:
-        tally.add(parts)
+    for parts, read, counts in blocks:
+        tally.add(parts, counts)
         if read is not None and len(parts[0].lengths):
             repeats.add(parts[0].by_row(np.add), read)
     if not tally.rows:

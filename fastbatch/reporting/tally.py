@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from fastbatch._core.arguments import Array
+from fastbatch._core.arguments import Array, Int64s
 from fastbatch._core.plans import stream_key
 from fastbatch.planning.cost import across
 from fastbatch.table.parts import Part, padded_sizes
@@ -30,30 +30,40 @@ class Tally:
         # Each block's kept rows, with their tickets. A row is kept if its ticket is below the share.
         self._kept: list[tuple[list[Part], Array]] = []
         self._share, self._kept_rows = 1.0, 0
-        self._tickets = np.random.default_rng(
-            stream_key("report")
-        )  # Not a seed that the rows may have been drawn with.
+        # Not a seed that the rows may have been drawn with.
+        self._tickets = np.random.default_rng(stream_key("report"))
 
-    def add(self, stored: list[Part]) -> None:
-        if not (rows := len(stored[0].lengths)):
+    def add(self, stored: list[Part], counts: Int64s | None = None) -> None:
+        """With `counts`, each row stands for that many, and has one line."""
+        if counts is not None:
+            stored, counts = [_rows_of(part, counts > 0) for part in stored], counts[counts > 0]
+        if not len(stored[0].lengths):
             return
         whole = [part.trimmed for part in stored]
         parts = self.cut(whole)
         lengths, cut_lengths = across(padded_sizes(whole)), across(padded_sizes(parts))
+        times = np.ones(len(lengths), np.int64) if counts is None else counts
+
+        def total(of_lines: Array) -> float:
+            return float(of_lines.sum() if counts is None else of_lines @ counts.astype(np.float64))
+
         if cut_lengths.max() > self.longest[0]:
-            self.longest = cut_lengths.max().item(), self.rows + int(cut_lengths.argmax())
-        self.cut_rows += int(np.count_nonzero(lengths > cut_lengths))
-        self.real += sum(part.real.sum().item() for part in parts)
-        self.given += sum(part.real.sum().item() for part in whole)
-        self.stored_places += sum(part.stored_places for part in stored)
+            self.longest = cut_lengths.max().item(), self.rows + int(times[: cut_lengths.argmax()].sum())
+        self.cut_rows += int(times[lengths > cut_lengths].sum())
+        self.real += sum(total(part.real) for part in parts)
+        self.given += sum(total(part.real) for part in whole)
+        self.stored_places += sum(total(part.lengths * (1 if part.lines is None else part.lines)) for part in stored)
         self.has_padding |= any(part.has_padding for part in stored)
         self.widest = np.maximum(self.widest, [part.lengths.max() for part in stored])
         self.most_lines = np.maximum(self.most_lines, [part.most_lines for part in stored])
-        self._rows_of_length.update(
-            dict(zip(*(own.tolist() for own in np.unique(lengths, return_counts=True)), strict=True))
-        )
-        self._keep(whole, self._tickets.random(rows, np.float32))
-        self.rows += rows
+        distinct, places = np.unique(lengths, return_inverse=True)
+        rows_of_each = np.bincount(places, times).astype(np.int64)
+        self._rows_of_length.update(dict(zip(distinct.tolist(), rows_of_each.tolist(), strict=True)))
+        if counts is None:
+            self._keep(whole, self._tickets.random(len(lengths), np.float32))
+        else:
+            self._keep_of_histogram(whole, counts)
+        self.rows += int(times.sum())
 
     def cut(self, parts: list[Part]) -> list[Part]:
         return [part.within(self.max_length) for part in parts] if self.max_length else parts
@@ -61,7 +71,7 @@ class Tally:
     def spread(self) -> dict[str, float]:
         lengths, counts = map(np.array, zip(*sorted(self._rows_of_length.items()), strict=True))
         middle = lengths[counts.cumsum().searchsorted([(self.rows - 1) // 2, self.rows // 2], side="right")]
-        mean = float((lengths * counts).sum() / self.rows)
+        mean = float((lengths * counts.astype(np.float64)).sum() / self.rows)
         return {"min": lengths[0].item(), "median": float(middle.mean()), "mean": mean, "max": lengths[-1].item()}
 
     def sample(self) -> list[Part]:
@@ -72,9 +82,19 @@ class Tally:
         self._kept.append(self._thinned(parts, tickets))
         self._kept_rows += len(self._kept[-1][1])
         while self.rows and self._kept_rows > MOST_PLANNED_ROWS:
-            self._share /= 2
-            self._kept = [self._thinned(*block) for block in self._kept]
-            self._kept_rows = sum(len(own) for _, own in self._kept)
+            self._halve()
+
+    def _keep_of_histogram(self, parts: list[Part], counts: Int64s) -> None:
+        """Only the rows that are kept are ever made."""
+        while self._kept_rows + (kept := self._tickets.binomial(counts, self._share)).sum() > MOST_PLANNED_ROWS:
+            self._halve()
+        rows = np.arange(len(counts)).repeat(kept)
+        self._keep([_rows_of(part, rows) for part in parts], self._tickets.random(len(rows)) * self._share)
+
+    def _halve(self) -> None:
+        self._share /= 2
+        self._kept = [self._thinned(*block) for block in self._kept]
+        self._kept_rows = sum(len(own) for _, own in self._kept)
 
     def _thinned(self, parts: list[Part], tickets: Array) -> tuple[list[Part], Array]:
         kept = tickets < self._share

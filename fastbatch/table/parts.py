@@ -62,11 +62,6 @@ class Part(NamedTuple):
     def most_lines(self) -> int:
         return 1 if self.lines is None else int(self.lines.max())
 
-    @property
-    def stored_places(self) -> float:
-        total: float = (self.lengths * (1 if self.lines is None else self.lines)).sum().item()
-        return total
-
     def within(self, limit: int) -> "Part":
         return Part(np.minimum(self.lengths, limit), np.minimum(self.real, limit), self.lines)
 

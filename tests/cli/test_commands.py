@@ -39,6 +39,8 @@ def test_real_files_give_every_row_and_token(data, report, name, columns, length
         ("a.json", '[\n{"text": "one two"},\n{"text": "three four five"}\n]'),
         ("a.txt", "one two\n\nthree four five\n"),
         ("a.txt", "2\n3\n"),
+        ("a.txt", "2.000000000000000000e+00\n3.000000000000000000e+00\n"),
+        ("a.csv", "length,count,share\n" + "".join(f"{n},{int(n in (2, 3))},0.5\n" for n in range(20))),
         ("a.txt", "length\n2\n3\n"),
         ("a.csv", ",length,count\n0,1,0\n1,2,1\n2,3,1\n"),
         ("a.json", "[2, 3]"),
@@ -56,8 +58,7 @@ def test_files_as_people_have_them(tmp_path, report, name, content):
     [
         ("a.tsv", b'id\ttext\n1\t"one\n2\ttwo"\n', "read in two ways", ["--quoting", "none"]),
         ("a.csv", b'id,text\n1,"one\n2,two\n', "line 2 has a quote that is not closed", ["--quoting", "none"]),
-        ("a.csv", b"My data\nid,text\n1,one\n2,two\n", "--skip-lines", ["--skip-lines", "1"]),
-        ("a.csv", b"My data,\nid,text\n1,one\n2,two\n", "--skip-lines", ["--skip-lines", "1"]),
+        ("a.csv", b"My data\ntext\none\ntwo\n", "--skip-lines", ["--skip-lines", "1"]),
         ("a.csv", "text\ncafé\ntwo\n".encode("cp1252"), "--encoding", ["--encoding", "cp1252"]),
         ("a.csv", b"id,body\n1,one\n2,two\n", "--text", ["--text", "body"]),
         ("a.csv", b"id,text\n1,one, two\n", "line 2 has 3 fields", None),

@@ -15,8 +15,8 @@ import pytest
 import transformers
 
 import fastbatch as fb
-from fastbatch.cli import blocks, files, text_files
 from fastbatch.cli.main import main
+from fastbatch.cli.reading import blocks, files, json_files, json_values, lines
 from fastbatch.reporting import tally
 
 TEMPLATE = "{% for m in messages %}<{{ m.role }}{{ ' named' if 'name' in m }}> {{ m.content }}\n{% endfor %}"
@@ -35,7 +35,7 @@ WORDS = [len(f"{row['prompt']} {row['completion']}".split()) for row in ROWS]
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    for module in (blocks, files, text_files):
+    for module in (blocks, files, json_files, json_values, lines):
         monkeypatch.setattr(module, "BLOCK_BYTES", 1000)
 
 
@@ -133,6 +133,7 @@ def test_past_the_limit_totals_stay_exact_and_plans_are_of_a_sample(tmp_path, re
     (tmp_path / "a.txt").write_text("\n".join(map(str, lengths)))
     exact = report(tmp_path / "a.npy", "--max-length", 200)
     monkeypatch.setattr(tally, "MOST_PLANNED_ROWS", 50_000)
+    monkeypatch.setattr(files, "_NUMBERS_AT_ONCE", 4096)
     found = report(tmp_path / "a.npy", "--max-length", 200)
     assert found == report(tmp_path / "a.txt", "--max-length", 200)
     assert 25_000 < found.pop("planned_rows") <= 50_000

@@ -80,4 +80,4 @@ def test_bad_answers_are_named(tmp_path, report):
     rows = [{"prompt": "a", "completions": ["b"]}, {"prompt": "a", "completions": []}]
     assert "column 'completions', line 2 has no answer" in report(path := written(tmp_path, rows))
     assert "do not go with" in report(path, "--answers", "completions", "--apart")
-    assert "line 1 holds int" in report(written(tmp_path, [{"prompt": "a", "completions": ["b", 4]}]))
+    assert "row 0 holds int" in report(written(tmp_path, [{"prompt": "a", "completions": ["b", 4]}]))

@@ -3,7 +3,7 @@
 import argparse
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from tokenize import TokenError
@@ -13,40 +13,49 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from fastbatch.cli.blocks import BLOCK_BYTES, BLOCK_ROWS, Block, plain
-from fastbatch.cli.folders import ARROW, files_in, is_parquet, is_saved_table
-from fastbatch.cli.text_files import read_text
+from fastbatch.cli.reading.blocks import BLOCK_BYTES, BLOCK_ROWS, Block, Sought, of_one_column
+from fastbatch.cli.reading.folders import ARROW, files_in, is_parquet, is_saved_table
+from fastbatch.cli.reading.text_files import read_text
+from fastbatch.cli.reading.workbooks import OTHER_WORKBOOKS, WORKBOOKS, read_workbook
 from fastbatch.store.folders import load
 from fastbatch.table.columns import Column, Reordered, blocks
 from fastbatch.table.table import Table, columns_in
 
-FORMATS = "TSV, CSV, JSON Lines or Parquet"
+FORMATS = "CSV, TSV, JSON, JSON Lines, Parquet or .xlsx"
 _ARROW_FILE_MAGIC = b"ARROW1"
-# Whether a column, by its plain name, may be looked at. Others need not be read.
-Wanted = Callable[[str], bool]
+_NUMBERS_AT_ONCE = 1 << 18
 
 
 def add_file_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("reading the file")
-    group.add_argument("--text", nargs="+", metavar="COLUMN", help="one column of text, or two for pairs")
+    group.add_argument(
+        "--text", nargs="+", metavar="COLUMN", help="one column of text, or two for pairs; by name, or by number from 1"
+    )
     group.add_argument("--encoding", default="utf-8-sig", help="default: UTF-8")
     group.add_argument("--delimiter", help="one character, or 'tab'; default: the one in the header")
     group.add_argument("--quoting", choices=["csv", "none"], help="whether quotes enclose fields; default: what fits")
     group.add_argument("--skip-lines", type=int, default=0, metavar="N", help="lines to skip above the header")
+    group.add_argument(
+        "--header", action=argparse.BooleanOptionalAction, help="whether the first row names the columns"
+    )
+    group.add_argument("--key", nargs="+", help="in JSON, the keys that lead to the rows; default: where they are")
+    group.add_argument("--sheet", metavar="NAME", help="in a workbook; default: the first that has the columns")
 
 
-def read_blocks(paths: Sequence[Path], options: argparse.Namespace, wanted: Wanted) -> Iterator[Block]:
+def read_blocks(paths: Sequence[Path], options: argparse.Namespace, sought: Sought) -> Iterator[Block]:
     """One block at least."""
     if missing := [path for path in paths if not path.exists()]:
         raise ValueError(f"There is no file {missing[0]}.")
+    if options.skip_lines < 0:
+        raise ValueError("--skip-lines must not be negative.")
     has_rows = False
     for given in paths:
         for path in files_in(given) if given.is_dir() and not is_saved_table(given) else [given]:
             try:
-                for block in _blocks_of(path, options, wanted):
+                for block in _blocks_of(path, options, sought):
                     has_rows = True
                     yield block
-            except (ValueError, OSError, EOFError, RecursionError, SyntaxError, TokenError, TypeError) as error:
+            except (ValueError, OSError, EOFError, SyntaxError, TokenError, TypeError) as error:
                 raise ValueError(f"{path}: {error}") from None
             except pa.ArrowException as error:
                 raise ValueError(f"{path}: Arrow cannot read it ({error}).") from None
@@ -54,27 +63,33 @@ def read_blocks(paths: Sequence[Path], options: argparse.Namespace, wanted: Want
         raise ValueError(f"{paths[0]}: it has no rows.")
 
 
-def _blocks_of(path: Path, options: argparse.Namespace, wanted: Wanted) -> Iterator[Block]:
+def _blocks_of(path: Path, options: argparse.Namespace, sought: Sought) -> Iterator[Block]:
     if path.is_dir():
         table = load(path)
         for rows in blocks(len(table), BLOCK_ROWS):
             columns: dict[str, Column] = {name: Reordered(own, rows) for name, own in columns_in(table).items()}
             yield Block(path, table.column_names, partial(_column, columns, table.column_names), rows.tolist(), "row")
     elif is_parquet(path):
-        yield from _from_parquet(path, wanted)
+        yield from _from_parquet(path, sought)
     elif path.suffix.lower() in ARROW:
-        yield from _from_arrow(path, wanted)
+        yield from _from_arrow(path, sought)
     elif path.suffix.lower() == ".npy":
-        lengths = np.atleast_1d(np.load(path, allow_pickle=False))
-        for rows in blocks(len(lengths), BLOCK_ROWS):
-            yield Block(path, ["length"], partial(_column, {"": lengths[rows].tolist()}, [""]), rows.tolist(), "row")
+        lengths = np.atleast_1d(np.load(path, mmap_mode="r", allow_pickle=False))
+        for start in range(0, len(lengths), at_once := _NUMBERS_AT_ONCE if lengths.ndim == 1 else BLOCK_ROWS):
+            some = np.array(lengths[start : start + at_once])
+            values = Table({"length": some})["length"] if some.ndim == 1 and some.dtype.kind in "iu" else some.tolist()
+            yield of_one_column(path, "length", values, range(start, start + len(some)), "row")
+    elif path.suffix.lower() in WORKBOOKS:
+        yield from read_workbook(path, options, sought)
+    elif path.suffix.lower() in OTHER_WORKBOOKS:
+        raise ValueError("it is a workbook of a kind that is not read. Save it as .xlsx or as CSV.")
     elif path.is_file():
-        yield from read_text(path, path, options)
+        yield from read_text(path, path, options, sought)
     else:
         with path.open("rb") as pipe, tempfile.NamedTemporaryFile() as kept:
             shutil.copyfileobj(pipe, kept)
             kept.flush()
-            yield from read_text(path, Path(kept.name), options)
+            yield from read_text(path, Path(kept.name), options, sought)
 
 
 def _column(columns: Any, names: list[str], number: int) -> Sequence[Any]:
@@ -82,33 +97,36 @@ def _column(columns: Any, names: list[str], number: int) -> Sequence[Any]:
     return column
 
 
-def _from_parquet(path: Path, wanted: Wanted) -> Iterator[Block]:
+def _from_parquet(path: Path, sought: Sought) -> Iterator[Block]:
     # With a buffer, a row group is read a page at a time.
     with pyarrow.parquet.ParquetFile(path, buffer_size=BLOCK_BYTES, pre_buffer=False) as file:
         names, groups = file.schema_arrow.names, map(file.metadata.row_group, range(file.num_row_groups))
         widest = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
-        chosen = [name for name in names if wanted(plain(name))] or names[:1]
-        batches = file.iter_batches(_rows_in_a_block(widest), columns=chosen, use_threads=False)
+        chosen = [*map(file.schema_arrow.field, sought.needed(names))]
+        rows = _rows_in_a_block(widest, [field.type for field in chosen])
+        batches = file.iter_batches(rows, columns=[field.name for field in chosen], use_threads=False)
         yield from _from_batches(path, names, batches)
 
 
-def _from_arrow(path: Path, wanted: Wanted) -> Iterator[Block]:
+def _from_arrow(path: Path, sought: Sought) -> Iterator[Block]:
     with pa.OSFile(str(path)) as file:
         is_stream = file.read_at(len(_ARROW_FILE_MAGIC), 0) != _ARROW_FILE_MAGIC
         file.seek(0)
         reader = pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
         names = reader.schema.names
-        chosen = [number for number, name in enumerate(names) if wanted(plain(name))] or [0]
+        chosen = sought.needed(names)
         batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
         yield from _from_batches(path, names, (own for batch in batches for own in _cut(batch.select(chosen))))
 
 
-def _rows_in_a_block(bytes_a_row: int) -> int:
+def _rows_in_a_block(bytes_a_row: int, types: list[pa.DataType]) -> int:
+    if all(map(pa.types.is_integer, types)):
+        return _NUMBERS_AT_ONCE
     return min(BLOCK_BYTES // (bytes_a_row + 1) + 1, BLOCK_ROWS)
 
 
 def _cut(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-    rows = _rows_in_a_block(batch.nbytes // max(batch.num_rows, 1))
+    rows = _rows_in_a_block(batch.nbytes // max(batch.num_rows, 1), batch.schema.types)
     return (batch.slice(start, rows) for start in range(0, batch.num_rows, rows))
 
 

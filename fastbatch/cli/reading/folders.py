@@ -1,11 +1,12 @@
 """Which files of a folder are its rows."""
 
 import re
-import sys
 from collections import Counter
 from pathlib import Path
 
-from fastbatch.cli.text_files import JSON, suffix_of
+from fastbatch.cli.printing import tell
+from fastbatch.cli.reading.json_files import JSON
+from fastbatch.cli.reading.lines import suffix_of
 from fastbatch.store.folders import MANIFEST
 
 PARQUET, ARROW = (".parquet", ".pq"), (".arrow", ".feather")
@@ -41,7 +42,7 @@ def files_in(folder: Path) -> list[Path]:
         sizes[_kind_of(name)] += (folder / name).stat().st_size
     chosen = [name for name in chosen if _kind_of(name) == max(sizes, key=sizes.__getitem__)]
     if others := sorted({*found} - {*chosen}):
-        _tell(f"reading {len(chosen):,} files of {folder}, and not {len(others):,} others, such as {others[0]}")
+        tell(f"reading {len(chosen):,} files of {folder}, and not {len(others):,} others, such as {others[0]}.")
     return [folder / name for name in chosen]
 
 
@@ -64,10 +65,6 @@ def _saved_by_datasets(folder: Path) -> list[Path]:
         if "train" not in saved and len(saved) != 1:
             raise ValueError(f"{folder} has the splits {list(saved)}. Give the folder of one, inside it.")
         name = "train" if "train" in saved else next(iter(saved))
-        _tell(f"reading the split {name!r} of {folder}")
+        tell(f"reading the split {name!r} of {folder}.")
         saved = saved[name]
     return [Path(file["filename"]) for file in saved.cache_files]
-
-
-def _tell(line: str) -> None:
-    print(f"fastbatch: {line}.", file=sys.stderr)
