@@ -5,6 +5,7 @@ import functools
 import hashlib
 import importlib.metadata
 import inspect
+import io
 import json
 import os
 import random
@@ -12,8 +13,10 @@ import re
 import site
 import sys
 import sysconfig
+import threading
 import types
 from collections.abc import Iterable, Iterator
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -23,10 +26,13 @@ from fastbatch.store import upstream
 
 _SIMPLE = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(Ellipsis)})
 _SITES = site.getusersitepackages(), *site.getsitepackages()
-_INSTALLED = *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), *_SITES
+INSTALLED = *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), *_SITES
 # What these hold differs from run to run, and is documented as unseen.
 _AMBIENT = (os.environ, random.random.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
 _MAX_DEPTH = 100
+# A longer list is a vocabulary.
+_MOST_TEXTS = 256
+_LOCKS = type(threading.Lock()), type(threading.RLock())
 _DEFINED_IN_PYTHON = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 
 
@@ -37,17 +43,22 @@ def digest_of(*parts: bytes) -> bytes:
 class Fingerprint:
     """Walks from a value to all that it refers to: the user's own code by its bytecode, installed code by version.
 
-    `unseen` collects the types whose state could not be read.
+    `unseen` collects the types whose state could not be read, and `texts` the single texts and paths that it met.
     """
 
     def __init__(self) -> None:
         self.unseen: set[str] = set()
+        self.texts: set[str] = set()
         # Objects are held, so that no id is used twice.
         self._known: dict[int, tuple[object, bytes]] = {}
         self._depth = 0
 
     def __call__(self, value: Any) -> bytes:
         kind = type(value)
+        if kind is str or isinstance(value, PurePath):
+            self.texts.add(str(value))
+        elif kind in (list, tuple) and len(value) <= _MOST_TEXTS:
+            self.texts.update(item for item in value if type(item) is str)
         if kind in _SIMPLE or (kind in (list, tuple) and _SIMPLE.issuperset(map(type, value))):
             return hashlib.sha256(value if kind is bytes else ascii(value).encode()).digest() + kind.__name__.encode()
         if id(value) not in self._known:
@@ -92,7 +103,8 @@ class Fingerprint:
         try:
             state = copyreg.dispatch_table[kind](value) if kind in copyreg.dispatch_table else value.__reduce_ex__(4)
         except Exception:  # Files, locks and the like refuse in many ways.
-            return kind, *self._unseen(value)
+            has_no_say = kind in _LOCKS or (isinstance(value, io.IOBase) and not value.closed and not value.readable())
+            return kind, *([] if has_no_say else self._unseen(value))
         if isinstance(state, str):
             return kind, state
         return kind, *(list(part) if isinstance(part, Iterator) else part for part in state)
@@ -137,7 +149,7 @@ def _is_installed(path: str, module_name: str) -> bool:
     """Also in a folder that a .pth file or PYTHONPATH names."""
     folders = (os.path.abspath(own) for own in sys.path if isinstance(own, str))
     top = module_name.partition(".")[0]
-    return path.startswith(_INSTALLED) or any(
+    return path.startswith(INSTALLED) or any(
         path.startswith(os.path.join(folder, top)) and top in _installed_in(folder) for folder in folders
     )
 

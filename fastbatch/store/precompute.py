@@ -11,8 +11,8 @@ from filelock import FileLock
 from tqdm.auto import tqdm
 
 from fastbatch._core.arguments import Int64s, whole_number
-from fastbatch.common.log import warn
 from fastbatch.store.encoding import Piece, encode
+from fastbatch.store.file_stamps import FileStamps, are_unchanged, stamps_at
 from fastbatch.store.fingerprint import Fingerprint, digest_of
 from fastbatch.store.folders import load, publish
 from fastbatch.store.input_digest import column_digest
@@ -23,6 +23,7 @@ from fastbatch.table.sources import ColumnSource
 from fastbatch.table.table import Table, columns_in
 
 BatchFunction = Callable[[dict[str, list[Any]]], Mapping[str, Any]]
+_ROWS_LOOKED_AT = 32
 
 
 def precompute(
@@ -38,7 +39,7 @@ def precompute(
 
     `fn` takes a dict of lists and returns a dict of new columns, with a value for each row. Join the
     result to your data with `|`. It is computed again when the inputs, `fn`, the values `fn` refers to,
-    `batch_size` or `key` change. Put in `key` whatever else it depends on, such as files that it reads.
+    the files that it reads, `batch_size` or `key` change. Put in `key` whatever else it depends on, such as a service.
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function of a batch, not {type(fn).__name__}.")
@@ -46,48 +47,70 @@ def precompute(
     table = _inputs_of(data, [inputs] if isinstance(inputs, str) else list(inputs))
     unseen: set[str] = set()
     contents = [column_digest(column, unseen) for column in table.columns.values()]
-    if unseen and key is None:
-        raise ValueError(
-            f"The inputs hold {sorted(unseen)}, whose contents cannot be read to tell whether they have changed. "
-            "Pass key=, and change it when they do."
-        )
-
-    cache = Path(cache_dir).resolve()
-
-    fingerprint = Fingerprint()
-    identity = _identity(fingerprint(fn), cache)
-    if fingerprint.unseen and key is None:
-        warn(f"fn refers to {sorted(fingerprint.unseen)}, whose state precompute cannot see. Pass key= if it matters.")
-    folder = cache / digest_of(identity.encode(), fingerprint((key, batch_size, table.names)), *contents).hex()[:32]
-    if folder.exists():
+    cache, fingerprint = Path(cache_dir).resolve(), Fingerprint()
+    identity, named = _identity(fingerprint(fn), cache), sorted(fingerprint.texts)
+    for what, kinds in ("The inputs hold", unseen), ("fn refers to", fingerprint.unseen):
+        if kinds and key is None:
+            raise ValueError(
+                f"{what} {sorted(kinds)}, whose contents cannot be read to tell whether they have changed. "
+                "Pass key=, and change it when they do."
+            )
+    stem = cache / digest_of(identity.encode(), fingerprint((key, batch_size, table.names)), *contents).hex()[:32]
+    if (folder := _stored(stem, table, named)) is not None:
         return load(folder)
     cache.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
-            journal = Journal(folder.with_suffix(".journal"))
+    with FileLock(stem.with_suffix(".lock")):
+        if (folder := _stored(stem, table, named)) is None:
             try:
-                _compute(table, fn, batch_size, journal)
+                folder = _computed(stem, table, fn, batch_size, named)
             finally:
                 # Running may have changed what fn refers to, such as a counter or a cache. It is still the same fn.
                 if (afterwards := _identity(Fingerprint()(fn), cache)) != identity:
                     (cache / f"{afterwards}.{identity}.alias").touch()
-            publish(folder, len(table), journal.write_columns)
-            journal.path.unlink()
     return load(folder)
+
+
+def _stored(stem: Path, table: ColumnSource, named: list[str]) -> Path | None:
+    """A result that read files is in a folder of another name, to which a list of those files leads."""
+    for path in stem.parent.glob(f"{stem.name}.*.files"):
+        if (folder := stem.with_name(path.name.split(".")[1])).exists() and are_unchanged(stamps_at(path)):
+            return folder
+    if not stem.exists() or stem.with_suffix(f".{stem.name}.files").exists():
+        return None
+    # An earlier release made no list, so its result serves only if no file is in sight.
+    files = FileStamps(stem.with_suffix(".none"), named)
+    files.add_named(table.values(np.arange(min(len(table), _ROWS_LOOKED_AT))))
+    return None if files.has_any else stem
+
+
+def _computed(stem: Path, table: ColumnSource, fn: BatchFunction, batch_size: int, named: list[str]) -> Path:
+    journal_path, files_path = stem.with_suffix(".journal"), stem.with_suffix(".reading")
+    if not files_path.exists() or not are_unchanged(stamps_at(files_path)):
+        journal_path.unlink(missing_ok=True)
+        files_path.write_bytes(b"")
+    journal, files = Journal(journal_path), FileStamps(files_path, named)
+    with tqdm(total=len(table), initial=journal.rows, desc="Precomputing", unit=" rows") as progress:
+        for start in range(journal.rows, len(table), batch_size):
+            rows = np.arange(start, min(start + batch_size, len(table)), dtype=np.int64)
+            files.add_named(batch := table.values(rows))
+            with files.watching():
+                result = fn(batch)
+            files.save()
+            journal.append(_encoded(result, start, len(rows)))
+            progress.update(len(rows))
+    is_plain = not files.stamps and not stem.exists()
+    folder = stem if is_plain else stem.with_name(digest_of(stem.name.encode(), files_path.read_bytes()).hex()[:32])
+    if not folder.exists():
+        publish(folder, len(table), journal.write_columns)
+    files_path.replace(stem.with_suffix(f".{folder.name}.files"))
+    journal_path.unlink()
+    return folder
 
 
 def _identity(digest: bytes, cache: Path) -> str:
     """The function's name in the cache: its digest, or the one it had before it first ran."""
     name = digest_of(digest).hex()[:32]
     return min((alias.name.split(".")[1] for alias in cache.glob(f"{name}.*.alias")), default=name)
-
-
-def _compute(table: ColumnSource, fn: BatchFunction, batch_size: int, journal: Journal) -> None:
-    with tqdm(total=len(table), initial=journal.rows, desc="Precomputing", unit=" rows") as progress:
-        for start in range(journal.rows, len(table), batch_size):
-            rows = np.arange(start, min(start + batch_size, len(table)), dtype=np.int64)
-            journal.append(_encoded(fn(table.values(rows)), start, len(rows)))
-            progress.update(len(rows))
 
 
 def _encoded(result: object, start: int, rows: int) -> dict[str, Piece]:

@@ -1,0 +1,112 @@
+"""The files that a function reads, so that its results are not used once one of them has changed."""
+
+import json
+import os
+import re
+import stat
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
+from importlib.util import source_from_cache
+from pathlib import Path
+from typing import Any
+
+from fastbatch.store.fingerprint import INSTALLED
+
+# A file's size and times. None if it is not there.
+Stamp = list[int] | None
+_FILE_NAME, _LONGEST_NAME = re.compile(r".*(\.\w+|/\S+)"), 1024
+_WRITES = os.O_WRONLY | os.O_RDWR
+_NO_DATA = *INSTALLED, "/proc/", "/sys/", "/dev/"
+_WATCHING: list["FileStamps"] = []
+
+
+class FileStamps:
+    """Each file as it was before it was first read. Python reports what it opens. Compiled code does not, so a file
+    also counts if an input or the function names it. A file that the function writes is its log, and does not count.
+    """
+
+    def __init__(self, path: Path, named: Iterable[str] = ()) -> None:
+        """They are kept at `path`, with those that an interrupted run left there."""
+        self.path, self.stamps = path, stamps_at(path)
+        self._unsaved: dict[str, Stamp] = {}
+        self._written: set[str] = set()
+        self._folders = ["", *filter(os.path.isdir, named)]
+        self.add_named([*named])
+
+    @property
+    def has_any(self) -> bool:
+        return bool(self.stamps or self._unsaved)
+
+    def add_named(self, value: object) -> None:
+        """The files that are named anywhere in it, by themselves or inside a folder that the function names."""
+        if isinstance(value, (str, os.PathLike)):
+            if len(name := os.fsdecode(value)) < _LONGEST_NAME and _FILE_NAME.fullmatch(name):
+                for path in filter(os.path.isfile, (os.path.join(folder, name) for folder in self._folders)):
+                    self._add(path)
+        elif isinstance(value, Mapping):
+            self.add_named([*value.values()])
+        elif isinstance(value, (list, tuple)) and not (value and isinstance(value[0], (int, float))):
+            for item in value:
+                self.add_named(item)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        _listen()
+        _WATCHING.append(self)
+        try:
+            yield
+        finally:
+            _WATCHING.remove(self)
+
+    def save(self) -> None:
+        unsaved, self._unsaved = self._unsaved, {}
+        read = {name: stamp for name, stamp in unsaved.items() if os.path.abspath(name) not in self._written}
+        self.stamps |= read
+        with self.path.open("a", encoding="ascii") as file:
+            file.write(f"\n{json.dumps(read)}" if read else "")
+
+    def note_opened(self, name: str, flags: int) -> None:
+        if flags & _WRITES:
+            self._written.add(os.path.abspath(name))
+        elif not os.path.abspath(name).startswith(_NO_DATA) and not os.path.isdir(name):
+            with suppress(ValueError):
+                name = source_from_cache(name)
+            self._add(name)
+
+    def _add(self, name: str) -> None:
+        if name not in self.stamps and name not in self._unsaved:
+            self._unsaved[name] = _stamp_of(name)
+
+
+def stamps_at(path: Path) -> dict[str, Stamp]:
+    stamps: dict[str, Stamp] = {}
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with suppress(ValueError):  # A crash cut it short, before its rows were kept.
+            stamps |= json.loads(line)
+    return stamps
+
+
+def are_unchanged(stamps: Mapping[str, Stamp]) -> bool:
+    return all(_stamp_of(name) == stamp for name, stamp in stamps.items())
+
+
+def _stamp_of(name: str) -> Stamp:
+    """The time of change too, since copying can keep the time of modification."""
+    with suppress(OSError, ValueError):
+        if stat.S_ISREG((status := os.stat(name)).st_mode):
+            return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    return None
+
+
+@cache
+def _listen() -> None:
+    """Python has no way to take such a hook off again."""
+    sys.addaudithook(_on_event)
+
+
+def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
+    if _WATCHING and event == "open" and not isinstance(arguments[0], int):
+        for stamps in _WATCHING:
+            stamps.note_opened(os.fsdecode(arguments[0]), arguments[2] or 0)

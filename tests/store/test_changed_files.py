@@ -1,0 +1,96 @@
+"""`precompute` and the files that its function reads."""
+
+import os
+import sqlite3
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+
+import fastbatch as fb
+
+
+def by_python(path):
+    return Path(path).read_text()
+
+
+def by_compiled_code(path):
+    with pa.OSFile(str(path)) as file:
+        return file.read().decode()
+
+
+def in_a_thread(path):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(by_python, path).result()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for name in "abc":
+        (tmp_path / f"{name}.txt").write_text(name)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("read", "inputs"),
+    [
+        (by_python, "whole paths"),
+        (by_python, "stems"),
+        (in_a_thread, "stems"),
+        (by_compiled_code, "whole paths"),
+        (by_compiled_code, "names"),
+    ],
+)
+def test_a_result_is_used_until_a_file_changes(folder, read, inputs):
+    form = {"whole paths": f"{folder}/{{}}.txt", "names": "{}.txt", "stems": "{}"}[inputs]
+    log = folder / "calls.log"
+
+    def texts(batch):
+        with log.open("a") as file:
+            file.write("x")
+        return {"text": [read((folder / name).with_suffix(".txt")) for name in batch["file"]]}
+
+    def run():
+        data = {"file": [form.format(name) for name in "abc"]}
+        return fb.precompute(data, texts, inputs="file", cache_dir=folder / "cache", batch_size=2)["text"]
+
+    first = run()
+    assert (first, run(), log.read_text()) == ([*"abc"], [*"abc"], "xx")
+    before = (folder / "c.txt").stat()
+    (folder / "c.txt").write_text("d")
+    os.utime(folder / "c.txt", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert (run(), run(), first, log.read_text()) == ([*"abd"], [*"abd"], [*"abc"], "xxxx")
+
+
+def test_an_interrupted_run_starts_anew_if_a_file_has_changed(folder):
+    def texts(batch):
+        return {"text": [(folder / f"{name}.txt").read_text() for name in batch["file"]]}
+
+    def run():
+        return fb.precompute({"file": [*"abz"]}, texts, inputs="file", cache_dir=folder / "cache", batch_size=1)
+
+    with pytest.raises(FileNotFoundError):
+        run()
+    (folder / "a.txt").write_text("new")
+    (folder / "z.txt").write_text("z")
+    assert run()["text"] == ["new", "b", "z"]
+
+
+def test_a_function_whose_state_cannot_be_seen_needs_a_key(tmp_path):
+    lock, database = threading.Lock(), sqlite3.connect(":memory:")
+
+    def locked(batch):
+        with lock:
+            return {"twice": batch["n"]}
+
+    def asked(batch):
+        return {"twice": [database.execute("select 2 * ?", [n]).fetchone()[0] for n in batch["n"]]}
+
+    options = {"inputs": "n", "cache_dir": tmp_path}
+    assert fb.precompute({"n": [1]}, locked, **options)["twice"] == [1]
+    with pytest.raises(ValueError, match=r"Connection.*Pass key="):
+        fb.precompute({"n": [1]}, asked, **options)
+    assert fb.precompute({"n": [1]}, asked, key=1, **options)["twice"] == [2]
+    database.close()
