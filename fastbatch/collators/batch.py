@@ -45,6 +45,7 @@ class Draft:
     # The cells of `input_ids` and the width that they get, once they are measured.
     inputs: Cells | None = None
     width = 0
+    has_own_labels = False
     # Where rows are packed: each one's slot in the lines of `width`, and the position of its first token.
     slots: Int64s | None = None
     first_position = 0

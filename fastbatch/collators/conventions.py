@@ -1,11 +1,13 @@
 """What a processor or a model says about its batches. Both are read by Hugging Face's names."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 _KINDS = "image", "video", "audio"
 # A tokenizer that comes without its processor has only the spelling to go by.
 _SPELLINGS = "<image> <video> <audio> <|image|> <|image_pad|> <|video_pad|> <|AUDIO|> <image_soft_token> [IMG]"
+# Its processor does not say. This is the default of its config.
+_SPEECHT5_FRAMES_A_STEP = 2
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,8 @@ class Conventions:
     # The tokens that stand for an image, a video or a clip, and those that may if a batch has any.
     placeholders: tuple[int, ...] | None = None
     likely_placeholders: tuple[int, ...] | None = None
+    # Whether a processor or a model has been seen, which would have named its placeholders.
+    knows_media: bool | None = None
     wants_pixel_mask: bool | None = None
     wants_audio_mask: bool | None = None
     audio_pad: float | None = None
@@ -24,10 +28,14 @@ class Conventions:
     # The token that a decoder of speech is given first, in training as in generation, and that decoder's padding.
     decoder_start: int | None = None
     decoder_pad: int | None = None
+    # Of a decoder that makes a spectrogram.
+    frames_a_step: int | None = None
 
     def __or__(self, other: "Conventions") -> "Conventions":
+        """A processor's with a model's. The first stands, but for what a processor can only presume."""
         pairs = ((getattr(self, field.name), getattr(other, field.name)) for field in fields(self))
-        return Conventions(*(theirs if own is None else own for own, theirs in pairs))
+        both = Conventions(*(theirs if own is None else own for own, theirs in pairs))
+        return replace(both, frames_a_step=other.frames_a_step or self.frames_a_step)
 
 
 def tokenizer_in(given: Any) -> Any:
@@ -50,12 +58,14 @@ def of_processor(given: Any) -> Conventions:
     return Conventions(
         placeholders=_ids([*_placeholders_of(given), *_placeholders_of(tokenizer), *spelt, *listed]),
         likely_placeholders=_ids([*map(added.get, _SPELLINGS.split())]),
+        knows_media=has_sound or has_pictures or None,
         wants_pixel_mask="pixel_mask" in getattr(pictures, "model_input_names", ()) if has_pictures else None,
         wants_audio_mask=getattr(sound, "return_attention_mask", None) if has_sound else None,
         audio_pad=getattr(sound, "padding_value", None),
         pads_audio_left=getattr(sound, "padding_side", None) == "left" if has_sound else None,
         has_time_last=hasattr(sound, "nb_max_frames") if has_sound else None,
         decoder_start=added.get("<|startoftranscript|>"),
+        frames_a_step=_SPEECHT5_FRAMES_A_STEP if type(given).__name__.startswith("SpeechT5") else None,
     )
 
 
@@ -64,11 +74,13 @@ def of_model(model: Any) -> Conventions:
     encoder = getattr(config, "encoder", config)
     return Conventions(
         placeholders=_ids(_placeholders_of(config)),
+        knows_media=config is not None or None,
         # These checkpoints were trained without one, on padding of zeros.
         wants_audio_mask=False if getattr(encoder, "feat_extract_norm", None) == "group" else None,
         has_time_last=True if getattr(config, "model_type", None) == "whisper" else None,
         decoder_start=getattr(config, "decoder_start_token_id", None),
         decoder_pad=getattr(config, "pad_token_id", None),
+        frames_a_step=getattr(config, "reduction_factor", None),
     )
 
 

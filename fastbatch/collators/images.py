@@ -13,7 +13,7 @@ from fastbatch._core.fill import ONES
 from fastbatch._core.lists import rank_of
 from fastbatch.collators.arrays import Arrays, array_at, rows_of
 from fastbatch.collators.batch import INT64, Batch, Draft
-from fastbatch.collators.labelling import LOSS_MASKS
+from fastbatch.collators.labelling import SHORTEST_RUN
 from fastbatch.collators.values import Values
 from fastbatch.common.log import warn
 from fastbatch.table.columns import is_sequence
@@ -21,7 +21,7 @@ from fastbatch.table.media import DETAILS
 from fastbatch.table.parts import sampled_rows
 from fastbatch.table.row_source import Columns, RowSource
 
-_MOST_CHANNELS, _SHORTEST_RUN = 4, 4
+_MOST_CHANNELS = 4
 _CHANNELS_FIRST = "Pass images as (height, width) or (channels, height, width), with equally many channels"
 # The first of these columns that the rows have says how many axes the batch's images have.
 _IMAGE_AXES = {
@@ -107,8 +107,6 @@ class Images(Joined):
         if "pixel_mask" in self.names or not (self.beside_tokens or self._joins):
             self._joins = False
         self._may_switch = self._joins is None
-        is_told = known.placeholders or known.likely_placeholders or "mm_token_type_ids" in self.names
-        self._may_warn = self.settings.is_causal and not is_told
 
     def measure(self, columns: Columns, draft: Draft) -> None:
         values = columns[self.name]
@@ -117,10 +115,6 @@ class Images(Joined):
         if not self._joins or isinstance(values, Cells):
             self._pad(columns, draft)
             return
-        if self._may_warn and draft.inputs is not None:
-            self._may_warn = False
-            if self._has_runs(draft.inputs, values) and _learns_them(columns):
-                warn("the tokens that stand for images get labels. Give the collator the processor, or model=.")
         if "image_sizes" in columns and isinstance(sizes := columns["image_sizes"], (list, Cells)):
             ranks = [1] * len(values) if isinstance(sizes, Cells) else [rank_of([own]) for own in sizes]
             values = [
@@ -159,7 +153,7 @@ class Images(Joined):
     def _has_runs(self, inputs: Cells, values: list[Any]) -> bool:
         """Whether each row with an image repeats one token, the same in all, as a processor repeats a placeholder."""
         repeated = [
-            {token for token, run in groupby(ids) if _SHORTEST_RUN <= len([*run]) < len(ids)}
+            {token for token, run in groupby(ids) if SHORTEST_RUN <= len([*run]) < len(ids)}
             for ids, value in zip(map(np.ndarray.tolist, rows_of(inputs)), values, strict=False)
             if is_sequence(value) and len(value)
         ]
@@ -187,10 +181,6 @@ class Images(Joined):
             lines = cells_of(None, line_lengths.ravel(), self.name, draft.rows)
             lines.shape = line_lengths.shape
             draft.fields.append(("pixel_mask", lines, width, 0, ONES, False))
-
-
-def _learns_them(columns: Columns) -> bool:
-    return columns.get("labels") is columns["input_ids"] and LOSS_MASKS.isdisjoint(columns)
 
 
 def _with_image_axis(value: object) -> object:

@@ -2,19 +2,19 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from functools import singledispatch
+from functools import partial, singledispatch
 from typing import Any, Literal, NamedTuple
 
 from fastbatch._core.arguments import one_of
 from fastbatch.collators.batch import Batch, Draft
 from fastbatch.collators.documents import BOUNDS
 from fastbatch.collators.forms import Given, columns_of
-from fastbatch.collators.labelling import LOSS_MASKS, NextTokens
+from fastbatch.collators.labelling import LOSS_MASKS, next_tokens
 from fastbatch.collators.masking import CONSUMED, Masker
 from fastbatch.collators.packing import Packer
 from fastbatch.collators.padder import Padder
 from fastbatch.collators.settings import Settings, Tokenizer
-from fastbatch.table.row_source import Columns
+from fastbatch.table.row_source import Collate, Columns
 
 
 class Collator:
@@ -25,7 +25,8 @@ class Collator:
     `label_padding` says how those are padded: "none", "longest" (seq2seq), "inputs" (token labels), or
     "auto", which pads only sequences of integers. `pad_values` maps column names to pad values.
     What has an entry for each token is padded as its tokens are; `per_token` maps column names to whether they
-    do, for the rare case that the rows do not show it. `tokenizer` may be a processor.
+    do, for the rare case that the rows do not show it. `tokenizer` may be a processor. `pad_choices` allows rows
+    with unequally many choices, for a loss that leaves out those whose `attention_mask` is all 0.
     The other arguments mean what they do in Hugging Face's collators.
 
     >>> Collator(pad_token_id=0)([{"input_ids": [5]}, {"input_ids": [6, 7]}])["input_ids"].tolist()
@@ -50,6 +51,7 @@ class Collator:
         return_tensors: Literal["pt", "np"] = "pt",
         model: object = None,
         per_token: Mapping[str, bool] | None = None,
+        pad_choices: bool = False,
     ) -> None:
         self._side = one_of("padding_side", padding_side, None, "left", "right")
         settings = Settings(
@@ -65,6 +67,7 @@ class Collator:
             max_length=max_length,
             model=model,
             per_token=per_token or {},
+            pad_choices=pad_choices,
             is_causal=self._is_causal,
         )
         self.tokenizer = settings.tokenizer  # Trainer saves it with each checkpoint.
@@ -92,7 +95,7 @@ class CausalLMCollator(Collator):
 
     def __init__(self, tokenizer: Tokenizer | None = None, **options: Any) -> None:
         super().__init__(tokenizer, label_padding="inputs", **options)
-        self._labeller = NextTokens(self._padder.settings)
+        self._labeller = partial(next_tokens, self._padder.settings)
 
 
 class MaskedLMCollator(Collator):
@@ -133,6 +136,8 @@ class Parts(NamedTuple):
     padder: Padder | None = None
     masker: Masker | None = None
     packer: Packer | None = None
+    # For a packer: the same rows one to a line, where predictions must stay one to a row.
+    unpacked: Collate | None = None
 
     @property
     def columns_read(self) -> frozenset[str]:

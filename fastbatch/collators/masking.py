@@ -14,12 +14,20 @@ from fastbatch._core.fill import SPECIAL, mask_tokens
 from fastbatch._core.lists import rank_of, read_numbers
 from fastbatch._core.plans import stream_key
 from fastbatch.collators.batch import Draft
-from fastbatch.collators.labelling import LOSS_MASKS, labels_in, placeholders, required_inputs, token_mask
+from fastbatch.collators.labelling import (
+    LOSS_MASKS,
+    labels_in,
+    placeholders,
+    refuse_unknown_placeholders,
+    required_inputs,
+    token_mask,
+)
 from fastbatch.collators.lineage import Lineage
 from fastbatch.collators.settings import Settings
 from fastbatch.collators.words import word_marks, word_traits
 from fastbatch.common.log import warn
 from fastbatch.common.passes import SharedEpoch
+from fastbatch.table.media import MEDIA
 from fastbatch.table.row_source import Columns
 
 # What it reads and no model takes.
@@ -91,6 +99,7 @@ class Masker:
         elif self._process != os.getpid():
             worker = get_worker_info()
             here = self._lineage.processes if worker is None else (self._passes.begin_pass(), worker.id)
+            self._passes.count_pass()
             self.seek(stream_key(self._current_rank(), *here))
         self._place, self._calls = place, self._calls + 1
         # One pickle may be opened many times, and then only the tokens tell its batches apart.
@@ -107,6 +116,11 @@ class Masker:
         marks: Array | None = (
             np.logical_or.reduce(spared).view(np.uint8) if len(spared) > 1 else next(iter(spared), None)
         )
+        if has_more and placeholders(self._settings, columns) is None and not columns.keys().isdisjoint(MEDIA):
+            ids = inputs.flat()
+            learnt = np.where(np.isin(ids, np.flatnonzero(traits & SPECIAL)), self._settings.label_pad, ids)
+            learnt = learnt if marks is None else np.where(marks, self._settings.label_pad, learnt)
+            refuse_unknown_placeholders(self._settings, columns, learnt, is_all_learnt=False)
         if self._whole_words and ("word_ids" in columns or not self._knows_words):
             words = word_marks(columns, inputs, draft.rows)
             traits, marks = np.bitwise_and(traits, np.uint8(SPECIAL)), words if marks is None else words | marks

@@ -1,7 +1,8 @@
 """Laying rows end to end. What keeps them apart in a given model is in `fastbatch.models.packing`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +13,9 @@ from fastbatch._core.cells import Cells, cells_of, place
 from fastbatch._core.fill import POSITIONS
 from fastbatch.collators.arrays import Arrays, rows_of
 from fastbatch.collators.batch import Batch, Draft
-from fastbatch.collators.documents import LISTS, MARKS, cut, inner_starts, listed_in
-from fastbatch.collators.forms import Given, columns_of
+from fastbatch.collators.documents import MARKS, cut, inner_starts, listed_in
 from fastbatch.collators.images import NOT_PACKED
-from fastbatch.collators.labelling import NextTokens, ignore_unlearnt, labels_in, required_inputs, token_mask
+from fastbatch.collators.labelling import ignore_unlearnt, labels_in, next_tokens, required_inputs, token_mask
 from fastbatch.collators.masking import Masker
 from fastbatch.collators.padder import Padder
 from fastbatch.collators.rule import Rule
@@ -68,6 +68,14 @@ class Layout(NamedTuple):
         return np.arange(len(segments)).repeat(segments).reshape(self.packs, self.width)
 
 
+class _TokenColumns(NamedTuple):
+    """`starts` has the tokens that begin a further document inside a row."""
+
+    tokens: dict[str, Cells]
+    arrays: dict[str, Arrays]
+    starts: Int64s
+
+
 @dataclass(frozen=True)
 class Packer:
     """See `PackingCollator`. What has no value for each token is padded by row."""
@@ -76,11 +84,28 @@ class Packer:
     masker: Masker | None
     head: Head
 
-    def pack(self, columns: Columns, draft: Draft, capacity: int | None) -> tuple[Batch, Layout]:
-        settings, rows = self.padder.settings, draft.rows
-        tokens, arrays, starts = self._token_columns(columns, draft)
+    def pack(self, columns: Columns, draft: Draft, lay_out: Callable[[Cells], Layout]) -> tuple[Batch, Layout]:
+        taken = self._token_columns(columns, draft)
+        return self._packed(columns, draft, taken, lay_out(taken.tokens["input_ids"]))
+
+    def by_row(self, columns: Columns, draft: Draft) -> tuple[Batch, Layout | None]:
+        """One row to a line. It is padded as usual, unless it has documents, which only packing keeps apart."""
+        settings, taken = self.padder.settings, self._token_columns(columns, draft)
+        if len(taken.starts):
+            lengths = taken.tokens["input_ids"].lengths()
+            width = settings.cost.width(int(lengths.max()))
+            layout = Layout(lengths, np.full_like(lengths, width), len(lengths), width)
+            batch, layout = self._packed(columns, draft, taken, layout)
+            batch.row_lengths = lengths
+            return batch, layout
+        columns = {**taken.tokens, **{name: own.arrays for name, own in taken.arrays.items()}, **columns}
+        if self.head.shifts_labels and self.masker is None and "labels" in taken.tokens:
+            next_tokens(settings, columns, draft)
+        return self.padder.pad(columns, draft), None
+
+    def _packed(self, columns: Columns, draft: Draft, taken: _TokenColumns, layout: Layout) -> tuple[Batch, Layout]:
+        (tokens, arrays, starts), settings, rows = taken, self.padder.settings, draft.rows
         inputs = tokens["input_ids"]
-        layout = self._lay_out(inputs, capacity)
         for name, own in arrays.items():
             draft.apart[name] = partial(own.joined, self._rule(name).pad or 0, slots=layout.slots, lines=layout.packs)
         if len(starts):
@@ -101,31 +126,14 @@ class Packer:
         if self.head.shifts_labels and self.masker is None and "labels" in tokens:
             firsts = layout.starts if inputs.shortest else layout.starts[layout.lengths > 0]
             as_array(batch["labels"]).put(firsts, settings.label_pad)
-            ignore_unlearnt(settings, batch)
+            ignore_unlearnt(settings, batch, draft)
         return batch, layout
-
-    def unpacked(self, rows: Given) -> Batch:
-        """The same rows and labels, padded one to a line, where predictions must stay one to a row."""
-        columns, numbers = columns_of(rows, has_choices=False)
-        draft, listed = Draft(numbers, given=rows), {name: columns[name] for name in LISTS if name in columns}
-        tokens, arrays, _ = self._token_columns(columns, draft)
-        columns = {**tokens, **{name: own.arrays for name, own in arrays.items()}, **columns}
-        if self.head.shifts_labels and self.masker is None and "labels" in tokens:
-            self._next_tokens(columns | listed, draft)
-        return self.padder.pad(columns, draft)
-
-    @cached_property
-    def _next_tokens(self) -> NextTokens:
-        return NextTokens(self.padder.settings)
 
     def _rule(self, name: str) -> Rule:
         return self.padder.rules_for(("input_ids", name))[-1]
 
-    def _token_columns(self, columns: Columns, draft: Draft) -> tuple[dict[str, Cells], dict[str, Arrays], Int64s]:
-        """Takes out of `columns` those with an entry for each token, less the tokens that a mask leaves out.
-
-        It also gives the tokens that begin a further document inside a row.
-        """
+    def _token_columns(self, columns: Columns, draft: Draft) -> _TokenColumns:
+        """Takes out of `columns` those with an entry for each token, less the tokens that a mask leaves out."""
         if self.masker is not None:
             self.masker(columns, draft)
         inputs = columns["input_ids"] = required_inputs(columns, draft.rows)
@@ -136,7 +144,7 @@ class Packer:
         tokens, arrays, listed = {"input_ids": inputs}, {}, {}
         if len(columns) > 1:
             listed = self._take_bounds(columns, draft)
-            labels_in(columns)
+            draft.has_own_labels = labels_in(columns)
             for name in [name for name in columns if name != "input_ids"]:
                 if isinstance(own := self._rule(name).per_token(columns, draft), Arrays):
                     arrays[name] = own
@@ -161,7 +169,8 @@ class Packer:
                 real = [row[own != 0] for row, own in zip(of.arrays, rows_of(mask), strict=True)]
                 arrays[name] = Arrays(real, name, draft.rows)
         marks |= {name: tokens[name].flat() for name in MARKS if name in tokens}
-        return tokens, arrays, inner_starts(tokens["input_ids"].lengths(), listed, marks) if listed or marks else _NONE
+        starts = inner_starts(tokens["input_ids"].lengths(), listed, marks) if listed or marks else _NONE
+        return _TokenColumns(tokens, arrays, starts)
 
     def _take_bounds(self, columns: Columns, draft: Draft) -> dict[str, Cells]:
         if not _NOT_PACKED.isdisjoint(columns):
@@ -174,30 +183,33 @@ class Packer:
             del columns[name]
         return listed
 
-    def _lay_out(self, inputs: Cells, capacity: int | None) -> Layout:
-        """Fills packs in the rows' order, which never takes more packs than the sampler planned."""
-        lengths = inputs.lengths()
-        slots = lengths.copy()
-        if capacity is None:
-            total = sum(lengths.tolist())
-            width = self.padder.settings.cost.width(total)
-            if width == total and inputs.shortest:
-                return Layout(lengths, lengths, 1, width)
-            slots[-1] += width - total
-            return Layout(lengths, slots, 1, width)
-        if inputs.longest > capacity:
-            raise ValueError(
-                f"{inputs.place(int(lengths.argmax()))} has {inputs.longest:,} tokens, more than "
-                f"capacity={capacity:,}. Raise capacity, or cut the rows with Table.split."
-            )
-        packs, room = 1, capacity
-        for row, length in enumerate(lengths.tolist()):
-            if length > room:
-                slots[row - 1] += room
-                packs, room = packs + 1, capacity
-            room -= length
-        slots[-1] += room
-        return Layout(lengths, slots, packs, capacity)
+
+def in_one_line(multiple: int, inputs: Cells) -> Layout:
+    lengths = inputs.lengths()
+    total = sum(lengths.tolist())
+    if not (filler := -total % multiple) and inputs.shortest:
+        return Layout(lengths, lengths, 1, total)
+    slots = lengths.copy()
+    slots[-1] += filler
+    return Layout(lengths, slots, 1, total + filler)
+
+
+def in_packs(capacity: int, inputs: Cells) -> Layout:
+    """Fills packs in the rows' order, which never takes more packs than the sampler planned."""
+    lengths = inputs.lengths()
+    if inputs.longest > capacity:
+        raise ValueError(
+            f"{inputs.place(int(lengths.argmax()))} has {inputs.longest:,} tokens, more than "
+            f"capacity={capacity:,}. Raise capacity, or cut the rows with Table.split."
+        )
+    slots, packs, room = lengths.copy(), 1, capacity
+    for row, length in enumerate(lengths.tolist()):
+        if length > room:
+            slots[row - 1] += room
+            packs, room = packs + 1, capacity
+        room -= length
+    slots[-1] += room
+    return Layout(lengths, slots, packs, capacity)
 
 
 def _require_restarts(positions: Array, layout: Layout, inputs: Cells) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from fastbatch._core.arguments import one_of, optional_number, whole_number
 from fastbatch._core.buffers import MAX_LENGTH
-from fastbatch._core.cells import Cells
+from fastbatch._core.cells import Cells, place
 from fastbatch.collators.conventions import of_model, of_processor, tokenizer_in
 from fastbatch.planning.cost import Padded
 
@@ -43,6 +43,7 @@ class Settings:
     max_length: int | None = None
     model: Any = None
     per_token: Mapping[str, bool] = field(default_factory=dict)
+    pad_choices: bool = False
     # Whether its labels are the next tokens.
     is_causal: bool = False
 
@@ -80,6 +81,18 @@ class Settings:
             if limit >= _NO_MODEL_LIMIT:
                 raise ValueError('padding="max_length" needs max_length.')
             self.cost = replace(self.cost, fixed=self.cost.width(limit))
+
+    def check_choices(self, ids: Cells, given: object) -> None:
+        """Of nested ids. transformers' heads have no mask for choices, so a filler would be one of the answers."""
+        if self.pad_choices or ids.shortest or not isinstance(given, list):
+            return
+        if (fewest := min(counts := [*map(len, given)])) < max(counts):
+            raise ValueError(
+                f"{place(ids.name, ids.rows, counts.index(fewest))} has {fewest:,} choices and another row of its "
+                f"batch {max(counts):,}, so filler choices would enter the softmax. Batch rows that have equally "
+                f'many, with fb.ShapeSampler([(len(row["{ids.name}"]), 1) for row in rows], batch_size), or one row '
+                "at a time. If your loss leaves out choices whose attention_mask is all 0, pass pad_choices=True."
+            )
 
     def width(self, cells: Cells, cost: Padded) -> int:
         if not self.padding:

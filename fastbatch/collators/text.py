@@ -35,6 +35,8 @@ class Tokens(Rule):
         inputs = draft.inputs = read_tokens(columns["input_ids"], "input_ids", draft.rows)
         if settings.pad_token_id is None:
             raise no_pad_token("input_ids")
+        if not inputs.shortest and len(inputs.shape) > 1:
+            settings.check_choices(inputs, columns["input_ids"])
         width = draft.width = settings.width(inputs, settings.cost)
         draft.fields.append(("input_ids", inputs, width, settings.pad_token_id, VALUES, left))
         if self._adds_mask:
@@ -171,7 +173,17 @@ class Labels(Values):
         if cells is None or len(cells.shape) == 1 or not cells.floating or self.settings.label_padding != "auto":
             return cells
         draft.add(self.name, cells, cells.longest, self.pad)  # Frames of a spectrogram.
+        draft.afterwards += (self._fill_last_step,)
         return None
+
+    def _fill_last_step(self, batch: Batch) -> None:
+        """SpeechT5's decoder makes several frames in a step, and its outputs must be as many as the labels."""
+        frames, step = batch["labels"].shape[1], self.settings.conventions.frames_a_step or 1
+        for name, pad in ("labels", self.pad), ("decoder_attention_mask", 0):
+            if frames % step and getattr(batch.get(name), "shape", (0, 0))[1] == frames:
+                given = as_array(batch[name])
+                widths = [(0, -frames % step if axis == 1 else 0) for axis in range(given.ndim)]
+                batch[name] = wrapped(np.pad(given, widths, constant_values=pad or 0), self.settings.as_torch)
 
     def width(self, cells: Cells, draft: Draft) -> int:
         how = self.settings.label_padding

@@ -73,7 +73,10 @@ class Values(Rule):
             arrays = Arrays(values, name, draft.rows)
             draft.apart[name] = partial(arrays.padded, arrays.largest, self.pad or 0)
         elif rank > 0:
-            return read_numbers(self._without_gaps(values) if rank == 1 else values, name, draft.rows, rank)
+            cells = read_numbers(self._without_gaps(values) if rank == 1 else values, name, draft.rows, rank)
+            if rank > 1 and str(name).endswith("input_ids"):
+                self.settings.check_choices(cells, values)
+            return cells
         elif values and all(isinstance(value, Mapping) for value in values):
             try:
                 inner = transpose(values, draft.rows)

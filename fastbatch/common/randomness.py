@@ -39,3 +39,11 @@ def random_state_preserved() -> Iterator[None]:
         yield
     finally:
         set_random_state(state)
+
+
+@contextmanager
+def fixed_random_state() -> Iterator[None]:
+    """Rows that are read under it are the same on every rank, and training's draws do not move."""
+    with random_state_preserved():
+        seed_all(0)
+        yield

@@ -103,7 +103,7 @@ def idle_optimizer(copied: Trainer) -> torch.optim.Optimizer:
 
 def _parts_of_collators(collator: object, depth: int = 2) -> list[object]:
     """All that may count batches or hold a generator, also inside a function or an object that wraps a collator."""
-    padder, masker, _ = parts_of(collator)
+    padder, masker, *_ = parts_of(collator)
     counters = [part for part in getattr(masker, "__dict__", {}).values() if isinstance(part, (Lineage, SharedEpoch))]
     held = [*getattr(collator, "__dict__", {}).values(), getattr(collator, "func", None)]
     if inspect.isfunction(collator):

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from fastbatch.collators.batch import Batch, Draft, wrapped
 from fastbatch.collators.conventions import tokenizer_in
 from fastbatch.collators.forms import Given, columns_of
 from fastbatch.collators.kinds import CausalLMCollator, MaskedLMCollator, Parts, parts_of
-from fastbatch.collators.packing import Head, Layout, Packer
+from fastbatch.collators.packing import Head, Layout, Packer, in_one_line, in_packs
 from fastbatch.collators.settings import Tokenizer
 from fastbatch.models import upstream
 from fastbatch.models.kinds import has_head, is_sharded, shifts_labels, unwrapped
@@ -69,7 +70,8 @@ class PackingCollator:
 
     Positions restart at each row, and a causal model's labels never cross from one row to the next.
     With `model=`, the batch has what keeps that model's rows from attending to each other, or the
-    model is refused; one of a family that is not listed is checked at once.
+    model is refused; one of a family that is not listed is checked at once. A mixture of experts with a router
+    loss always gets one line, which has no filler.
     Without it, the batch is a causal model's, with `cu_seq_lens` for flash attention, and labels that are one
     number a row stay so. `masking` takes a `MaskedLMCollator`. `return_seq_idx` numbers each token's row, for
     state-space models. It also takes `pad_token_id`, `pad_values`, `per_token`, `pad_to_multiple_of`,
@@ -103,6 +105,7 @@ class PackingCollator:
         self._masks: _Masks | None = None
         self._needs_bounds, self._needs_types = True, False
         self._widest_line: int | None = None
+        self._config, self._is_routed_by_trainer = None, False
         if model is not None and not self._adapt(model):
             if not can_run_now(model):
                 raise ValueError(
@@ -115,9 +118,32 @@ class PackingCollator:
         columns, numbers = columns_of(rows, has_choices=False)
         if not columns:
             return Batch()
-        batch, layout = self._packer.pack(columns, Draft(numbers, given=rows), self.capacity)
+        if self.has_router_loss:
+            lay_out = partial(in_one_line, 1)
+        elif self.capacity is None:
+            lay_out = partial(in_one_line, self._packer.padder.settings.pad_to_multiple_of or 1)
+        else:
+            lay_out = partial(in_packs, self.capacity)
+        batch, layout = self._packer.pack(columns, Draft(numbers, given=rows), lay_out)
         self._isolate(batch, layout, self._packer.padder.settings.as_torch)
         batch.row_lengths = layout.lengths
+        return batch
+
+    @property
+    def has_router_loss(self) -> bool:
+        """A router's loss counts every place of a batch that has no mask, so such a batch must have no filler."""
+        return self._is_routed_by_trainer or getattr(self._config, "output_router_logits", False)
+
+    def _unpacked(self, rows: Given) -> Batch:
+        columns, numbers = columns_of(rows, has_choices=False)
+        batch, layout = self._packer.by_row(columns, Draft(numbers, given=rows))
+        if layout is not None:
+            if self.has_router_loss and (layout.slots != layout.lengths).any():
+                raise ValueError(
+                    "Rows of several documents cannot be evaluated side by side, since their padding would enter the "
+                    "router's loss. Evaluate with a batch size of 1."
+                )
+            self._isolate(batch, layout, self._packer.padder.settings.as_torch)
         return batch
 
     def _adapt(self, model: Any) -> bool:
@@ -158,6 +184,7 @@ class PackingCollator:
             first_position, shifts_labels=causal, takes_row_labels=is_bare, reads_bounds_from_positions=is_decoder
         )
         self._packer.padder.meet(model)
+        self._config = getattr(config, "text_config", config)
         self._packer = replace(self._packer, head=head)  # A copy of this collator has the same packer.
         self._needs_bounds = is_decoder and self.capacity is None
         # In transformers 4, these would slice a buffer that is only as wide as their longest row.
@@ -189,12 +216,15 @@ class PackingCollator:
         batch["use_cache"] = False
 
 
-parts_of.register(PackingCollator, lambda own: Parts(own._packer.padder, own._packer.masker, own._packer))
+parts_of.register(
+    PackingCollator, lambda own: Parts(own._packer.padder, own._packer.masker, own._packer, own._unpacked)
+)
 
 
-def fit(collator: PackingCollator, model: nn.Module) -> bool:
+def fit(collator: PackingCollator, trainer: Any) -> bool:
     """Adapts it to a trainer's model. Returns whether that has yet to show that it does not leak."""
-    return not collator._adapt(model) or _uses_flash(model)
+    collator._is_routed_by_trainer = getattr(trainer, "aux_loss_enabled", False)  # TRL asks for that loss by itself.
+    return not collator._adapt(trainer.model) or _uses_flash(trainer.model)
 
 
 def _uses_flash(model: nn.Module) -> bool:

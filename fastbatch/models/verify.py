@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from fastbatch.collators.batch import Batch
 from fastbatch.collators.kinds import parts_of
+from fastbatch.common.nested import tensors_in
 from fastbatch.common.overriding import overridden
 from fastbatch.models.call import Arguments, Call
 from fastbatch.models.check import Check
@@ -67,7 +68,8 @@ def _outputs(model: nn.Module, batch: Arguments) -> torch.Tensor:
         result = model(**inputs.to(next(model.parameters()).device))
     except (TypeError, ValueError) as error:
         raise ValueError(f"The model does not take this collator's batches ({error!s:.100}). {_REMEDY}") from error
-    outputs: torch.Tensor = result if isinstance(result, torch.Tensor) else result[0]
+    # A router's loss comes first, also without labels.
+    outputs = next(tensor for _, tensor in tensors_in(result) if tensor.ndim)
     if outputs.shape[:2] != inputs["input_ids"].shape or outputs.ndim < 3:
         raise ValueError(f"The model gives no output for each token, so it reads a packed line as one row. {_REMEDY}")
     return outputs.flatten(0, 1).float()

@@ -1,5 +1,6 @@
 """Epochs, ranks and saved state, for every sampler."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,20 +9,41 @@ from typing import Any
 from torch.utils.data import Sampler
 
 from fastbatch._core.arguments import Int64s, rank_among, whole_number
+from fastbatch.common import peers
 from fastbatch.common.log import logger
+from fastbatch.common.passes import FREE_PEEKS
 from fastbatch.planning.cursor import Cursor, State
 from fastbatch.planning.plan import Plan
 from fastbatch.planning.planner import Planner
 from fastbatch.samplers import upstream
-from fastbatch.samplers.state import Position, check_identity, identity_of, replanned
+from fastbatch.samplers.ranks import RankChecks
+from fastbatch.samplers.state import Position, check_contents, check_identity, identity_of, replanned
+from fastbatch.table.contents import Contents
 
 
 @dataclass
-class _Progress:
-    """How far a pass has drawn. The sampler keeps this, not the pass, so that no cycle holds a plan in memory."""
+class _Pass:
+    """How far a pass has come. The sampler keeps this, and not the cursor, which holds a plan."""
 
     start: Position
-    consumed: int
+    # The batches from `start` to the epoch's end, those that were drawn, and those of a mere peek.
+    left: int
+    drawn: int = 0
+    peek: int = 1
+    has_ended: bool = False
+    has_moved_on: bool = False
+    loader: upstream.LoaderPass | None = None
+
+    @property
+    def handed_out(self) -> int:
+        return self.drawn if self.loader is None else self.loader.handed_out()
+
+    @property
+    def was_an_epoch(self) -> bool:
+        return self.handed_out > self.peek or (self.has_ended and self.handed_out == self.left)
+
+    def without_loader(self) -> "_Pass":
+        return replace(self, drawn=self.handed_out, loader=None)
 
 
 class PlannedSampler(Sampler[list[int]]):
@@ -30,15 +52,22 @@ class PlannedSampler(Sampler[list[int]]):
     It has no `batch_size` attribute: accelerate would take all batches to be that size, and lose rows.
     """
 
-    def __init__(self, planner: Planner, rank: int) -> None:
-        self._planner = planner
+    def __init__(self, planner: Planner, rank: int, contents: Contents | None = None) -> None:
+        """`contents` are those of the rows, if the sampler's maker has seen them."""
+        self._planner, self._contents = planner, contents or {}
         self._rank, self._world_size = rank_among(rank, planner.world_size)
         self._next = Position(0)
         self._loaded: Position | None = None
-        self._latest: _Progress | None = None
+        self._latest: _Pass | None = None
+        self._passes_in_a_row = 0
+        self._checks: RankChecks | None = None
+        self._place = peers.place_in_program() if self._world_size > 1 else ""
         self._cached: tuple[Position, Plan] | None = None
         if len(planner.too_long_rows) and rank == 0:
             logger.warning("fastbatch: %s rows are too long and are dropped.", f"{len(planner.too_long_rows):,}")
+
+    def __getstate__(self) -> State:
+        return vars(self) | {"_latest": self._latest and self._latest.without_loader()}
 
     @property
     def sampler(self) -> "PlannedSampler":
@@ -56,14 +85,19 @@ class PlannedSampler(Sampler[list[int]]):
                 "accelerate is sharding this sampler's batches, which would lose or repeat rows. "
                 "Use fb.Loader, or give the sampler rank= and world_size= and do not prepare its DataLoader."
             )
-        return PlanCursor(self)
+        loader, latest = upstream.calling_pass(self), self._latest
+        if latest is not None and latest.loader is not None and latest.loader == loader:
+            self._latest = latest.without_loader()  # Its count is about to start again.
+        return PlanCursor(self, checks_ranks=True, loader=loader)
 
     def plan(self, epoch: int = 0) -> Plan:
         """That epoch's batches for all ranks, and the rows it drops."""
         return self._plan_at(Position(whole_number("epoch", epoch, 0)))
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the next pass's epoch. Without it, each finished pass moves on by one."""
+        """Chooses the next pass's epoch. Without it, each pass moves on by one, unless it is a peek at one batch."""
+        self._passes_in_a_row = 0
+        self._move_on()
         if whole_number("epoch", epoch, 0) != self._next.epoch:
             if self._next is self._loaded and upstream.is_called_by_prepared_loader():
                 raise ValueError(
@@ -77,16 +111,25 @@ class PlannedSampler(Sampler[list[int]]):
     def state_dict(self, consumed: int | None = None) -> State:
         """Where the sampler stands, as plain JSON that is the same on every rank.
 
-        Workers draw ahead of training. With them, pass as `consumed` the batches that this rank
-        has trained on in this epoch, counting those before a resume.
+        It counts the batches that the sampler, or the DataLoader over it, has handed out. If other code holds some
+        back, pass as `consumed` those that this rank has trained on in this epoch, counting those before a resume.
         """
         position = self._latest.start if self._latest else self._next
-        if consumed is None:
-            consumed = self._latest.consumed if self._latest else position.consumed
+        consumed = self._consumed() if consumed is None else consumed
         consumed = whole_number("consumed, which counts from the epoch's start,", consumed, position.consumed)
         position = self._normalized(replace(position, consumed=consumed))
         place = {"epoch": position.epoch, "consumed": position.consumed, "earlier": [*map(list, position.earlier)]}
-        return self._identity | {"world_size": self._world_size} | place
+        contents = {"contents": self._contents} if self._contents else {}
+        return self._identity | contents | {"world_size": self._world_size} | place
+
+    def _consumed(self) -> int:
+        if (latest := self._latest) is None:
+            return self._next.consumed
+        if latest.loader is None or latest.loader.counts_by_itself:
+            return latest.start.consumed + latest.drawn
+        if not latest.loader.is_in_order and 0 < latest.handed_out < latest.left:
+            raise ValueError("A DataLoader with in_order=False has no place to resume from. Leave that option out.")
+        return latest.start.consumed + latest.handed_out
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass go on from a saved state, also one from another number of ranks.
@@ -94,6 +137,7 @@ class PlannedSampler(Sampler[list[int]]):
         A state that an earlier release saved goes on with that release's batches, in all later epochs too.
         """
         version = check_identity(state, self._identity)
+        check_contents(state, self._contents)
         try:
             epoch, consumed = (whole_number(name, state[name], 0) for name in ("epoch", "consumed"))
             ranks = whole_number("world_size", state["world_size"])
@@ -111,7 +155,26 @@ class PlannedSampler(Sampler[list[int]]):
         except ValueError:
             self._plan_by(before)
             raise
-        self._latest = None
+        self._latest, self._passes_in_a_row = None, 0
+
+    def _move_on(self) -> bool:
+        """To the next epoch, if the latest pass has used this one. Only afterwards is it known what a pass was."""
+        latest = self._latest
+        if latest is None or latest.has_moved_on or not (latest.was_an_epoch or self._passes_in_a_row > FREE_PEEKS):
+            return False
+        self._passes_in_a_row = 0 if latest.was_an_epoch else self._passes_in_a_row
+        self._next, latest.has_moved_on = Position(latest.start.epoch + 1), True
+        return True
+
+    def _begin_pass(self, checks_ranks: bool) -> tuple[_Pass, Plan]:
+        if checks_ranks and self._checks is None and self._world_size > 1 and peers.is_in_group():
+            self._checks = RankChecks(self._place, self._identity, self._contents)
+        if self._move_on() and self._checks and self._latest and not self._latest.has_ended:
+            self._checks.left_epoch(self._latest.handed_out)
+        start, plan = self._next, self._plan_at(self._next)
+        self._passes_in_a_row += 1
+        self._latest = _Pass(start, start.replanned_at + len(plan) // self._world_size - start.consumed)
+        return self._latest, plan
 
     def _plan_by(self, planner: Planner) -> None:
         self._planner, self._cached, self._identity = planner, None, identity_of(planner)
@@ -150,52 +213,72 @@ class _Indices(list[int]):
 class PlanCursor(Cursor[list[int]]):
     """One pass over a sampler. It takes its place at the first draw, as loaders make iterators they never use."""
 
-    _progress: _Progress
+    _pass: _Pass
 
-    def __init__(self, sampler: PlannedSampler) -> None:
-        self._sampler = sampler
+    def __init__(
+        self, sampler: PlannedSampler, checks_ranks: bool = False, loader: upstream.LoaderPass | None = None
+    ) -> None:
+        self._sampler, self._checks_ranks, self._loader = sampler, checks_ranks, loader
         self._plan: Plan | None = None
         self._finished = False
+        # The ranks are checked when more batches than this are handed out, which is ever more rarely.
+        self._unchecked: int | None = None
 
-    @property
-    def coming_epoch(self) -> int:
-        return self._sampler._next.epoch
+    def start(self, peek: int = 1) -> Position:
+        """Takes its place now. A pass of at most `peek` batches will not count as an epoch."""
+        self._pass, self._plan = self._sampler._begin_pass(self._checks_ranks)
+        self._pass.peek, self._pass.loader = peek, self._loader
+        self._unchecked = peek if self._sampler._checks else None
+        return self._pass.start
 
-    def start(self) -> int:
-        """Takes its place now, and returns the batches of this epoch that lie before it."""
-        sampler = self._sampler
-        self._plan = sampler._plan_at(sampler._next)
-        self._progress = sampler._latest = _Progress(sampler._next, sampler._next.consumed)
-        return self._progress.consumed
+    def sampler_ahead(self) -> PlannedSampler:
+        """A twin whose next pass is this one, to read ahead on while this cursor counts what is handed out."""
+        twin = copy.copy(self._sampler)
+        twin._latest = twin._checks = None
+        return twin
 
-    def next_rows(self) -> Int64s | None:
-        if self._finished:
+    def coming_rows(self) -> Int64s | None:
+        """Those of the next batch, without counting it."""
+        own, plan, sampler = self._pass, self._plan, self._sampler
+        if own.drawn == own.left or plan is None:
             return None
-        if self._plan is None:
-            self.start()
-        plan, progress, sampler = self._plan, self._progress, self._sampler
-        assert plan is not None
-        ranks, offsets = sampler._world_size, plan.offsets
-        batch, batches = (progress.consumed - progress.start.replanned_at) * ranks + sampler._rank, len(offsets) - 1
-        if batch + ranks >= batches:
-            self._finished, self._plan = True, None
-            if sampler._next.epoch == progress.start.epoch:
-                sampler._next = Position(progress.start.epoch + 1)
-        if batch >= batches:
-            return None
-        progress.consumed += 1
-        return plan.indices[offsets.item(batch) : offsets.item(batch + 1)]
+        batch = (own.start.consumed - own.start.replanned_at + own.drawn) * sampler._world_size + sampler._rank
+        return plan.indices[plan.offsets.item(batch) : plan.offsets.item(batch + 1)]
+
+    def count(self, batches: int = 1) -> None:
+        """Call it as the last thing before they are handed out."""
+        if self._unchecked is not None and (handed_out := self._pass.handed_out + batches) > self._unchecked:
+            self._check_ranks(self._unchecked, handed_out)
+        self._pass.drawn += batches
+
+    def end(self) -> None:
+        self._pass.has_ended, self._finished, self._plan = True, True, None
+
+    def _check_ranks(self, unchecked: int, handed_out: int) -> None:
+        checks = self._sampler._checks
+        assert checks is not None
+        if unchecked == self._pass.peek:
+            checks.passed_peek()
+        checks.require_company(handed_out)
+        self._unchecked = max(min(2 * handed_out, self._pass.left - 1), handed_out)
 
     def __next__(self) -> list[int]:
-        if (rows := self.next_rows()) is None:
+        if self._finished:
             raise StopIteration
-        indices, sampler = _Indices(rows.tolist()), self._sampler
-        indices.place = sampler._planner.spec.seed, self._progress.start.epoch, sampler._rank, self._progress.consumed
+        if self._plan is None:
+            self.start()
+        if (rows := self.coming_rows()) is None:
+            self.end()
+            raise StopIteration
+        indices, sampler, own = _Indices(rows.tolist()), self._sampler, self._pass
+        indices.place = sampler._planner.spec.seed, own.start.epoch, sampler._rank, own.start.consumed + own.drawn + 1
+        self.count()
         return indices
 
     def state_dict(self) -> State:
         """Without "finished", a run stopped at its last batch would take the next epoch for the rest of this one."""
-        return {"finished": self._finished, "sampler": self._sampler.state_dict()}
+        is_at_end = self._plan is not None and self._pass.drawn == self._pass.left
+        return {"finished": self._finished or is_at_end, "sampler": self._sampler.state_dict()}
 
     def load_state_dict(self, state: State) -> None:
         self._finished, self._plan = state["finished"], None

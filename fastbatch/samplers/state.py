@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from fastbatch.planning.cursor import State
 from fastbatch.planning.plan import Plan
 from fastbatch.planning.planner import Planner, UnevenRanks
 from fastbatch.planning.spec import PLAN_VERSIONS
+from fastbatch.table.contents import Contents, changed_columns, in_words
 
 STATE_VERSION = 1
 
@@ -57,6 +59,15 @@ def check_identity(state: object, identity: State) -> int:
             "Use the data and options of the saved run, or start the epoch anew."
         )
     return int(saved["plan_version"])
+
+
+def check_contents(state: Mapping[str, Any], contents: Contents) -> None:
+    """A state has none if only lengths were known when it was saved."""
+    if columns := changed_columns(state.get("contents") or {}, contents):
+        raise ValueError(
+            f"The rows have changed in {in_words(columns)} since the state was saved, so some would be lost and "
+            "repeated. Use the data of the saved run, in its order, or start the epoch anew."
+        )
 
 
 def replanned(planner: Planner, position: Position) -> Plan:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from fastbatch._core.arguments import one_of, rank_among, token_limit, whole_number
 from fastbatch._core.packs import MAX_CAPACITY
 from fastbatch._core.plans import stream_key
+from fastbatch.common import peers
 from fastbatch.planning.batches import BatchSpec
 from fastbatch.planning.cost import padding_of
 from fastbatch.planning.cursor import State
@@ -17,10 +18,11 @@ from fastbatch.streams.arrow_rows import rows_of_producer
 from fastbatch.streams.batching import Batching
 from fastbatch.streams.groups import Groups
 from fastbatch.streams.mixture_stream import MixtureStream, mixing, sources_of
-from fastbatch.streams.one_order import first_rows, require_one_order, require_seeds
-from fastbatch.streams.reading import Pass, Reading, Replayed, at_epoch, check_first_use
+from fastbatch.streams.one_order import first_rows, require_one_order, require_same_on_ranks, require_seeds
+from fastbatch.streams.reading import Pass, Reading, Replayed, Use, at_epoch
 from fastbatch.streams.resumable import Resumable
 from fastbatch.streams.share import BLOCK_ROWS, Share
+from fastbatch.table.contents import Contents
 from fastbatch.table.lengths import Measure, Unseen
 from fastbatch.table.row_source import Collate, Row
 
@@ -79,8 +81,17 @@ class BatchStream(Resumable):
             batch_size, max_tokens, strategy, pad_to_multiple_of=padding_of(collator).multiple, seed=seed
         )
         self._buffer_size = whole_number("buffer_size, which must hold a batch,", buffer_size, batch_size or 1)
-        self._collator, self._column, self._used = collator, column, False
+        self._collator, self._column, self._use = collator, column, Use("The source")
         super().__init__()
+        self._place = peers.place_in_program() if self._world_size > 1 else ""
+        # Workers cannot reach the other ranks, so this cannot wait for the first pass.
+        if self._place and peers.is_in_group():
+            require_same_on_ranks(self._place, first_rows_of(self))
+
+    def check_pass(self, epoch: int, cursor: Groups) -> None:
+        """Ranks that plan together have the same buffer, unless a source's own generator has moved on in one."""
+        if cursor.ranks > 1 and self._place and peers.is_in_group():
+            require_same_on_ranks(f"{self._place}, epoch {epoch}, buffer {cursor.fillings}", cursor.contents)
 
     def identity(self) -> State:
         own = {"capacity": self._capacity, "too_long": self._too_long, "buffer_size": self._buffer_size}
@@ -112,21 +123,21 @@ class BatchStream(Resumable):
             own = source.shard(groups, (reader + epoch) % groups, contiguous=False)
             source, seed = upstream.later_by(own, source.epoch), stream_key(seed, reader % groups)
             reader, readers = reader // groups, readers // groups
-        if readers * together > 1 and not self._used:
+        if readers * together > 1 and not self._use.has_begun:
             for what, part in _parts_of(source).items():
                 require_one_order(part, what)
         begin = partial(self._begin_reading, source, epoch)
         return Share(begin, (reader, readers), seed, epoch, min(BLOCK_ROWS, self._buffer_size))
 
     def _begin_reading(self, source: Iterable[Row], epoch: int, place: State | None) -> Pass:
-        check_first_use(source, "The source", self._used)
-        self._used = True
+        self._use.check(source)
+        self._use.has_begun = True
         if isinstance(source, MixtureStream):
             return mixing(source, epoch, place)
         # The user's own code gets the lists that the source gives.
         collators = self._collator, getattr(self._collator, "collate", self._collator)
         is_ours = all(type(own).__module__.startswith("fastbatch.") for own in collators)
-        return Reading(at_epoch(source, epoch), place, is_ours and not callable(self._column))
+        return Reading(at_epoch(source, epoch), self._use, place, is_ours and not callable(self._column))
 
     def _first_share(self, epoch: int, turn: tuple[int, int]) -> Share:
         """As plans of version 1 shared rows: `datasets` did it for its own."""
@@ -156,11 +167,22 @@ def collator_of(stream: BatchStream) -> Collate:
     return stream._collator
 
 
-def first_rows_of(stream: BatchStream) -> tuple[int | None, ...]:
-    """A digest that is equal on all ranks, if they have the same source."""
+def first_rows_of(stream: BatchStream) -> Contents:
+    """They are equal on all ranks, if they have the same source."""
     source: Any = stream._source
     whole = upstream.later_by(source, 0, whole=True) if upstream.split_of(source) else source
-    return tuple(map(first_rows, _parts_of(whole).values()))
+    of_parts = [first_rows(part) for part in _parts_of(whole).values()]
+    # The parts of a mixture may have columns of one name.
+    names = {name for contents in of_parts for name in contents}
+    return {name: stream_key(*(contents.get(name, 0) for contents in of_parts)) for name in names}
+
+
+def at_rank(stream: BatchStream, rank: int, world_size: int) -> BatchStream:
+    """For a loop that itself shows that its ranks have the same source."""
+    _check_ranks(stream._source, rank, world_size)
+    twin = copy.copy(stream)
+    twin._rank, twin._world_size = rank, world_size
+    return twin
 
 
 def at_version(stream: BatchStream, version: int, ends_alone: bool = False) -> BatchStream:

@@ -1,9 +1,11 @@
 """A share's rows in batches, a buffer at a time."""
 
+import re
 import zlib
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from operator import itemgetter
 
@@ -15,14 +17,16 @@ from fastbatch.planning.cost import across
 from fastbatch.planning.cursor import Cursor, State
 from fastbatch.planning.sizes import as_sizes
 from fastbatch.streams.batching import Batching
-from fastbatch.streams.share import Share, digest_of
+from fastbatch.streams.share import Share, rewind
 from fastbatch.table.columns import is_sequence
+from fastbatch.table.contents import Contents, changed_columns, contents_of, spread_over
 from fastbatch.table.lengths import Measure, Unseen, sizes_of_rows
 from fastbatch.table.row_source import Row, row_length
 from fastbatch.table.sources import IndexedSource, ReadRows
 
 # A row's number in the share, and that of a piece of it.
 Name = tuple[int, int]
+_CHECKED_ROWS = 128
 
 
 class Groups(Cursor[list[Row]]):
@@ -41,22 +45,26 @@ class Groups(Cursor[list[Row]]):
         self._turn, self._done, self._more, self._has_reported = 0, 0, True, False
         self._before: State = {}
         self._buffer: list[Row] = []
+        # Of a sample of the buffer.
+        self.contents: Contents = {}
+
+    @property
+    def ranks(self) -> int:
+        """How many have this buffer."""
+        return self._batching.ranks
+
+    @property
+    def fillings(self) -> int:
+        return self._turn
 
     def state_dict(self) -> State:
-        counts = {name: self._counts[name] for name in ("dropped", "cut")}
-        return {"before": self._before, "done": self._done, **counts}
+        counts = self._counts
+        return {"before": self._before, "done": self._done, "dropped": counts["dropped"], "cut": counts["cut"]}
 
     def load_state_dict(self, state: State) -> None:
         if not (before := state["before"]):
             return
-        if not self._fills_as(before, before["marks"]):
-            from_start = [mark | {"source": None} for mark in before["marks"]]
-            if from_start == before["marks"] or not self._fills_as(before, from_start):
-                warn(
-                    "the source does not give the rows that it gave before the state was saved, so some may be lost or "
-                    "repeated. Keep its files as they were, and seed all that is random in it. "
-                    "If it remembers its own place, load the state into a new stream over a new source."
-                )
+        rewind(partial(self._fills_as, before), before["marks"])
         self._done = state["done"]
 
     def _fills_as(self, before: State, marks: list[State]) -> bool:
@@ -68,7 +76,9 @@ class Groups(Cursor[list[Row]]):
         self._held, self._marks = {name: row for name, row in held.items() if name in names}, marks[:-1]
         self._turn, self._counts = before["turn"], Counter(before["counts"])
         self._fill()
-        return bool(self._before["digest"] == before["digest"])
+        if "contents" not in before:  # An earlier release's, which has a digest of the lengths and of two rows.
+            return bool(before["digest"] == zlib.crc32(self._sizes.tobytes(), _digest_of(self._ends)))
+        return before["lengths"] == self._before["lengths"] and not changed_columns(before["contents"], self.contents)
 
     def __next__(self) -> list[Row]:
         while self._done >= len(self._batches):
@@ -92,7 +102,7 @@ class Groups(Cursor[list[Row]]):
         before = {"marks": self._marks, "held": [*map(list, held)], "turn": self._turn, "counts": dict(self._counts)}
         wanted, first, waited = max(self._buffer_size - len(held), 0), share.taken, len(held)
         new = {(number, 0): row for number, row in enumerate(islice(share, wanted), first)}
-        self._more, ends = len(new) == wanted, [*new.values()][:: max(len(new) - 1, 1)]
+        self._more, self._ends = len(new) == wanted, [*new.values()][:: max(len(new) - 1, 1)]
         held |= new
         batching, sizes = self._measured(held)
         if self._over(batching, sizes).any():
@@ -107,7 +117,8 @@ class Groups(Cursor[list[Row]]):
                 "use model.join(), or a batch size above 1 and a larger buffer_size."
             )
         self._batches, self._done, self._turn = every[self._rank :: batching.ranks], 0, self._turn + 1
-        self._before = before | {"digest": zlib.crc32(sizes.tobytes(), digest_of(ends))}
+        self._sizes, self.contents = sizes, contents_of(spread_over(self._buffer, _CHECKED_ROWS))
+        self._before = before | {"lengths": zlib.crc32(sizes.tobytes()), "contents": self.contents}
 
     def _measured(self, held: dict[Name, Row]) -> tuple[Batching, Array]:
         batching, column = self._batching, self._column
@@ -170,3 +181,13 @@ def _pieces(row: Row, length: int, width: int) -> list[Row]:
         return [row[start : start + width] for start in starts] if is_sequence(row) and len(row) == length else []
     along = [name for name, value in row.items() if is_sequence(value) and len(value) == length]
     return [{**row, **{name: row[name][start : start + width] for name in along}} for start in starts if along]
+
+
+def _digest_of(rows: list[Row]) -> int:
+    listed = [{name: _listed(own) for name, own in row.items()} if type(row) is dict else row for row in rows]
+    return zlib.crc32(re.sub("0x[0-9a-f]+", "", ascii(listed)).encode())
+
+
+def _listed(value: object) -> object:
+    is_tokens = isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "iu"
+    return np.asarray(value).tolist() if is_tokens else value

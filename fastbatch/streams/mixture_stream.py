@@ -13,9 +13,9 @@ from fastbatch._core.plans import MAX_MIXTURE, mix, stream_key
 from fastbatch.mixing import shares
 from fastbatch.planning.cursor import State
 from fastbatch.streams.one_order import require_one_order
-from fastbatch.streams.reading import Pass, Reading, at_epoch, check_first_use, is_single_use
+from fastbatch.streams.reading import Pass, Reading, Use, at_epoch, is_single_use
 from fastbatch.streams.resumable import Resumable
-from fastbatch.streams.share import BLOCK_ROWS, Share
+from fastbatch.streams.share import BLOCK_ROWS, CheckedRows, Share
 from fastbatch.table.row_source import Row
 
 _END = object()
@@ -28,6 +28,9 @@ class MixtureStream(Resumable):
     With "all" sources start again, and it ends once each has served all its rows. With "never" it has no end.
     Empty sources and those of weight 0 are left out. `seed` sets where in the interleaving it starts.
     """
+
+    # Its items are rows, of which a peek through a DataLoader takes a batch.
+    _peek = BLOCK_ROWS
 
     def __init__(
         self,
@@ -51,16 +54,16 @@ class MixtureStream(Resumable):
             if is_single_use(source) and stop != "first":
                 raise ValueError(f'source {name!r} can be read only once. Pass a list or dataset, or stop="first".')
         super().__init__()
-        self._used = False
+        self._uses = {name: Use(f"source {name!r}") for name in self._sources}
 
     def identity(self) -> State:
         weights = [[str(name), float(weight)] for name, weight in self._weights.items()]
         return {"weights": weights, "stop": self._stop, "seed": self._seed}
 
-    def cursor(self, epoch: int, turn: tuple[int, int]) -> Share:
+    def cursor(self, epoch: int, turn: tuple[int, int]) -> CheckedRows:
         for name, source in self._sources.items() if turn[1] > 1 else ():
             require_one_order(source, f"source {name!r}")
-        return Share(partial(mixing, self, epoch), turn, self._seed, epoch)
+        return CheckedRows(Share(partial(mixing, self, epoch), turn, self._seed, epoch))
 
 
 def sources_of(stream: MixtureStream) -> Mapping[str, Iterable[Row]]:
@@ -70,17 +73,15 @@ def sources_of(stream: MixtureStream) -> Mapping[str, Iterable[Row]]:
 def mixing(stream: MixtureStream, epoch: int, place: State | None) -> Pass:
     """All its rows."""
     for name, rows in stream._sources.items():
-        check_first_use(rows, f"source {name!r}", stream._used)
-    stream._used = True
-    return _Mixing(
-        stream._sources, stream._weights, stream._stop, stream_key(stream._seed, epoch, "turns"), epoch, place
-    )
+        stream._uses[name].check(rows)
+    sources = {name: (rows, stream._uses[name]) for name, rows in stream._sources.items()}
+    return _Mixing(sources, stream._weights, stream._stop, stream_key(stream._seed, epoch, "turns"), epoch, place)
 
 
 class _Mixing(Pass):
     def __init__(
         self,
-        sources: Mapping[str, Iterable[Row]],
+        sources: Mapping[str, tuple[Iterable[Row], Use]],
         weights: Mapping[str, Fraction],
         stop: str,
         key: int,
@@ -88,7 +89,7 @@ class _Mixing(Pass):
         place: State | None,
     ) -> None:
         places = place["sources"] if place else [None] * len(sources)
-        self._every = [_Passes(source, epoch, own) for source, own in zip(sources.values(), places, strict=True)]
+        self._every = [_Passes(*source, epoch, own) for source, own in zip(sources.values(), places, strict=True)]
         named = [(name, own) for name, own in zip(sources, self._every, strict=True) if not own.is_empty]
         self._named, self._stop, self._given = named, stop, place["given"] if place else 0
         self._unfinished = sum(not own.has_served_all for _, own in named)
@@ -126,8 +127,8 @@ def _turns(weights: list[Fraction], key: int, given: int) -> Iterator[int]:
 class _Passes:
     """Reads a source one row ahead, to know when it has served its last."""
 
-    def __init__(self, source: Iterable[Row], epoch: int, place: State | None) -> None:
-        self._source, self._epoch, self._passes = source, epoch, place["passes"] - 1 if place else 0
+    def __init__(self, source: Iterable[Row], use: Use, epoch: int, place: State | None) -> None:
+        self._source, self._use, self._epoch, self._passes = source, use, epoch, place["passes"] - 1 if place else 0
         self.is_empty = not self.restart(place and place["place"]) and not (place and place["place"]["read"])
 
     @property
@@ -138,7 +139,7 @@ class _Passes:
         # A source that shuffles by epoch gets another for each pass.
         epoch = stream_key(self._epoch, self._passes) % 2**30 if self._passes else self._epoch
         self._passes += 1
-        self._rows = Reading(at_epoch(self._source, epoch), place)
+        self._rows = Reading(at_epoch(self._source, epoch), self._use, place)
         self.coming = next(self._rows, _END)
         return self.coming is not _END
 

@@ -29,7 +29,9 @@ class Pass(Iterator[Row]):
 class Reading(Pass):
     """It starts at `place`, or else at the first row. With `takes_arrays`, tokens may be arrays instead of lists."""
 
-    def __init__(self, source: Any, place: State | None = None, takes_arrays: bool = False) -> None:
+    def __init__(self, source: Any, use: "Use", place: State | None = None, takes_arrays: bool = False) -> None:
+        # Another epoch gives a reader other shards of a streaming dataset, and those may be empty.
+        self._use = Use(use.what) if upstream.is_streaming_dataset(source) else use
         by_tables = takes_arrays and can_read_tables(source)
         source = in_arrow_format(source) if by_tables else source
         self._source, self._is_listed = source, isinstance(source, (list, tuple))
@@ -39,6 +41,7 @@ class Reading(Pass):
         if self._mark is not None:
             source.load_state_dict(json.loads(self._mark))
         self._rows: Iterator[Row] = rows_by_tables(source, _ROWS_A_MARK) if by_tables else iter(source)
+        self._use.begin(None if self._rows is source else self._rows)
         deque(islice(self._rows, self._read - self._marked), 0)
 
     def __next__(self) -> Row:
@@ -47,7 +50,10 @@ class Reading(Pass):
                 self._mark, self._marked = json.dumps(self._source.state_dict()), self._read
             except (TypeError, ValueError):
                 self._is_exact = False
-        row, self._has_begun = next(self._rows), True
+        if self._has_begun:
+            row = next(self._rows)
+        else:
+            row, self._has_begun = next(self._rows) if self._read else self._use.first_row(self._rows), True
         self._read += 1
         return row
 
@@ -104,10 +110,37 @@ def is_single_use(source: object) -> bool:
     return isinstance(source, Iterator) and not isinstance(source, IterableDataset)
 
 
-def check_first_use(source: object, what: str, used: bool) -> None:
-    # A forked worker would also move an open file on, unknown to its parent.
-    if is_single_use(source) and (used or workers_in_all() > (0 if isinstance(source, io.IOBase) else 1)):
-        raise ValueError(
-            f"{what} is a generator, iterator or open file, and can be read only once, by one process. "
+class Use:
+    """A source's passes so far, each of which must start its rows anew. `what` names it in errors."""
+
+    def __init__(self, what: str) -> None:
+        self.what, self.has_begun, self._had_rows = what, False, False
+        self._rows: Iterator[Row] | None = None
+
+    def __getstate__(self) -> State:
+        return vars(self) | {"_rows": None}
+
+    def check(self, source: object) -> None:
+        # A forked worker would also move an open file on, unknown to its parent.
+        most_workers = 0 if isinstance(source, io.IOBase) else 1
+        if is_single_use(source) and (self.has_begun or workers_in_all() > most_workers):
+            raise self._refusal("is a generator, iterator or open file")
+
+    def begin(self, rows: Iterator[Row] | None) -> None:
+        if rows is not None and rows is self._rows and not isinstance(rows, io.IOBase):
+            raise self._refusal("hands out the same iterator each time")
+        self._rows, self.has_begun = rows, True
+
+    def first_row(self, rows: Iterator[Row]) -> Row:
+        for row in islice(rows, 1):
+            self._had_rows = True
+            return row
+        if self._had_rows:
+            raise self._refusal("gave rows before, and now gives none. It is used up")
+        raise StopIteration
+
+    def _refusal(self, finding: str) -> ValueError:
+        return ValueError(
+            f"{self.what} {finding}, and can be read only once, by one process. "
             "For several epochs or workers, pass an object whose __iter__ starts the rows anew."
         )

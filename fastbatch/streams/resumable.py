@@ -3,6 +3,7 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -13,15 +14,28 @@ from fastbatch.planning.cursor import Cursor, State
 from fastbatch.streams.reading import worker_turn
 
 STATE_VERSION = 1
+# A worker cannot tell which of its items were handed out. For a peek, it is asked for one more than it prefetches.
+_PEEK_IN_A_WORKER = 8
+
+
+@dataclass
+class _Pass:
+    """`place` is the cursor's after the last item that was handed out, so no error can leave it half moved."""
+
+    epoch: int
+    turn: tuple[int, int]
+    cursor: Cursor[Any]
+    place: State
+    has_ended: bool = False
 
 
 class Resumable(IterableDataset[Any]):
     # Inside another stream it is read again instead: its state is of one reader's share, and of an epoch of its own.
     is_exact_as_a_source = False
     _loaded: State | None = None
-    # The epoch, the turn and the cursor of this process's latest pass, and whether that has ended.
-    _latest: tuple[int, tuple[int, int], Cursor[Any]] | None = None
-    _has_ended = False
+    _latest: _Pass | None = None
+    # A pass of so many items is a peek, which neither moves the epoch on nor uses up a loaded state.
+    _peek = 1
 
     def __init__(self) -> None:
         self._epoch = SharedEpoch()
@@ -40,25 +54,27 @@ class Resumable(IterableDataset[Any]):
     def finished(self, item: Any) -> Any:
         return item
 
+    def check_pass(self, epoch: int, cursor: Any) -> None:
+        """It is called in the main process, once a pass is more than a peek."""
+
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the next pass's epoch, also in workers. Without it, each pass moves on by one."""
+        """Chooses the next pass's epoch, also in workers. Without it, each pass but a peek moves on by one."""
         self._epoch.set(epoch)
-        if self._latest and self._latest[0] != epoch:
+        if self._latest and self._latest.epoch != epoch:
             self._latest = None
 
     def state_dict(self) -> State:
         """Where this process stands, as plain JSON. With workers, ask a `StatefulDataLoader`, which asks each."""
         state = {"version": STATE_VERSION, "stream": type(self).__name__, "options": self.identity()}
         epoch, was_read_by_workers = self._epoch.coming()
-        if self._latest is None and was_read_by_workers and get_worker_info() is None:
+        if was_read_by_workers and get_worker_info() is None:
             raise ValueError(
                 "Workers are reading this stream, and only they know where they stand. Use torchdata's "
                 "StatefulDataLoader, and save its state_dict() instead."
             )
-        if self._latest is None or (self._has_ended and get_worker_info() is None):
+        if (latest := self._latest) is None or (latest.has_ended and get_worker_info() is None):
             return self._loaded or state | {"epoch": epoch, "place": None}
-        epoch, turn, cursor = self._latest
-        return state | {"epoch": epoch, "worker": [*turn], "place": cursor.state_dict()}
+        return state | {"epoch": latest.epoch, "worker": [*latest.turn], "place": latest.place}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass go on from a saved state, on the same rank and worker."""
@@ -72,27 +88,44 @@ class Resumable(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         """Outside workers it begins at the first draw, since loaders make iterators that they never use."""
-        self._latest = None
         return self._items(None if get_worker_info() is None else self._begin())
 
-    def _begin(self) -> Cursor[Any]:
-        (loaded, self._loaded), epoch, turn = (self._loaded, None), self._epoch.begin_pass(), worker_turn()
+    def _begin(self) -> _Pass:
+        epoch, turn = self._epoch.begin_pass(), worker_turn()
+        self._loaded = loaded = self._loaded if self._loaded and self._loaded["epoch"] == epoch else None
         cursor = self.cursor(epoch, turn)
-        if loaded and loaded["epoch"] == epoch:
+        if loaded:
             if loaded.get("worker") != [*turn]:
                 raise ValueError(
                     f"The stream's state is of (worker, workers) {loaded.get('worker')}, and this is {[*turn]}, which "
                     "has other rows. Resume with as many workers, through StatefulDataLoader."
                 )
-            go_to(cursor, loaded["place"])
-        self._latest, self._has_ended = (epoch, turn, cursor), False
-        return cursor
+            try:
+                go_to(cursor, loaded["place"])
+            except BaseException:
+                self._epoch.set(epoch)  # However often that fails, the state stands.
+                raise
+        self._latest = _Pass(epoch, turn, cursor, cursor.state_dict())
+        return self._latest
 
-    def _items(self, cursor: Cursor[Any] | None) -> Iterator[Any]:
-        cursor = cursor or self._begin()
-        for item in cursor:
-            yield self.finished(item)
-        self._has_ended |= self._latest is not None and self._latest[2] is cursor
+    def _items(self, own: _Pass | None) -> Iterator[Any]:
+        own, is_worker = own or self._begin(), get_worker_info() is not None
+        cursor, peek = own.cursor, self._peek * (_PEEK_IN_A_WORKER if is_worker else 1)
+        for number, item in enumerate(cursor):
+            finished = self.finished(item)
+            if number == peek:
+                if not is_worker:
+                    self.check_pass(own.epoch, cursor)
+                self._count(own)
+            own.place = cursor.state_dict()
+            yield finished
+        self._count(own)
+        own.has_ended = True
+
+    def _count(self, own: _Pass) -> None:
+        if own is self._latest:
+            self._loaded = None
+        self._epoch.count_pass()
 
 
 def require_same(saved: object, options: State) -> None:

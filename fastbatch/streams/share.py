@@ -1,15 +1,11 @@
 """Reading a stream so that every worker and rank sees the same rows in the same order, and takes its own."""
 
-import re
 import threading
-import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import islice
 from typing import TypeVar
-
-import numpy as np
 
 from fastbatch._core.arguments import Int64s
 from fastbatch._core.plans import stream_key
@@ -26,9 +22,10 @@ from fastbatch.common.randomness import (
 from fastbatch.planning.cursor import Cursor, State
 from fastbatch.streams import upstream
 from fastbatch.streams.reading import Pass, workers_in_all
+from fastbatch.table.contents import changed_columns, contents_of, spread_over
 from fastbatch.table.row_source import Row
 
-BLOCK_ROWS = 256
+BLOCK_ROWS, _CHECKED_ROWS = 256, 32
 Taken = TypeVar("Taken", int, Int64s)
 
 
@@ -125,12 +122,47 @@ class Share(Cursor[Row]):
                 self._random = random_state() if self._place is None else None
 
 
-def digest_of(rows: list[Row]) -> int:
-    """Equal in every process, and enough to tell rows apart."""
-    listed = [{name: _listed(own) for name, own in row.items()} if type(row) is dict else row for row in rows]
-    return zlib.crc32(re.sub("0x[0-9a-f]+", "", ascii(listed)).encode())
+def rewind(fills_as_saved: Callable[[list[State]], bool], marks: list[State]) -> None:
+    """Has a reader go to its saved places in a share: by the source's own state, or else from its first row."""
+    from_start = [mark | {"source": None} for mark in marks]
+    if not fills_as_saved(marks) and (from_start == marks or not fills_as_saved(from_start)):
+        raise ValueError(
+            "The source does not give the rows that it gave before the state was saved, so some would be lost and "
+            "repeated. Restore its files, seed all that is random in it, and make it anew if it remembers its place. "
+            "Or start the epoch anew, with set_epoch in place of the state, or with Trainer's ignore_data_skip=True."
+        )
 
 
-def _listed(value: object) -> object:
-    is_tokens = isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "iu"
-    return np.asarray(value).tolist() if is_tokens else value
+class CheckedRows(Cursor[Row]):
+    """A share's rows, whose state also says what the block around its place held."""
+
+    def __init__(self, share: Share) -> None:
+        self._share, self._done = share, 0
+        self._rows: list[Row] = []
+        self._before = share.state_dict()
+
+    def state_dict(self) -> State:
+        return self._before | {"done": self._done}
+
+    def load_state_dict(self, state: State) -> None:
+        def fills_as_saved(marks: list[State]) -> bool:
+            self._share.load_state_dict(marks[0])
+            self._fill()
+            has_all = len(self._rows) >= state.get("done", 0)
+            return has_all and not changed_columns(state.get("contents", {}), self._before["contents"])
+
+        rewind(fills_as_saved, [{name: state[name] for name in ("taken", "source")}])
+        self._done = state.get("done", 0)
+
+    def __next__(self) -> Row:
+        if self._done == len(self._rows) and not self._fill():
+            raise StopIteration
+        self._done += 1
+        return self._rows[self._done - 1]
+
+    def _fill(self) -> bool:
+        before, self._rows, self._done = self._share.state_dict(), [*islice(self._share, BLOCK_ROWS)], 0
+        # A mixture's sources may have other columns each, so a row counts as a whole.
+        sample = self._rows if len(self._rows) < BLOCK_ROWS else spread_over(self._rows, _CHECKED_ROWS)
+        self._before = before | {"contents": contents_of([[row] for row in sample])}
+        return bool(self._rows)

@@ -1,4 +1,4 @@
-"""The private names of torch and `datasets` that streams lean on. `tests/streams/test_upstream.py` pins each."""
+"""The private names of torch, numpy and `datasets` that streams lean on. `tests/streams/test_upstream.py` pins each."""
 
 import copy
 import sys
@@ -85,6 +85,12 @@ def picks_rows_by_place(dataset: "IterableDataset") -> bool:
 
 def generators_in(dataset: "IterableDataset") -> list[object]:
     return [step.generator for _, step in _steps(dataset._ex_iterable) if hasattr(step, "generator")]
+
+
+def entropy_of(generator: object) -> object:
+    """What a generator of numpy's was seeded with, if it still knows."""
+    bits = getattr(generator, "bit_generator", None) or getattr(generator, "_bit_generator", None)
+    return getattr(getattr(bits, "seed_seq", None), "entropy", None)
 
 
 def worker_hidden() -> AbstractContextManager[None]:

@@ -120,12 +120,16 @@ def pruned(rows: list[Row], wanted: Container[str] | None) -> list[Row]:
     return [{k: v for k, v in row.items() if k in wanted} if isinstance(row, Mapping) else row for row in rows]
 
 
+def is_stored(source: RowSource) -> bool:
+    """Whether it is known that no transform makes its rows."""
+    return isinstance(source, ColumnSource) and all(column.is_stored for column in source.columns.values())
+
+
 def numbered_rows(source: RowSource, indices: Int64s | None = None) -> Iterator[tuple[int, Row]]:
     """Those rows or all, with a progress bar if it takes long."""
     numbers = np.arange(len(source), dtype=np.int64) if indices is None else indices
     # A transform may pad the rows that it is given together.
-    is_stored = isinstance(source, ColumnSource) and all(column.is_stored for column in source.columns.values())
-    at_once = _ROWS_AT_ONCE if is_stored else 1
+    at_once = _ROWS_AT_ONCE if is_stored(source) else 1
     with tqdm(total=len(numbers), desc="Measuring rows", unit=" rows", delay=1, leave=False) as progress:
         for start in range(0, len(numbers), at_once):
             block = numbers[start : start + at_once]

@@ -14,6 +14,8 @@ from tqdm.auto import tqdm
 
 from fastbatch._core.arguments import Array
 from fastbatch.collators.kinds import parts_of
+from fastbatch.common.nested import mapped
+from fastbatch.common.randomness import fixed_random_state
 from fastbatch.common.sharing import SHAREABLE_PASSES
 from fastbatch.planning.batches import BatchSpec
 from fastbatch.planning.cost import padding_of
@@ -24,11 +26,12 @@ from fastbatch.table.row_source import Collate, NoLengths, Row, RowSource
 from fastbatch.table.sources import numbered_rows, source_of
 from fastbatch.training import ranks
 from fastbatch.training.agreement import refuse_fixed_widths
-from fastbatch.training.collation import Collation, check_indexed
+from fastbatch.training.collation import Collation, indexed_rows
+from fastbatch.training.contents import require_same_rows, sampled_contents
 from fastbatch.training.device import on_device
-from fastbatch.training.measure import USUAL_COLUMN, Measurer, fixed_random_state
+from fastbatch.training.measure import USUAL_COLUMN, Measurer
 from fastbatch.training.prefix_order import in_prefix_order, texts_in
-from fastbatch.training.results import Result, joined, real_in, result_of
+from fastbatch.training.results import Result, are_equally_wide, joined, real_in, result_of
 from fastbatch.training.sorted_batches import SortedBatches
 
 _USUAL_BATCH_SIZE = 32
@@ -49,28 +52,31 @@ def apply(
     The results are on the CPU, in the form that `fn` returns: a tensor or array, a list, or a dict or tuple of those.
     One with an entry for each token becomes a list of the rows' own, without padding; so does one whose shape differs
     between batches, but whole. `per_token` says whether a result as wide as the tokens is such a one, where batches
-    are all equally wide. Every rank must call it: they share the work, and each gets all results.
-    A batch has 32 rows by default. If `fn` runs an unpadded causal model, rows that begin alike are put together.
+    are all equally wide; `fn` is then tried on one narrower batch too. Every rank must call it: they share the work,
+    and each gets all results. A batch has 32 rows by default.
+    If `fn` runs an unpadded causal model, rows that begin alike are put together.
 
     >>> import fastbatch as fb
     >>> rows = [{"input_ids": [1]}, {"input_ids": [2, 3, 4]}, {"input_ids": [5, 6]}]
     >>> apply(lambda batch: batch["input_ids"].sum(1), rows, fb.Collator(pad_token_id=0))
     tensor([ 1,  9, 11])
     """
-    check_indexed(data, collator, "apply")
+    data = indexed_rows(data, collator, "apply")
     if not callable(fn):
         raise TypeError(f"fn must be a function of a batch, not {type(fn).__name__}.")
-    (rank, world_size), packer = ranks.rank_and_world_size(), parts_of(collator).packer
+    (rank, world_size), parts = ranks.rank_and_world_size(), parts_of(collator)
     ranks.require_group("apply", world_size)
-    if packer is None:
+    if parts.packer is None:
         refuse_fixed_widths(collator, max_tokens)
-    collation = Collation(collator if packer is None else packer.unpacked, masker=parts_of(collator).masker)
+    collation = Collation(parts.unpacked or collator, masker=parts.masker)
     size = _USUAL_BATCH_SIZE if batch_size is None and max_tokens is None else batch_size
     spec = BatchSpec(size, max_tokens, "sorted", pad_to_multiple_of=padding_of(collator).multiple, too_long="alone")
     source = source_of(data)
     plan, sizes = _sorted_plan(source, collation, spec)
     if world_size > 1 and any(other != plan for other in ranks.from_every_rank(plan)):
         raise ValueError("The ranks have different rows or options. Give apply the whole dataset on every rank.")
+    if world_size > 1:
+        require_same_rows(ranks.from_every_rank(sampled_contents(source)), "Give apply the whole dataset on every rank")
     batches = SortedBatches(plan, rank, world_size)
     with torch.no_grad():
         run, before = partial(_results, fn, data, collation, device, rank == 0), SHAREABLE_PASSES.count
@@ -85,7 +91,22 @@ def apply(
         mine += running
     without_filler = mine[: np.count_nonzero(batches.rows[:, rank])]
     results = [result for of_rank in ranks.from_every_rank(without_filler) for result in of_rank]
+    if per_token and results and are_equally_wide(results):
+        results += _narrower_results(fn, next(collation.batches(data, batches)), device)
     return joined(results, per_token) if results else []
+
+
+def _narrower_results(fn: Callable[[Any], object], batch: Any, device: torch.device | str | int | None) -> list[Result]:
+    """The shapes that `fn` gives for a batch less its last place, which tell a vector that is as wide by chance."""
+    shape = real_in(batch)["inputs"].shape
+    narrower = mapped(batch, lambda tensor: tensor[:, :-1] if tensor.shape[:2] == shape else tensor)
+    real, narrower = (
+        real_in(narrower),
+        narrower if device is None else next(on_device([narrower], torch.device(device))),
+    )
+    with torch.no_grad(), suppress(Exception):  # A function of one fixed width leaves it to the user's word.
+        return [result_of(np.arange(shape[0]), fn(narrower), real).without_rows()]
+    return []
 
 
 def _results(

@@ -49,9 +49,9 @@ class PlannedBatches:
 
     def __iter__(self) -> Iterator[BatchIndices]:
         cursor = PlanCursor(self.sampler)
-        epoch = cursor.coming_epoch
-        key, counts = stream_key(self.planner.spec.seed, epoch, self._rank), self._micro_batches_of_each(epoch)
-        for number, count in enumerate(counts, cursor.start()):
+        start = cursor.start()
+        key = stream_key(self.planner.spec.seed, start.epoch, self._rank)
+        for number, count in enumerate(self._micro_batches_of_each(start.epoch), start.consumed):
             if not (parts := list(islice(cursor, count))):
                 return
             yield BatchIndices([list(chain(*parts))] if self._joins else parts, stream_key(key, number))

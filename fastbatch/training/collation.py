@@ -17,6 +17,7 @@ from fastbatch.table.media import MEDIA
 from fastbatch.table.ragged import row_number
 from fastbatch.table.row_source import Collate, Row, RowSource
 from fastbatch.table.sources import ReadRows, pruned, rows_at, source_of
+from fastbatch.table.table import Table
 from fastbatch.training.agreement import capacity_of
 from fastbatch.training.device import on_device
 from fastbatch.training.tokens import token_tensors
@@ -27,13 +28,13 @@ def is_stream(dataset: object) -> bool:
     return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
 
 
-def check_indexed(data: object, collator: object, name: str) -> None:
+def indexed_rows(data: object, collator: object, name: str) -> object:
+    """A dict of columns, such as a tokenizer gives, becomes a table."""
     if not callable(collator):
         raise TypeError(f"collator must be callable, such as fb.Collator(tokenizer), not {type(collator).__name__}.")
-    if isinstance(data, Mapping):
-        raise TypeError(f"{name} takes rows, not a dict. Pass one split of it, or fb.Table(columns).")
     if is_stream(data):
         raise TypeError(f"{name} needs rows that can be indexed, not {type(data).__name__}. See fb.BatchStream.")
+    return Table(data) if isinstance(data, Mapping) else data
 
 
 class BatchIndices(list[int]):
@@ -146,3 +147,6 @@ class _BatchedRows(Dataset[Row]):
         if self._seeds_workers and get_worker_info() is not None:
             seed_all(indices.key)
         return indices.key, [rows_at(self._source, indices[start:end]) for start, end in pairwise(indices.cuts)]
+
+
+source_of.register(_BatchedRows, lambda rows: rows._source)

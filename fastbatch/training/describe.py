@@ -35,7 +35,7 @@ def describe(planner: Planner, plan: Plan, collator: object, parts: list[Part] |
         real, before, now = _by_parts(parts, padding_of(collator), random, plan, packs)
         if not packs and any(part.has_padding for part in parts):
             note = ". Rows are stored with padding: tokenize without it, or use fb.attach(trainer), to save that too"
-    if isinstance(spec, PackSpec) and capacity_of(collator):
+    if isinstance(spec, PackSpec) and capacity_of(collator) and not getattr(collator, "has_router_loss", False):
         now = planner.computed(plan)
     if before == now == real and len(planner.sizes) > 1 and (planner.sizes == planner.sizes[0]).all():
         return f"{line}; all rows are equally long. If the tokenizer padded them, turn that off to save padding"

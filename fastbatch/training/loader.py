@@ -1,7 +1,5 @@
 """The loader for a loop of the user's own."""
 
-import copy
-import json
 import math
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
@@ -12,18 +10,19 @@ import torch
 from fastbatch._core.arguments import optional_number, rank_among, whole_number
 from fastbatch.collators.kinds import CausalLMCollator, parts_of
 from fastbatch.common.log import warn
+from fastbatch.common.randomness import fixed_random_state
 from fastbatch.planning.cursor import State
 from fastbatch.planning.plan import Plan
 from fastbatch.samplers.base import PlanCursor, PlannedSampler, planner_of
-from fastbatch.samplers.state import identity_of
 from fastbatch.table.row_source import Collate, NoLengths
 from fastbatch.table.sources import Rows, rows_at, source_of
 from fastbatch.training import ranks
 from fastbatch.training.agreement import most_tokens
 from fastbatch.training.batches import PlannedBatches
-from fastbatch.training.collation import Collation, check_indexed
+from fastbatch.training.collation import Collation, indexed_rows
+from fastbatch.training.contents import sampled_contents
 from fastbatch.training.device import on_device
-from fastbatch.training.measure import USUAL_COLUMN, Measurer, fixed_random_state
+from fastbatch.training.measure import USUAL_COLUMN, Measurer
 from fastbatch.training.planning import OPTIONS, LoopSettings
 from fastbatch.training.weights import LossItems, StepWeights, WeightedBatch
 
@@ -34,7 +33,8 @@ class Loader:
     """This rank's batches, each row once an epoch, for a loop of your own, accelerate or Lightning.
 
     The options are `BatchSampler`'s, and `column` as in `attach`. A collator with a capacity gets packs. The rank is
-    that of torch.distributed, unless you pass `rank` and `world_size`. Each full pass moves on by an epoch.
+    that of torch.distributed, unless you pass `rank` and `world_size`. Each pass moves on by an epoch, unless it is
+    a peek at one batch or step.
 
     >>> import fastbatch as fb
     >>> loader = Loader([{"input_ids": [7] * n} for n in (1, 9, 2, 8)], fb.Collator(pad_token_id=0), batch_size=2)
@@ -55,7 +55,7 @@ class Loader:
         num_workers: int = 0,
         **sampler_options: Any,
     ) -> None:
-        check_indexed(data, collator, "Loader")
+        data = indexed_rows(data, collator, "Loader")
         if unknown := sampler_options.keys() - {*OPTIONS, *_LOADER_OPTIONS}:
             raise TypeError(f"Loader has no option {min(unknown)!r}. It takes {[*OPTIONS, *_LOADER_OPTIONS]}.")
         column, rank, world_size = (sampler_options.pop(name, None) for name in _LOADER_OPTIONS)
@@ -76,12 +76,13 @@ class Loader:
                 raise NoLengths(f"{error} Loader needs each row's length to plan.") from None
         drops_padding = self._options.get("strategy") == "unpadded" or parts_of(collator).packer is not None
         self._sizes, self._ranks = sizes.for_planning(drops_padding), self._given_ranks or ranks.rank_and_world_size()
-        self._made, self._is_checked = self._sampler_for(*self._ranks), False
+        self._contents = sampled_contents(source_of(data))
+        self._made = self._sampler_for(*self._ranks)
 
     def _sampler_for(self, rank: int, world_size: int) -> PlannedSampler:
         pieces = {"micro_batches": self._micro_batches} if self._options.get("strategy") == "split" else {}
         loop = LoopSettings(self._collator, world_size, self._micro_batches)
-        return PlannedSampler(loop.planner(self._sizes, self._options | pieces), rank)
+        return PlannedSampler(loop.planner(self._sizes, self._options | pieces), rank, self._contents)
 
     @property
     def _sampler(self) -> PlannedSampler:
@@ -91,18 +92,6 @@ class Loader:
             sampler.load_state_dict(self._made.state_dict())
             self._made, self._ranks = sampler, now
         return self._made
-
-    def _checked_sampler(self) -> PlannedSampler:
-        sampler = self._sampler
-        if self._given_ranks is None and not self._is_checked and ranks.is_in_group():
-            identity, self._is_checked = identity_of(planner_of(sampler)), True
-            if not ranks.agree(f"Loader of {identity['rows']} rows", json.dumps(identity, sort_keys=True)):
-                raise ValueError(
-                    "The ranks' loaders differ in their lengths, options or seed, so rows would be lost and repeated. "
-                    "Give every rank the whole dataset in one order, and the same seed. If this rank's rows are its "
-                    "own, pass rank=0, world_size=1."
-                )
-        return sampler
 
     @property
     def sampler(self) -> "Loader":
@@ -131,15 +120,19 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         """It starts at the first draw, since Lightning makes its iterator before it loads a state."""
-        sampler = self._checked_sampler()
-        collation = self._collation(sampler)
+        cursor, collation = self._begin(1)
         if self._workers or self._device is not None or collation.masker or collation.budget:
-            yield from (batch for batch, _ in self._counted(lambda _: 0))
-            return
-        source, collate, cursor = source_of(self._data), self._collator, PlanCursor(sampler)
-        while (indices := cursor.next_rows()) is not None:
-            rows: Any = rows_at(source, indices) if source.names is None else Rows(source, indices)
-            yield collate(rows)
+            for batch, _ in self._read_ahead(cursor, collation, lambda _: 0):
+                cursor.count()
+                yield batch
+        else:
+            source, collate = source_of(self._data), self._collator
+            while (indices := cursor.coming_rows()) is not None:
+                rows: Any = rows_at(source, indices) if source.names is None else Rows(source, indices)
+                batch = collate(rows)
+                cursor.count()
+                yield batch
+        cursor.end()
 
     def steps(
         self, micro_batches: int | None = None, *, count: Callable[[Any], int] | None = None
@@ -155,28 +148,45 @@ class Loader:
                 f"The loader plans steps of micro_batches={self._micro_batches}, so {size} would cut them."
             )
         ranks.require_group("Loader.steps", world_size := planner_of(self._sampler).world_size)
-        counted = self._counted(count or LossItems(shifts=isinstance(self._collator, CausalLMCollator)).count)
-        weights = StepWeights(ranks.gathered if world_size > 1 else None)
-        while step := [WeightedBatch(batch, items) for batch, items in islice(counted, size)]:
-            if not all(weighted.items for weighted in step):
-                warn("a batch has no labels, and gets the weight 0. Keep its mean loss finite, since NaN * 0 is NaN.")
+        count = count or LossItems(shifts=isinstance(self._collator, CausalLMCollator)).count
+        cursor, collation = self._begin(size)
+        batches, weights = (
+            self._read_ahead(cursor, collation, count),
+            StepWeights(ranks.gathered if world_size > 1 else None),
+        )
+        stand_in, uncounted = None, 0
+        while step := [WeightedBatch(batch, items) for batch, items in islice(batches, size)]:
             weights.weigh([step])
-            yield [(weighted.batch, weighted.weight) for weighted in step]
+            labelled = [(weighted.batch, weighted.weight) for weighted in step if weighted.items]
+            stand_in, uncounted = labelled[-1][0] if labelled else stand_in, uncounted + len(step)
+            if len(labelled) < len(step):
+                labelled += _in_place_of_unlabelled(len(step) - len(labelled), stand_in, world_size)
+            if labelled:
+                cursor.count(uncounted)
+                uncounted = 0
+                yield labelled
+        cursor.count(uncounted)
+        cursor.end()
 
-    def _collation(self, sampler: PlannedSampler) -> Collation:
+    def _begin(self, peek: int) -> tuple[PlanCursor, Collation]:
+        cursor = PlanCursor(sampler := self._sampler, checks_ranks=True)
+        cursor.start(peek)
         masker, budget = parts_of(self._collator).masker, most_tokens(planner_of(sampler))
-        return Collation(self._collator, None, masker, budget=budget, seeds_workers=True)
+        return cursor, Collation(self._collator, None, masker, budget=budget, seeds_workers=True)
 
-    def _counted(self, count: Callable[[Any], int]) -> Iterator[tuple[Any, int]]:
-        """Workers and copies run ahead on a twin of the sampler, which itself moves only as batches are handed out."""
-        sampler = self._checked_sampler()
-        cursor, collation = PlanCursor(sampler), self._collation(sampler)
-        cursor.start()
-        ahead = PlannedBatches(copy.copy(sampler), self._ranks[0])
+    def _read_ahead(
+        self, cursor: PlanCursor, collation: Collation, count: Callable[[Any], int]
+    ) -> Iterator[tuple[Any, int]]:
+        """The cursor's batches with their counts, which leaves it where it is."""
+        ahead = PlannedBatches(cursor.sampler_ahead(), self._ranks[0])
         pins = self._device is not None and self._device.type == "cuda"
-        batches = collation.batches(self._data, ahead, self._workers, pins)
-        counted: Iterator[tuple[Any, int]] = ((batch, int(count(batch))) for batch in batches)
-        for batch_and_items in counted if self._device is None else on_device(counted, self._device):
-            cursor.next_rows()
-            yield batch_and_items
-        cursor.next_rows()
+        counted = ((batch, int(count(batch))) for batch in collation.batches(self._data, ahead, self._workers, pins))
+        return counted if self._device is None else on_device(counted, self._device)
+
+
+def _in_place_of_unlabelled(batches: int, stand_in: object, world_size: int) -> list[tuple[Any, float]]:
+    """A mean over no labels is NaN, which no weight undoes. Ranks must still make equally many passes."""
+    if world_size > 1 and stand_in is None:
+        raise ValueError("This rank's first step has no labels, so its loss would be NaN. Filter out rows without any.")
+    warn("a batch has no labels, and so adds nothing to the gradient. It is left out of its step.")
+    return [(stand_in, 0.0)] * batches if world_size > 1 else []

@@ -12,7 +12,7 @@ import torch
 from fastbatch._core.arguments import Array
 from fastbatch.collators.following import length_along
 from fastbatch.collators.kinds import parts_of
-from fastbatch.common.randomness import random_state_preserved, seed_all
+from fastbatch.common.randomness import fixed_random_state
 from fastbatch.planning.cost import Padded, padding_of
 from fastbatch.table.columns import has_items
 from fastbatch.table.lengths import Measure, Unseen, is_text, sizes_in
@@ -216,11 +216,3 @@ def _advising(remedy: str) -> Iterator[None]:
         yield
     except NoLengths as error:
         raise NoLengths(f"{error} {remedy}") from None
-
-
-@contextmanager
-def fixed_random_state() -> Iterator[None]:
-    """A collator that draws at random must give every rank the same lengths, and must not move training's draws."""
-    with random_state_preserved():
-        seed_all(0)
-        yield

@@ -1,23 +1,17 @@
 """This process's place among the ranks, where no trainer says it."""
 
 import os
-from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar, cast
 
 import torch
 from torch import distributed
 
-from fastbatch.training import upstream
+from fastbatch.common.peers import is_in_group
 
-_TIMES_SPOKEN: Counter[str] = Counter()
 Item = TypeVar("Item")
 # Every rank's tensor of one shape, joined along the first axis.
 Gather = Callable[[torch.Tensor], torch.Tensor]
-
-
-def is_in_group() -> bool:
-    return distributed.is_available() and distributed.is_initialized()
 
 
 def rank_and_world_size() -> tuple[int, int]:
@@ -35,12 +29,6 @@ def require_group(what: str, world_size: int) -> None:
             f"{what} needs all {world_size} ranks, but they have no process group yet. "
             "Make your Accelerator, or call torch.distributed.init_process_group, first."
         )
-
-
-def agree(subject: str, value: str) -> bool:
-    """Whether the first rank to speak of this subject for the same time said the same. No rank waits."""
-    _TIMES_SPOKEN[subject] += 1
-    return upstream.first_value(f"fastbatch: {subject}, {_TIMES_SPOKEN[subject]}", value) == value
 
 
 def gathered(mine: torch.Tensor) -> torch.Tensor:

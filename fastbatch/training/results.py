@@ -23,6 +23,22 @@ class Result(NamedTuple):
     def with_value(self, value: object) -> "Result":
         return Result(self.rows, value, self.real)
 
+    def without_rows(self) -> "Result":
+        """Only its shapes are left."""
+        return Result(self.rows[:0], _emptied(self.value), {kind: real[:0] for kind, real in self.real.items()})
+
+
+def _emptied(value: Any) -> object:
+    if isinstance(value, dict):
+        return {key: _emptied(item) for key, item in value.items()}
+    return tuple(map(_emptied, value)) if isinstance(value, tuple) else value[:0]
+
+
+def are_equally_wide(results: Sequence[Result]) -> bool:
+    """Whether the inputs have padding, and yet one width in all batches."""
+    inputs = [result.real["inputs"] for result in results if "inputs" in result.real]
+    return len({real.shape[1] for real in inputs}) == 1 and not all(real.all() for real in inputs)
+
 
 def real_in(batch: object) -> dict[str, Array]:
     """Of the inputs, of the next tokens that they predict, and of labels that are not the inputs' own."""
@@ -31,6 +47,8 @@ def real_in(batch: object) -> dict[str, Array]:
         as_array(column) if getattr(column, "ndim", 0) == 2 else None
         for column in map(columns.get, ("attention_mask", "labels"))
     )
+    if mask is None and (lengths := getattr(batch, "row_lengths", None)) is not None:  # Documents, kept apart.
+        mask = np.arange(columns["input_ids"].shape[1]) < lengths[:, None]
     real = {} if mask is None else {"inputs": mask != 0, "next tokens": (mask[:, 1:] != 0) & (mask[:, :-1] != 0)}
     return real if labels is None or labels.dtype.kind != "i" else real | {"labels": labels != IGNORED_LABEL}
 

@@ -11,6 +11,7 @@ from fastbatch.planning.cursor import State
 from fastbatch.streams.batch_stream import BatchStream, first_rows_of
 from fastbatch.streams.reading import worker_turn
 from fastbatch.streams.resumable import STATE_VERSION, go_to, require_same
+from fastbatch.table.contents import Contents
 from fastbatch.training.collation import DeviceLoader, as_it_is
 
 
@@ -41,7 +42,7 @@ class StreamLoader(DeviceLoader):
         super().__init__(self._tracked, batch_size=None, collate_fn=as_it_is, **options)
         self.start(0)
 
-    def first_rows(self) -> object:
+    def first_rows(self) -> Contents:
         return first_rows_of(self._tracked.stream)
 
     def start(self, epoch: int) -> None:

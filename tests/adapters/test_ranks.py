@@ -6,6 +6,8 @@ import torch
 import trainer_runs as runs
 from processes import run_on_two_ranks
 
+import fastbatch as fb
+
 
 @pytest.fixture(scope="module")
 def two_ranks(tmp_path_factory):
@@ -62,6 +64,23 @@ def test_ranks_with_different_lengths_cannot_lose_rows(two_ranks):
     for message, labels in (rank["other_lengths",] for rank in two_ranks):
         assert "different lengths" in message
         assert labels == [i % 3 for i in range(20)]
+
+
+def test_ranks_with_other_rows_of_the_same_lengths_are_refused(two_ranks):
+    for messages in (rank["other_rows",] for rank in two_ranks):
+        assert ["ranks 0 and 1 differ in column" in message for message in messages] == [True, True]
+
+
+def test_a_checkpoint_of_other_rows_of_the_same_lengths_is_refused(tmp_path):
+    def trainer(rows):
+        made = runs.trainer_of(tmp_path, runs.Recorder(), rows, save_strategy="steps", save_steps=1, max_steps=2)
+        fb.attach(made, strategy="uniform")
+        return made
+
+    rows = [{"input_ids": [n + 1] * 4, "labels": n % 3} for n in range(20)]
+    trainer(rows).train()
+    with pytest.raises(ValueError, match=r"rows have changed in column 'input_ids'.*ignore_data_skip"):
+        trainer(rows[::-1]).train(str(tmp_path / "checkpoint-1"))
 
 
 @pytest.mark.parametrize("static_graph", [False, True] if runs.VERSION_5 else [False])

@@ -103,9 +103,22 @@ def test_placeholders_get_no_labels(family, ready):
         assert torch.equal(labels[(ids > 3) & (ids < 12)], ids[(ids > 3) & (ids < 12)])
 
 
-def test_placeholders_that_nothing_names_are_warned_of():
-    with pytest.warns(UserWarning, match="get labels.*processor"):
-        fb.CausalLMCollator(pad_token_id=0)(plain(rows_with_images("llava", (1, 2), return_tensors="np")))
+@pytest.mark.parametrize("family", ["llava", "qwen2_vl"])
+def test_placeholders_that_nothing_names_are_refused(family):
+    rows = plain(rows_with_images(family, (1, 2), return_tensors="np"))
+    rows = [{name: value for name, value in row.items() if name != "mm_token_type_ids"} for row in rows]
+    masking = fb.MaskedLMCollator(pad_token_id=0, mask_token_id=1, vocab_size=999)
+    for collator in [fb.CausalLMCollator(pad_token_id=0), *[fb.PackingCollator(), masking] * (family == "llava")]:
+        with pytest.raises(ValueError, match=r"get labels.*processor"):
+            collator(rows)
+
+
+def test_placeholders_of_sound_are_refused_too_unless_a_mask_leaves_them_out():
+    row = {"input_ids": [5, 9, 9, 9, 9, 6], "input_features": np.ones((1, 8, 4))}
+    with pytest.raises(ValueError, match=r"'input_features'.*get labels"):
+        fb.CausalLMCollator(pad_token_id=0)([row])
+    batch = fb.CausalLMCollator(pad_token_id=0)([row | {"completion_mask": [0] * 5 + [1]}])
+    assert batch["labels"].tolist() == [[-100] * 5 + [6]]
 
 
 def test_images_are_packed_only_where_positions_are_plain():

@@ -40,7 +40,7 @@ def test_text_and_objects_come_through():
 
 
 def test_nested_lists_and_dicts():
-    batch = collate(
+    batch = fb.Collator(pad_token_id=0, pad_choices=True)(
         [
             {"input_ids": [[1, 2], [1, 2, 3]], "query": {"input_ids": [4]}},
             {"input_ids": [[1, 2, 3, 4]], "query": {"input_ids": [5, 6]}},

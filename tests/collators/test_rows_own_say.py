@@ -81,11 +81,20 @@ def test_a_rows_documents_are_kept_apart_when_packed(name, family, capacity):
 
 
 @pytest.mark.parametrize("name", ["seq_lengths", "cu_seqlens", "position_ids", "document_ids"])
-def test_padded_they_get_their_labels_and_positions_and_a_warning(name):
-    with pytest.warns(UserWarning, match="attend to each other"):
-        batch = fb.CausalLMCollator(pad_token_id=0, padding_side="left")(bounded(name))
-    assert labels_of(batch) == [5, 6, -100, 8, 9, 10, 11]
-    assert batch["position_ids"][batch["input_ids"] > 0].tolist() == [0, 1, 0, 1, 2, 0, 1]
+def test_padded_they_would_attend_to_each_other_and_are_refused(name):
+    with pytest.raises(ValueError, match=f"'{name}', row 0 .* attend to each other.*PackingCollator"):
+        fb.CausalLMCollator(pad_token_id=0, padding_side="left")(bounded(name))
+    assert labels_of(fb.CausalLMCollator(pad_token_id=0)(bounded(name)[1:])) == [10, 11]
+
+
+@pytest.mark.parametrize("capacity", [None, 8])
+@pytest.mark.parametrize("family", ["llama", "bert"])
+def test_documents_stay_apart_where_each_row_needs_its_own_result(family, capacity):
+    model = tiny("ForCausalLM" if family == "llama" else "ForMaskedLM", family).eval()
+    collator = fb.PackingCollator(model=model, capacity=capacity)
+    found = fb.apply(lambda batch: model(**batch).logits, bounded("seq_lengths"), collator, per_token=True)
+    alone = [model(torch.tensor([ids])).logits[0] for ids in ([5, 6], [7, 8, 9], [10, 11])]
+    torch.testing.assert_close(found, [torch.cat(alone[:2]), alone[2]])
 
 
 def test_positions_are_kept_unless_the_model_would_misread_them():
@@ -104,6 +113,11 @@ def test_bounds_that_do_not_add_up_are_refused(collator):
         collator([{"input_ids": [5, 6], "seq_lengths": [2, 3]}])
 
 
-def test_a_mask_that_leaves_nothing_to_learn_is_warned_of():
-    with pytest.warns(UserWarning, match="'assistant_masks' is 0 in a whole batch"):
-        CAUSAL[0]([{"input_ids": [5, 6], "assistant_masks": [0, 0]}])
+@pytest.mark.parametrize("collator", CAUSAL)
+def test_a_mask_that_leaves_a_batch_nothing_to_learn_is_refused(collator):
+    empty = {"input_ids": [5, 6], "assistant_masks": [0, 0]}
+    with pytest.raises(ValueError, match=r"'assistant_masks', row 0 .* is all 0.*Filter"):
+        collator([empty])
+    with pytest.raises(ValueError, match="NaN"):  # Nothing predicts a first token.
+        collator([empty | {"assistant_masks": [1, 0]}])
+    assert labels_of(collator([empty, empty | {"assistant_masks": [0, 1]}])) == [-100, -100, -100, 6]

@@ -1,11 +1,12 @@
 from torch import distributed
 
-from fastbatch.training.upstream import first_value
+from fastbatch.common import peers
 
 
-def test_the_groups_store_keeps_the_first_value():
+def test_the_first_value_in_the_groups_store_stands():
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
     try:
-        assert [first_value("key", value) for value in "ab"] == ["a", "a"]
+        assert peers.said("key") is None
+        assert [peers.first_said("key", [1]), peers.first_said("key", [2]), peers.said("key")] == [[1]] * 3
     finally:
         distributed.destroy_process_group()

@@ -125,7 +125,7 @@ def test_resuming_reads_no_more_than_a_shard_and_the_buffers_around_its_place():
     assert len(read) <= 1000 + 200
 
 
-def test_a_source_whose_state_is_wrong_is_replayed_and_one_that_has_changed_is_warned_of():
+def test_a_source_whose_state_is_wrong_is_replayed_and_one_that_has_changed_is_refused():
     class Forgetful(Stream):
         def state_dict(self):
             return {}
@@ -137,7 +137,7 @@ def test_a_source_whose_state_is_wrong_is_replayed_and_one_that_has_changed_is_w
     (resumed := packed(Forgetful(ROWS))).load_state_dict(unbroken[-5][1])
     assert batches_in(epochs_of(resumed, 1)) == batches_in(unbroken[-4:])
     (resumed := packed(Forgetful(ROWS[1:]))).load_state_dict(unbroken[-5][1])
-    with pytest.warns(UserWarning, match="does not give the rows"):
+    with pytest.raises(ValueError, match="does not give the rows"):
         list(resumed)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 from functools import partial
 from itertools import islice
 
@@ -9,6 +10,7 @@ import torch
 from accelerate import Accelerator
 from families import pair, relative, small
 from processes import run_as_rank
+from torch.utils.data import DataLoader
 from toys import named_rows
 
 import fastbatch as fb
@@ -99,6 +101,76 @@ def own_seeds(folder):
         return str(error)
 
 
+def unlabelled(folder):
+    rows = [{"input_ids": [5] * n, "labels": [-100 if n == 2 else 1] * n} for n in range(1, 9)]
+    steps = fb.Loader(rows, fb.Collator(pad_token_id=0), 1, strategy="sorted").steps(2)
+    return [[(bool((batch["labels"] > 0).any()), weight) for batch, weight in step] for step in steps]
+
+
+class Shuffling:
+    def __init__(self, rows, generator):
+        self.rows, self.generator = rows, generator
+
+    def __iter__(self):
+        return iter(self.generator.sample(self.rows, len(self.rows)))
+
+
+class Noisy(list):
+    def __getitem__(self, row):
+        return super().__getitem__(row) | {"noise": random.SystemRandom().randrange(1 << 30)}
+
+
+def parted(folder, case):
+    """The rows that this rank gets, or the refusal. All are equally long."""
+    rank, collator = torch.distributed.get_rank(), fb.Collator(pad_token_id=0)
+    rows, ranks = [{"input_ids": [n] * 4} for n in range(40)], {"rank": rank, "world_size": 2}
+    shuffled = random.Random(rank).sample(rows, 40)
+
+    def after_a_look(loader, batches):
+        for count in batches * (rank == 0):
+            list(islice(loader, count))
+        return loader
+
+    def after_the_other_rank(loader):
+        for turn in range(2):
+            batches = list(loader) if turn == rank else None
+            torch.distributed.barrier() if turn == 0 else None
+            yield from batches or ()
+
+    def second_short_epoch(loader):
+        list(islice(loader, 4))
+        return islice(loader, 4)
+
+    def stream(source):
+        return fb.BatchStream(source, collator, 2, **ranks)
+
+    cases = {
+        "shuffled": lambda: fb.Loader(shuffled, collator, 2),
+        "halves": lambda: fb.Loader(fb.Table(rows[rank::2]), collator, 2),
+        "unequal halves": lambda: fb.Loader(rows[:31][rank::2], collator, 2),
+        "ranks named": lambda: fb.Loader(shuffled, collator, 2, **ranks),
+        "apply": lambda: fb.apply(lambda batch: batch["input_ids"], shuffled, collator),
+        "sampler": lambda: DataLoader(
+            rows, batch_sampler=fb.BatchSampler([4] * 40, 2, seed=rank, **ranks), collate_fn=collator
+        ),
+        "stream shuffled once": lambda: stream(shuffled),
+        "stream with a generator": lambda: stream(Shuffling(rows, random.Random())),
+        "stream whose generator has moved": lambda: after_a_look(stream(Shuffling(rows, random.Random(0))), [1]),
+        "a long look": lambda: after_the_other_rank(after_a_look(fb.Loader(rows, collator, 2), [3])),
+        "peeks": lambda: after_a_look(fb.Loader(rows, collator, 2), [1, 1]),
+        "short epochs": lambda: second_short_epoch(fb.Loader(rows, collator, 2)),
+        "own noise": lambda: fb.Loader(Noisy(rows), collator, 2),
+        "own paths": lambda: fb.Loader([row | {"path": f"/{rank}/a.txt"} for row in rows], collator, 2),
+    }
+    torch.distributed.barrier()
+    try:
+        return [row for batch in cases[case]() for row in batch["input_ids"][:, 0].tolist()]
+    except ValueError as error:
+        return str(error)
+
+
+PARTED = "shuffled, halves, unequal halves, ranks named, apply, sampler, stream shuffled once, stream with a generator"
+PARTED += ", stream whose generator has moved, a long look, peeks, short epochs, own noise, own paths"
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
 RESUMES = [*((name, 0) for name in OPTIONS), ("uniform", 2)]
 RUNS = [
@@ -108,6 +180,8 @@ RUNS = [
     *((resumed, *case) for case in RESUMES),
     *((first_step, name) for name in OPTIONS),
     *((applied, count) for count in (0, 1, 41)),
+    (unlabelled,),
+    *((parted, case) for case in PARTED.split(", ")),
 ]
 
 if __name__ == "__main__":

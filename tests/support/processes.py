@@ -1,5 +1,6 @@
 """Running real processes, with time-outs."""
 
+import faulthandler
 import gc
 import os
 import subprocess
@@ -54,6 +55,7 @@ def run_as_rank(runs):
     for run, *case in runs:
         gc.collect()
         gc.freeze()  # As before each test.
+        faulthandler.dump_traceback_later(120, exit=True)  # A rank that waits for ever says where.
         results[(run.__name__, *case)] = run(folder, *case)
     torch.save(results, folder / f"rank{os.environ['RANK']}.pt")
     torch.distributed.barrier()

@@ -99,6 +99,8 @@ def behaviour(name, thing):
     elif "Sampler" in name:
         state = thing.state_dict()
         state = state | {"options": {name: own for name, own in state["options"].items() if name != "quadratic"}}
+        if name == "BatchSampler":  # It was left in the middle of a pass, after which that release did not move on.
+            thing.set_epoch(state["epoch"])
         seen = [state, len(thing), list(thing), list(thing), thing.plan(1).dropped]
     elif name == "Mixture":
         seen = [list(thing), fb.lengths_of(thing), fb.Collator(pad_token_id=0)(thing.__getitems__(range(9)))]

@@ -297,8 +297,22 @@ def other_lengths(folder):
         return str(error), trainer.predict(rows).label_ids.tolist()
 
 
+def other_rows(folder):
+    """What training and prediction say when each rank has the equally long rows in its own order."""
+    order = np.random.default_rng(int(os.environ["RANK"])).permutation(20).tolist()
+    rows, messages = [{"input_ids": [n + 1] * 4, "labels": n % 3} for n in order], []
+    fb.attach(trainer := trainer_of(folder, Recorder(), rows), strategy="uniform")
+    for run in trainer.train, lambda: trainer.predict(rows):
+        try:
+            run()
+        except ValueError as error:
+            messages.append(str(error))
+    return messages
+
+
 RUNS = [
     (other_lengths,),
+    (other_rows,),
     *((coverage, case) for case in COVERAGE),
     *((resume, case) for case in RESUMES),
     *((gradient_error, task, step) for task in [*TASKS, "packed"] for step in STEPS),

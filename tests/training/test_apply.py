@@ -108,8 +108,34 @@ def test_where_all_batches_are_equally_wide_nothing_is_cut_without_being_asked(t
     rows, collator = [{"input_ids": [5] * n} for n in (3, 5, 2)], fb.Collator(pad_token_id=0, pad_to_multiple_of=8)
 
     def results(**options):
-        return fb.apply(lambda batch: torch.ones(len(batch["input_ids"]), 8, *trailing), rows, collator, **options)
+        return fb.apply(lambda batch: torch.ones(*batch["input_ids"].shape, *trailing), rows, collator, **options)
 
     with pytest.warns(UserWarning, match="per_token=True or False"):
         assert results().shape == results(per_token=False).shape == (3, 8, *trailing)
     assert [*map(len, results(per_token=True))] == [3, 5, 2]
+
+
+def test_a_vector_that_is_as_wide_as_the_tokens_by_chance_stays_whole():
+    rows = [{"input_ids": [5] * n} for n in (3, 5, 2)]
+    collator, embed = fb.Collator(pad_token_id=0, padding="max_length", max_length=8), torch.nn.Embedding(9, 8)
+
+    def both(batch):
+        return {
+            "tokens": embed(batch["input_ids"]),
+            "pooled": embed(batch["input_ids"][:, 0]),
+            "ids": batch["input_ids"],
+        }
+
+    found = fb.apply(both, rows, collator, 2, per_token=True)
+    assert found["pooled"].shape == (3, 8)
+    assert [*map(len, found["tokens"])] == [*map(len, found["ids"])] == [3, 5, 2]
+    fixed = fb.apply(lambda batch: batch["input_ids"] * torch.ones(8), rows, collator, per_token=True)
+    assert [*map(len, fixed)] == [3, 5, 2]
+
+
+@pytest.mark.parametrize("options", [{}, {"padding": True, "return_tensors": "pt"}])
+def test_a_tokenizers_output_is_taken_for_its_rows(tokenizer_of, options):
+    tokenizer = tokenizer_of("bert")
+    encoded = tokenizer(["a b", "c d e f", "g"], **options)
+    assert fb.apply(lambda batch: batch["attention_mask"].sum(1), encoded, fb.Collator(tokenizer)).tolist() == [4, 6, 3]
+    assert len(fb.Loader(encoded, fb.Collator(tokenizer), 2)) == 2

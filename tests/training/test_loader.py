@@ -1,6 +1,7 @@
 import random
 from itertools import islice
 
+import datasets
 import loader_runs as runs
 import numpy as np
 import pytest
@@ -59,15 +60,16 @@ def test_apply_gives_every_rank_each_rows_result_once_and_in_order(results_of, c
 
 @pytest.mark.parametrize("hold", [list, fb.Table])
 @pytest.mark.parametrize("workers", [0, 1])
-def test_it_has_the_samplers_batches_and_moves_on_only_after_a_whole_pass(hold, workers):
+def test_it_has_the_samplers_batches_and_moves_on_after_each_pass(hold, workers):
     loader = fb.Loader(hold(ROWS), COLLATOR, 4, seed=3, num_workers=workers)
     sampler = fb.BatchSampler(fb.lengths_of(ROWS), 4, seed=3)
     for number, _ in enumerate(loader, 1):
         assert loader.state_dict()["consumed"] == number
         if number == len(loader) - 1:
             break
+    sampler.set_epoch(1)
     assert [list(map(names_in, loader)) for _ in range(2)] == [list(sampler), list(sampler)]
-    assert loader.state_dict() == sampler.state_dict()
+    assert loader.state_dict().items() > sampler.state_dict().items()
 
 
 def test_without_workers_it_makes_no_dataloader(monkeypatch):
@@ -126,7 +128,7 @@ def test_placing_keeps_the_form_of_any_batch():
     ("make", "message"),
     [
         (lambda: fb.Loader(Stream(ROWS), COLLATOR, 4), "BatchStream"),
-        (lambda: fb.Loader({"train": ROWS}, COLLATOR, 4), "one split"),
+        (lambda: fb.Loader({"train": datasets.Dataset.from_list(ROWS)}, COLLATOR, 4), "one split"),
         (lambda: fb.Loader(ROWS, 4), "collator must be callable"),
         (lambda: fb.Loader(ROWS, COLLATOR), "batch_size, max_tokens"),
         (lambda: fb.Loader(ROWS, COLLATOR, 4, shuffle=True), "no option 'shuffle'"),
@@ -152,9 +154,48 @@ def test_any_random_collator_resumes_exactly_in_workers():
     assert len({own for draw in draws for own in draw}) == 3 * len(draws)
 
 
-def test_a_batch_without_labels_is_warned_of():
-    with pytest.warns(UserWarning, match="NaN"):
-        assert next(fb.Loader([{"input_ids": [5], "labels": [-100]}], COLLATOR, 1).steps())[0][1] == 0
+def test_a_batch_without_labels_is_left_out_of_its_step_since_its_loss_is_nan():
+    rows = [{"input_ids": [5] * n, "labels": [-100 if n in (2, 4, 5) else 1] * n} for n in range(1, 8)]
+    loader = fb.Loader(rows, COLLATOR, 1, strategy="sorted")
+    with pytest.warns(UserWarning, match="no labels"):
+        steps = [
+            ([(batch["labels"].shape[1], w) for batch, w in step], loader.state_dict()) for step in loader.steps(2)
+        ]
+    assert [step for step, _ in steps] == [[(7, 7 / 13), (6, 6 / 13)], [(3, 1)], [(1, 1)]]
+    assert [state["consumed"] for _, state in steps] == [2, 6, 0]
+
+
+def test_on_ranks_another_batch_stands_in_for_it(two_ranks):
+    for steps in (rank["unlabelled",] for rank in two_ranks):
+        assert [*map(len, steps)] == [2, 2]
+        assert all(has_labels for step in steps for has_labels, _ in step)
+    assert sum(weight == 0 for rank in two_ranks for step in rank["unlabelled",] for _, weight in step) == 1
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        ("shuffled", "differ in column 'input_ids'"),
+        ("halves", "differ in column 'input_ids'"),
+        ("unequal halves", "differ in column 'input_ids'"),
+        ("ranks named", "differ in column 'input_ids'"),
+        ("apply", "differ in column 'input_ids'"),
+        ("sampler", "differ in their lengths, options or seed"),
+        ("stream shuffled once", "differ in column 'input_ids'"),
+        ("stream with a generator", "differ in column 'input_ids'"),
+        ("stream whose generator has moved", "differ in column 'input_ids'"),
+        ("a long look", "left this epoch after 3 batches"),
+    ],
+)
+def test_ranks_that_would_lose_rows_are_refused(two_ranks, case, message):
+    assert any(message in str(rank["parted", case]) for rank in two_ranks)
+
+
+@pytest.mark.parametrize("case", ["peeks", "short epochs", "own noise", "own paths"])
+def test_ranks_that_lose_none_are_not(two_ranks, case):
+    first, second = (rank["parted", case] for rank in two_ranks)
+    assert isinstance(first, list) and isinstance(second, list)
+    assert len({*first, *second}) == len(first) + len(second) == (16 if case == "short epochs" else 40)
 
 
 def test_ranks_with_other_seeds_are_refused(two_ranks):

@@ -64,6 +64,7 @@ def test_weighted_batches_give_the_gradient_of_the_whole_steps_mean(spec, ranks)
             assert "unused" not in share.batch
             with zero_gradients_if_unweighted(share, model):
                 (mean_loss(model, share.batch) * share.weight).backward()
+        draws.sampler.set_epoch(0)
         return model.weight.grad, [row for draw in islice(draws, 2) for row in draw]
 
     gradients, rows = zip(*on_ranks(ranks, first_step), strict=True)

@@ -62,7 +62,7 @@ class Checks(TrainerCallback):
         subjects = unwrapped(trainer.model), *losses, trainer.data_collator
         if subjects == self._checked_for:
             return
-        if isinstance(collator := trainer.data_collator, PackingCollator) and fit(collator, trainer.model):
+        if isinstance(collator := trainer.data_collator, PackingCollator) and fit(collator, trainer):
             verify_packing(model, collator)
         has_ranks = trainer.args.world_size > 1
         rests_on_weights = choice.cuts_unevenly or (choice.deals_rows and has_ranks)

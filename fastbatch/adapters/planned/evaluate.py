@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate.utils import broadcast_object_list
+from accelerate.utils import broadcast_object_list, gather_object
 from torch.utils.data import DataLoader
 from transformers.trainer_utils import EvalLoopOutput
 
@@ -19,6 +19,7 @@ from fastbatch.adapters.trainer import upstream
 from fastbatch.adapters.trainer.profiles import overridden_method
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.collators.kinds import parts_of
+from fastbatch.collators.labelling import LABELS
 from fastbatch.common.overriding import overridden
 from fastbatch.planning.batches import BatchSpec
 from fastbatch.planning.plan import Plan
@@ -27,6 +28,7 @@ from fastbatch.table.lengths import Measure
 from fastbatch.table.row_source import Collate
 from fastbatch.table.sources import source_of
 from fastbatch.training.collation import DeviceLoader, is_stream
+from fastbatch.training.contents import require_same_rows, sampled_contents
 from fastbatch.training.sorted_batches import SortedBatches
 from fastbatch.training.tokens import rows_in
 from fastbatch.training.weights import LossItems
@@ -65,7 +67,7 @@ class Evaluation:
 
     def _collate(self) -> Collate:
         collator = self._trainer.data_collator
-        return collator if (packer := parts_of(collator).packer) is None else packer.unpacked
+        return parts_of(collator).unpacked or collator
 
     def _needs_stock_loader(self, dataset: Any) -> bool:
         """Results can be put back in order only if rows have numbers, and a batch has a line for each."""
@@ -100,7 +102,11 @@ class Evaluation:
         trainer, sampler = self._trainer, getattr(dataloader, "batch_sampler", None)
         if not isinstance(sampler, SortedBatches):
             return self._stock_loop(dataloader, *arguments, **options)
-        if trainer.args.world_size > 1:  # Ranks measure other lengths where rows are cropped at random.
+        if trainer.args.world_size > 1:
+            contents = sampled_contents(source_of(dataloader.dataset))
+            # Ranks may have cropped the same rows at random. They then have other lengths, but equal labels.
+            labels = {name: contents[name] for name in LABELS if name in contents}
+            require_same_rows(gather_object([labels or contents]), "Give every rank the whole dataset to evaluate")
             (sampler.plan,) = broadcast_object_list([sampler.plan])
         run = _EvaluationRun(trainer, sampler, self._checks.loss_items())
         with (

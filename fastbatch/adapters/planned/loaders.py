@@ -17,7 +17,7 @@ from fastbatch.adapters.trainer.columns import wanted_and_removed
 from fastbatch.adapters.trainer.profiles import datasets_of
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.collators.kinds import parts_of
-from fastbatch.common.log import log_line, warn
+from fastbatch.common.log import log_line
 from fastbatch.models.kinds import has_head, is_seq2seq
 from fastbatch.models.packing import PackingCollator, fit
 from fastbatch.models.prices import pass_cost
@@ -25,7 +25,8 @@ from fastbatch.planning.interleaved import InterleavedPlanner
 from fastbatch.planning.planner import Planner
 from fastbatch.planning.spec import PLAN_VERSIONS
 from fastbatch.samplers.base import PlannedSampler
-from fastbatch.streams.batch_stream import BatchStream, at_version, layout_of
+from fastbatch.streams.batch_stream import BatchStream, at_rank, at_version, layout_of
+from fastbatch.table.contents import Contents
 from fastbatch.table.lengths import Measure
 from fastbatch.table.parts import Part
 from fastbatch.table.row_source import Collate, NoLengths, Row, RowSource
@@ -34,6 +35,7 @@ from fastbatch.table.upstream import version_of
 from fastbatch.training.agreement import most_tokens, refuse_fixed_widths
 from fastbatch.training.batches import PlannedBatches
 from fastbatch.training.collation import Collation, DeviceLoader, as_it_is, is_stream
+from fastbatch.training.contents import sampled_contents
 from fastbatch.training.describe import describe
 from fastbatch.training.measure import USUAL_COLUMN, Measurer, Sizes
 from fastbatch.training.planning import OPTIONS, LoopSettings
@@ -67,10 +69,10 @@ def _tokens_of_pairs(trainer: Any, row: Row) -> int:
 
 
 def loader_options(args: TrainingArguments, training: bool) -> dict[str, Any]:
+    """Batches always come in order, since steps and checkpoints count on their places."""
     names = "num_workers", "persistent_workers", "prefetch_factor", "multiprocessing_context"
     options: dict[str, Any] = {name: getattr(args, f"dataloader_{name}", None) for name in names}
     if training:
-        options["in_order"] = getattr(args, "dataloader_in_order", True)
         options["worker_init_fn"] = partial(seed_worker, num_workers=options["num_workers"], rank=args.process_index)
     # A generator of its own keeps loading from moving the one that dropout draws on.
     pins = args.dataloader_pin_memory and torch.accelerator.is_available()
@@ -102,6 +104,7 @@ class TrainLoaders:
         self._trainer, self.choice, self._planner = trainer, choice, choice.planner
         self._measured: tuple[tuple[object, ...], list[Sizes]] | None = None
         self._made_for: tuple[object, ...] = ()
+        self.contents: Contents = {}
 
     def get_train_dataloader(self) -> DeviceLoader:
         self.prepare()
@@ -122,7 +125,7 @@ class TrainLoaders:
         if (made_for := (*identity(trainer, dataset), sizes, data_seed(args), loading, self.version)) != self._made_for:
             self._refuse_unknown_options(dataset)
             if isinstance(trainer.data_collator, PackingCollator):
-                fit(trainer.data_collator, trainer.model)
+                fit(trainer.data_collator, trainer)
             self.loader, self.for_others = self._of_stream(dataset) if is_stream(dataset) else self._planned(dataset)
             self.for_others.device = args.device
             self._made_for, self._dataset = made_for, dataset
@@ -165,13 +168,14 @@ class TrainLoaders:
         if not isinstance(stream, BatchStream):
             if self.choice.options.get("max_tokens") is not None or self.choice.strategy not in (None, "uniform"):
                 refuse_fixed_widths(trainer.data_collator, self.choice.options.get("max_tokens"))
-            options = self._with_defaults() | {"rank": args.process_index, "world_size": args.world_size}
-            measurer = self._measurer()
+            options, measurer = self._with_defaults(), self._measurer()
             column = measurer.column if self.version == 1 else measurer.stream_column()
             checked = replace(measurer.collation, budget=options.get("max_tokens"))
             if options.get("max_tokens") is None and self.version > 1:
                 options = {"capacity": checked.capacity} | options
-            stream = BatchStream(stream, checked, column=column, **options)
+            stream = at_rank(
+                BatchStream(stream, checked, column=column, **options), args.process_index, args.world_size
+            )
         stream = at_version(stream, self.version, ends_alone=True)
         *ranks, buffer_size = layout_of(stream)
         if ranks != [args.process_index, args.world_size]:
@@ -181,14 +185,10 @@ class TrainLoaders:
         self.batches = None
         make = partial(DeviceLoader, stream, batch_size=None, collate_fn=as_it_is)
         for_loop = make if self.version == 1 else partial(StreamLoader, stream)
-        if self.version > 1 and not getattr(args, "dataloader_in_order", True):
-            warn("with dataloader_in_order=False, a resumed stream has the same rows, but not in the same order.")
         return for_loop(**loader_options(args, training=True)), make(**loader_options(args, training=True))
 
     def _planned(self, dataset: Any) -> tuple[DeviceLoader, DeviceLoader]:
         trainer, args, several = self._trainer, self._trainer.args, datasets_of(self._trainer)
-        if self.choice.strategy == "split" and not getattr(args, "dataloader_in_order", True):
-            raise ValueError('strategy="split" needs dataloader_in_order=True, or steps would trade their rows.')
         if several and (self._planner is not None or self.choice.strategy in ("split", "unpadded")):
             raise ValueError(
                 'A dict of datasets takes no sampler, no "split" and no balance_ranks. Use strategy="uniform". '
@@ -197,8 +197,13 @@ class TrainLoaders:
         # Measuring may take minutes, and does not depend on the batch size.
         measured_for = *identity(trainer, dataset), self.version
         if self._measured is None or self._measured[0] != measured_for:
-            sources = map(source_of, (several or {"": dataset}).values())
-            self._measured = measured_for, [*map(self._sizes, sources)]
+            sources = {name: source_of(part) for name, part in (several or {"": dataset}).items()}
+            self._measured = measured_for, [*map(self._sizes, sources.values())]
+            self.contents = {
+                f"{name}/{column}" if several else column: digest
+                for name, source in sources.items()
+                for column, digest in sampled_contents(source).items()
+            }
         measured, options = self._measured[1], self._with_defaults()
         planners = [self._planner_for(sizes, options) for sizes in measured]
         planner = InterleavedPlanner(planners[0].spec, planners) if several else planners[0]

@@ -19,8 +19,10 @@ from fastbatch.common.overriding import overridden
 from fastbatch.planning.batches import BatchSpec
 from fastbatch.planning.cursor import State
 from fastbatch.planning.spec import PLAN_VERSIONS
-from fastbatch.samplers.state import check_identity, identity_of
+from fastbatch.samplers.state import check_contents, check_identity, identity_of
+from fastbatch.table.contents import Contents
 from fastbatch.training.agreement import capacity_of
+from fastbatch.training.contents import require_same_rows
 from fastbatch.training.stream_loader import StreamLoader
 from fastbatch.training.weights import StepWeights
 
@@ -84,15 +86,8 @@ class Resuming(TrainerCallback):
         skips_rows, saved = state.global_step and not args.ignore_data_skip, self._saved
         if batches is None:
             loader = self.loaders.loader
-            if (
-                isinstance(loader, StreamLoader)
-                and args.world_size > 1
-                and len({*gather_object([loader.first_rows()])}) > 1
-            ):
-                raise ValueError(
-                    "The ranks' streams begin with different rows, so rows would be lost and repeated. Give every rank "
-                    "the whole stream, with the same seed for any shuffling."
-                )
+            if isinstance(loader, StreamLoader) and args.world_size > 1:
+                require_same_rows(gather_object([loader.first_rows()]), "Give every rank the whole stream")
             if skips_rows and saved is None and not self._has_trained_on_stream(state):
                 raise ValueError(
                     "This checkpoint was not saved on these batches of the stream, so rows would be lost and repeated. "
@@ -106,6 +101,8 @@ class Resuming(TrainerCallback):
                 "The ranks have different lengths or seeds, so they would lose and repeat rows. If rows are cropped at "
                 "random, pass attach a sampler made from their full lengths; if they are shuffled, give that a seed."
             )
+        if args.world_size > 1:
+            require_same_rows(gather_object([self.loaders.contents]), "Give every rank the whole train_dataset")
         if args.world_size > 1 and isinstance(spec := batches.planner.spec, BatchSpec) and spec.pass_cost is not None:
             # Ranks may count their shards of a model differently, and must all cut steps alike.
             agreed = replace(spec, pass_cost=max(gather_object([spec.pass_cost])))
@@ -115,14 +112,15 @@ class Resuming(TrainerCallback):
         layout = {"world_size": args.world_size, "gradient_accumulation_steps": args.gradient_accumulation_steps}
         if skips_rows:
             if saved is not None and "options" in saved:
-                _check_saved(identity, saved, layout)
+                _check_saved(identity, self.loaders.contents, saved, layout)
             elif steps_done:
                 raise ValueError(
                     "This checkpoint was saved on the trainer's own batches, and falls inside an epoch, so rows would "
                     f"be lost and repeated. {_RESUME_AS_BEGUN}"
                 )
         # The place in the epoch follows from global_step, so only what the plan depends on is kept.
-        state.stateful_callbacks[STATE_NAME] = identity | layout | {"deals_rows": self.loaders.choice.deals_rows}
+        more = {"deals_rows": self.loaders.choice.deals_rows, "contents": self.loaders.contents}
+        state.stateful_callbacks[STATE_NAME] = identity | layout | more
 
     def _has_trained_on_stream(self, state: TrainerState) -> bool:
         """Only the count of operations tells the first release's checkpoints from those of a trainer's own batches."""
@@ -152,7 +150,7 @@ class Resuming(TrainerCallback):
         self._epoch += 1
 
 
-def _check_saved(identity: State, saved: State, layout: dict[str, int]) -> None:
+def _check_saved(identity: State, contents: Contents, saved: State, layout: dict[str, int]) -> None:
     for name, value in layout.items():
         if saved.get(name) != value:
             raise ValueError(
@@ -161,5 +159,6 @@ def _check_saved(identity: State, saved: State, layout: dict[str, int]) -> None:
             )
     try:
         check_identity(saved, identity)
+        check_contents(saved, contents)
     except ValueError as error:
         raise ValueError(f"{error} In Trainer, ignore_data_skip=True does that.") from None
