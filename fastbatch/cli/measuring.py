@@ -133,7 +133,7 @@ class _Stored:
 
     def _rows_of_each(self, block: Block, lengths: Int64s) -> Int64s | None:
         """If the file is a histogram."""
-        if not (self._alone and block.has("count") and plain(self._name) == "length"):
+        if not (self._alone and block.has("count") and block.name_of(self._name) == "length"):
             return None
         if not self._is_histogram and sum(bool(name.strip()) for name in block.names) > 2:
             if self._chosen:

@@ -38,3 +38,31 @@ def said(key: str) -> Any:
     """None if no rank has given a value yet."""
     store = upstream.group_store()
     return json.loads(store.get(key)) if store.check([key]) else None
+
+
+class Company:
+    """Ranks that share an epoch's rows must leave it together. One that has made a pass alone is an epoch ahead."""
+
+    def __init__(self, place: str) -> None:
+        self._place, self._choices = place, 0
+
+    def choose_epoch(self) -> None:
+        """The program has said where to go on, so what was left before no longer counts."""
+        self._choices += 1
+
+    def leave(self, epoch: int, batches: int) -> None:
+        """This rank begins another epoch by itself, after so many batches of that one."""
+        if self._place and is_in_group():
+            first_said(self._key(epoch), [batches, upstream.collectives_so_far()])
+
+    def require(self, epoch: int, batches: int) -> None:
+        """This rank is taking so many batches of that epoch. It must not be further than one that has left."""
+        theirs = said(self._key(epoch)) if self._place and is_in_group() else None
+        if theirs is not None and (batches > theirs[0] or upstream.collectives_so_far() > theirs[1]):
+            raise ValueError(
+                f"Another rank left this epoch after {theirs[0]:,} batches and has begun the next, so rows would be "
+                "lost and repeated. Call set_epoch before each pass, or let every rank make the same passes."
+            )
+
+    def _key(self, epoch: int) -> str:
+        return f"{self._place}, choice {self._choices}, epoch {epoch}"

@@ -1,4 +1,4 @@
-"""The private name of torch that ranks lean on. `tests/common/test_upstream.py` pins it."""
+"""The private names of torch that ranks lean on. `tests/common/test_upstream.py` pins them."""
 
 from typing import Any
 
@@ -7,3 +7,12 @@ from torch.distributed import distributed_c10d
 
 def group_store() -> Any:
     return distributed_c10d._get_default_store()
+
+
+def collectives_so_far() -> int:
+    """In the default group. Not every backend counts them."""
+    group: Any = distributed_c10d._get_default_group()
+    try:
+        return int(group._get_sequence_number_for_group())
+    except RuntimeError:
+        return 0

@@ -16,7 +16,7 @@ from fastbatch.planning.cursor import Cursor, State
 from fastbatch.planning.plan import Plan
 from fastbatch.planning.planner import Planner
 from fastbatch.samplers import upstream
-from fastbatch.samplers.ranks import RankChecks
+from fastbatch.samplers.ranks import require_same_on_ranks
 from fastbatch.samplers.state import Position, check_contents, check_identity, identity_of, replanned
 from fastbatch.table.contents import Contents
 
@@ -32,6 +32,8 @@ class _Pass:
     peek: int = 1
     has_ended: bool = False
     has_moved_on: bool = False
+    # Whether the program has since chosen where to go on.
+    is_overruled: bool = False
     loader: upstream.LoaderPass | None = None
 
     @property
@@ -60,8 +62,8 @@ class PlannedSampler(Sampler[list[int]]):
         self._loaded: Position | None = None
         self._latest: _Pass | None = None
         self._passes_in_a_row = 0
-        self._checks: RankChecks | None = None
         self._place = peers.place_in_program() if self._world_size > 1 else ""
+        self._company, self._is_compared = peers.Company(self._place), False
         self._cached: tuple[Position, Plan] | None = None
         if len(planner.too_long_rows) and rank == 0:
             logger.warning("fastbatch: %s rows are too long and are dropped.", f"{len(planner.too_long_rows):,}")
@@ -98,6 +100,7 @@ class PlannedSampler(Sampler[list[int]]):
         """Chooses the next pass's epoch. Without it, each pass moves on by one, unless it is a peek at one batch."""
         self._passes_in_a_row = 0
         self._move_on()
+        self._company.choose_epoch()
         if whole_number("epoch", epoch, 0) != self._next.epoch:
             if self._next is self._loaded and upstream.is_called_by_prepared_loader():
                 raise ValueError(
@@ -106,7 +109,7 @@ class PlannedSampler(Sampler[list[int]]):
                 )
             self._next = Position(int(epoch))
         if self._latest and self._latest.start.epoch != epoch:
-            self._latest = None
+            self._latest.is_overruled, self._latest = True, None
 
     def state_dict(self, consumed: int | None = None) -> State:
         """Where the sampler stands, as plain JSON that is the same on every rank.
@@ -155,7 +158,10 @@ class PlannedSampler(Sampler[list[int]]):
         except ValueError:
             self._plan_by(before)
             raise
+        if self._latest is not None:
+            self._latest.is_overruled = True
         self._latest, self._passes_in_a_row = None, 0
+        self._company.choose_epoch()
 
     def _move_on(self) -> bool:
         """To the next epoch, if the latest pass has used this one. Only afterwards is it known what a pass was."""
@@ -167,10 +173,11 @@ class PlannedSampler(Sampler[list[int]]):
         return True
 
     def _begin_pass(self, checks_ranks: bool) -> tuple[_Pass, Plan]:
-        if checks_ranks and self._checks is None and self._world_size > 1 and peers.is_in_group():
-            self._checks = RankChecks(self._place, self._identity, self._contents)
-        if self._move_on() and self._checks and self._latest and not self._latest.has_ended:
-            self._checks.left_epoch(self._latest.handed_out)
+        if checks_ranks and self._place and not self._is_compared and peers.is_in_group():
+            require_same_on_ranks(self._place, self._identity, self._contents)
+            self._is_compared = True
+        if self._move_on() and checks_ranks and self._latest is not None:
+            self._company.leave(self._latest.start.epoch, self._latest.handed_out)
         start, plan = self._next, self._plan_at(self._next)
         self._passes_in_a_row += 1
         self._latest = _Pass(start, start.replanned_at + len(plan) // self._world_size - start.consumed)
@@ -228,13 +235,13 @@ class PlanCursor(Cursor[list[int]]):
         """Takes its place now. A pass of at most `peek` batches will not count as an epoch."""
         self._pass, self._plan = self._sampler._begin_pass(self._checks_ranks)
         self._pass.peek, self._pass.loader = peek, self._loader
-        self._unchecked = peek if self._sampler._checks else None
+        self._unchecked = peek if self._checks_ranks and self._sampler._place else None
         return self._pass.start
 
     def sampler_ahead(self) -> PlannedSampler:
         """A twin whose next pass is this one, to read ahead on while this cursor counts what is handed out."""
         twin = copy.copy(self._sampler)
-        twin._latest = twin._checks = None
+        twin._latest = None
         return twin
 
     def coming_rows(self) -> Int64s | None:
@@ -247,22 +254,20 @@ class PlanCursor(Cursor[list[int]]):
 
     def count(self, batches: int = 1) -> None:
         """Call it as the last thing before they are handed out."""
-        if self._unchecked is not None and (handed_out := self._pass.handed_out + batches) > self._unchecked:
-            self._check_ranks(self._unchecked, handed_out)
-        self._pass.drawn += batches
+        own, sampler = self._pass, self._sampler
+        if self._unchecked is not None and (handed_out := own.handed_out + batches) > self._unchecked:
+            sampler._company.require(own.start.epoch, min(handed_out, own.left))
+            self._unchecked = max(min(2 * handed_out, own.left - 1), handed_out)
+        if sampler._latest is not own and not own.is_overruled and own.drawn > own.peek:  # A peek has come between.
+            sampler._latest, sampler._next, own.has_moved_on = own, own.start, False
+        own.drawn += batches
 
     def end(self) -> None:
         self._pass.has_ended, self._finished, self._plan = True, True, None
 
-    def _check_ranks(self, unchecked: int, handed_out: int) -> None:
-        checks = self._sampler._checks
-        assert checks is not None
-        if unchecked == self._pass.peek:
-            checks.passed_peek()
-        checks.require_company(handed_out)
-        self._unchecked = max(min(2 * handed_out, self._pass.left - 1), handed_out)
-
     def __next__(self) -> list[int]:
+        if self._loader is not None:
+            self._loader.note_draw()
         if self._finished:
             raise StopIteration
         if self._plan is None:

@@ -66,7 +66,8 @@ def check_contents(state: Mapping[str, Any], contents: Contents) -> None:
     if columns := changed_columns(state.get("contents") or {}, contents):
         raise ValueError(
             f"The rows have changed in {in_words(columns)} since the state was saved, so some would be lost and "
-            "repeated. Use the data of the saved run, in its order, or start the epoch anew."
+            "repeated. Use the data of the saved run, in its order, or start the epoch anew. If each row is still "
+            'in its place, and was only edited, delete "contents" from the state.'
         )
 
 

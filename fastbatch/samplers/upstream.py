@@ -38,14 +38,20 @@ class LoaderPass:
         # torchdata's loader saves the sampler's state as it draws, and does the counting itself.
         self.counts_by_itself = type(iterator).__module__ != _TORCH
         self.is_in_order: bool = self._attributes.get("_in_order", True)
+        self._draws = self._skipped = 0
 
     def __eq__(self, other: object) -> bool:
         """Persistent workers use one iterator for all passes."""
         return isinstance(other, LoaderPass) and self._attributes is other._attributes
 
+    def note_draw(self) -> None:
+        """A batch that failed counts as handed out once the program has asked for the next one."""
+        asked_before = self._attributes["_rcvd_idx"] - 1 if "_rcvd_idx" in self._attributes else self._draws
+        self._draws, self._skipped = self._draws + 1, max(asked_before - self._attributes.get("_num_yielded", 0), 0)
+
     def handed_out(self) -> int:
         held_back = self._prepared is not None and not self._prepared.end_of_dataloader
-        return max(int(self._attributes.get("_num_yielded", 0)) - held_back, 0)
+        return max(int(self._attributes.get("_num_yielded", 0)) + self._skipped - held_back, 0)
 
 
 def calling_pass(sampler: object) -> LoaderPass | None:

@@ -5,7 +5,7 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.util import source_from_cache
@@ -16,8 +16,8 @@ from fastbatch.store.fingerprint import INSTALLED
 
 # A file's size and times. None if it is not there.
 Stamp = list[int] | None
-_FILE_NAME, _LONGEST_NAME = re.compile(r".*(\.\w+|/\S+)"), 1024
-_WRITES = os.O_WRONLY | os.O_RDWR
+_END_OF_A_FILE_NAME, _LONGEST_NAME, _LONGEST_END = re.compile(r"(\.\w+|/\S+)$"), 1024, 48
+_WRITES = os.O_WRONLY | os.O_CREAT
 _NO_DATA = *INSTALLED, "/proc/", "/sys/", "/dev/"
 _WATCHING: list["FileStamps"] = []
 
@@ -27,29 +27,42 @@ class FileStamps:
     also counts if an input or the function names it. A file that the function writes is its log, and does not count.
     """
 
-    def __init__(self, path: Path, named: Iterable[str] = ()) -> None:
+    def __init__(self, path: Path, named: Sequence[str]) -> None:
         """They are kept at `path`, with those that an interrupted run left there."""
         self.path, self.stamps = path, stamps_at(path)
         self._unsaved: dict[str, Stamp] = {}
         self._written: set[str] = set()
+        self._updated: set[str] = set()
         self._folders = ["", *filter(os.path.isdir, named)]
-        self.add_named([*named])
+        # A function often makes a file's name of a folder, a row's id and an ending.
+        self._by_stem: dict[str, list[str]] = {}
+        for folder in filter(lambda folder: folder and os.access(folder, os.R_OK), self._folders):
+            for name in os.listdir(folder):
+                self._by_stem.setdefault(name.partition(".")[0], []).append(os.path.join(folder, name))
+        self._add_named(named)
 
     @property
     def has_any(self) -> bool:
         return bool(self.stamps or self._unsaved)
 
-    def add_named(self, value: object) -> None:
-        """The files that are named anywhere in it, by themselves or inside a folder that the function names."""
-        if isinstance(value, (str, os.PathLike)):
-            if len(name := os.fsdecode(value)) < _LONGEST_NAME and _FILE_NAME.fullmatch(name):
-                for path in filter(os.path.isfile, (os.path.join(folder, name) for folder in self._folders)):
-                    self._add(path)
-        elif isinstance(value, Mapping):
-            self.add_named([*value.values()])
-        elif isinstance(value, (list, tuple)) and not (value and isinstance(value[0], (int, float))):
-            for item in value:
-                self.add_named(item)
+    def add_inputs(self, batch: Mapping[str, list[object]]) -> None:
+        for column in batch.values():
+            self._add_named(column)
+            stems = (str(value) for value in column if isinstance(value, (str, int))) if self._by_stem else ()
+            for path in filter(os.path.isfile, (path for stem in stems for path in self._by_stem.get(stem, ()))):
+                self._add(path)
+
+    def _add_named(self, values: Iterable[object]) -> None:
+        """The files that are named anywhere in them, by themselves or inside a folder that the function names."""
+        for value in values:
+            if isinstance(value, (str, os.PathLike)):
+                if len(name := os.fsdecode(value)) < _LONGEST_NAME and _END_OF_A_FILE_NAME.search(name[-_LONGEST_END:]):
+                    for path in filter(os.path.isfile, (os.path.join(folder, name) for folder in self._folders)):
+                        self._add(path)
+            elif isinstance(value, Mapping):
+                self._add_named(value.values())
+            elif isinstance(value, (list, tuple)) and value and not isinstance(value[0], (int, float)):
+                self._add_named(value)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -62,6 +75,9 @@ class FileStamps:
 
     def save(self) -> None:
         unsaved, self._unsaved = self._unsaved, {}
+        self._written |= {
+            os.path.abspath(name) for name in self._updated & unsaved.keys() if _stamp_of(name) != unsaved[name]
+        }
         read = {name: stamp for name, stamp in unsaved.items() if os.path.abspath(name) not in self._written}
         self.stamps |= read
         with self.path.open("a", encoding="ascii") as file:
@@ -73,6 +89,14 @@ class FileStamps:
         elif not os.path.abspath(name).startswith(_NO_DATA) and not os.path.isdir(name):
             with suppress(ValueError):
                 name = source_from_cache(name)
+            self._add(name)
+            self._updated |= {name} if flags & os.O_RDWR else set()
+
+    def note_listed(self, name: str) -> None:
+        """Importing lists the folders of modules, which are no data."""
+        folder = os.path.abspath(name)
+        is_of_modules = folder in map(os.path.abspath, sys.path) or os.path.exists(os.path.join(folder, "__init__.py"))
+        if not is_of_modules and not folder.startswith(_NO_DATA):
             self._add(name)
 
     def _add(self, name: str) -> None:
@@ -95,7 +119,8 @@ def are_unchanged(stamps: Mapping[str, Stamp]) -> bool:
 def _stamp_of(name: str) -> Stamp:
     """The time of change too, since copying can keep the time of modification."""
     with suppress(OSError, ValueError):
-        if stat.S_ISREG((status := os.stat(name)).st_mode):
+        status = os.stat(name)
+        if stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode):
             return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
     return None
 
@@ -107,6 +132,13 @@ def _listen() -> None:
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if _WATCHING and event == "open" and not isinstance(arguments[0], int):
+    if (
+        _WATCHING
+        and event in ("open", "os.listdir", "os.scandir")
+        and isinstance(arguments[0], (str, bytes, os.PathLike))
+    ):
         for stamps in _WATCHING:
-            stamps.note_opened(os.fsdecode(arguments[0]), arguments[2] or 0)
+            if event == "open":
+                stamps.note_opened(os.fsdecode(arguments[0]), arguments[2] or 0)
+            else:
+                stamps.note_listed(os.fsdecode(arguments[0]))

@@ -43,12 +43,14 @@ def digest_of(*parts: bytes) -> bytes:
 class Fingerprint:
     """Walks from a value to all that it refers to: the user's own code by its bytecode, installed code by version.
 
-    `unseen` collects the types whose state could not be read, and `texts` the single texts and paths that it met.
+    `unseen` collects the types whose state could not be read, `texts` the single texts and paths that it met, and
+    `logs` the names of files that are open for writing.
     """
 
     def __init__(self) -> None:
         self.unseen: set[str] = set()
         self.texts: set[str] = set()
+        self.logs: set[str] = set()
         # Objects are held, so that no id is used twice.
         self._known: dict[int, tuple[object, bytes]] = {}
         self._depth = 0
@@ -103,8 +105,9 @@ class Fingerprint:
         try:
             state = copyreg.dispatch_table[kind](value) if kind in copyreg.dispatch_table else value.__reduce_ex__(4)
         except Exception:  # Files, locks and the like refuse in many ways.
-            has_no_say = kind in _LOCKS or (isinstance(value, io.IOBase) and not value.closed and not value.readable())
-            return kind, *([] if has_no_say else self._unseen(value))
+            if is_log := isinstance(value, io.IOBase) and not value.closed and not value.readable():
+                self.logs.add(str(getattr(value, "name", "")))
+            return kind, *([] if is_log or kind in _LOCKS else self._unseen(value))
         if isinstance(state, str):
             return kind, state
         return kind, *(list(part) if isinstance(part, Iterator) else part for part in state)

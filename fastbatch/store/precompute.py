@@ -48,7 +48,7 @@ def precompute(
     unseen: set[str] = set()
     contents = [column_digest(column, unseen) for column in table.columns.values()]
     cache, fingerprint = Path(cache_dir).resolve(), Fingerprint()
-    identity, named = _identity(fingerprint(fn), cache), sorted(fingerprint.texts)
+    identity, named = _identity(fingerprint(fn), cache), sorted(fingerprint.texts - fingerprint.logs)
     for what, kinds in ("The inputs hold", unseen), ("fn refers to", fingerprint.unseen):
         if kinds and key is None:
             raise ValueError(
@@ -79,7 +79,7 @@ def _stored(stem: Path, table: ColumnSource, named: list[str]) -> Path | None:
         return None
     # An earlier release made no list, so its result serves only if no file is in sight.
     files = FileStamps(stem.with_suffix(".none"), named)
-    files.add_named(table.values(np.arange(min(len(table), _ROWS_LOOKED_AT))))
+    files.add_inputs(table.values(np.arange(min(len(table), _ROWS_LOOKED_AT))))
     return None if files.has_any else stem
 
 
@@ -92,7 +92,7 @@ def _computed(stem: Path, table: ColumnSource, fn: BatchFunction, batch_size: in
     with tqdm(total=len(table), initial=journal.rows, desc="Precomputing", unit=" rows") as progress:
         for start in range(journal.rows, len(table), batch_size):
             rows = np.arange(start, min(start + batch_size, len(table)), dtype=np.int64)
-            files.add_named(batch := table.values(rows))
+            files.add_inputs(batch := table.values(rows))
             with files.watching():
                 result = fn(batch)
             files.save()

@@ -1,7 +1,7 @@
 """Batches and packs from datasets that can only be iterated."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, Literal
@@ -28,6 +28,8 @@ from fastbatch.table.row_source import Collate, Row
 
 # With this many shards a reader, one shard more or less does not matter.
 _MANY_SHARDS = 4
+# A worker cannot tell which batches were handed out. A peek asks it for one more than DataLoader's prefetch_factor.
+_ASKED_OF_A_WORKER_IN_A_PEEK = 5
 
 
 class BatchStream(Resumable):
@@ -84,14 +86,32 @@ class BatchStream(Resumable):
         self._collator, self._column, self._use = collator, column, Use("The source")
         super().__init__()
         self._place = peers.place_in_program() if self._world_size > 1 else ""
+        self._company = peers.Company(self._place)
+        if self._world_size > 1 or upstream.split_of(iterable):
+            self._peek_in_a_worker = _ASKED_OF_A_WORKER_IN_A_PEEK
         # Workers cannot reach the other ranks, so this cannot wait for the first pass.
         if self._place and peers.is_in_group():
             require_same_on_ranks(self._place, first_rows_of(self))
 
-    def check_pass(self, epoch: int, cursor: Groups) -> None:
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the next pass's epoch, also in workers. Without it, each pass but a peek moves on by one."""
+        super().set_epoch(epoch)
+        self._company.choose_epoch()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next pass go on from a saved state, on the same rank and worker."""
+        super().load_state_dict(state)
+        self._company.choose_epoch()
+
+    def leave_epoch(self, epoch: int, items: int) -> None:
+        self._company.leave(epoch, items + 1)  # The last rows may give another rank one batch more.
+
+    def check_pass(self, epoch: int, cursor: Groups, items: int) -> None:
         """Ranks that plan together have the same buffer, unless a source's own generator has moved on in one."""
         if cursor.ranks > 1 and self._place and peers.is_in_group():
-            require_same_on_ranks(f"{self._place}, epoch {epoch}, buffer {cursor.fillings}", cursor.contents)
+            self._company.require(epoch, items)
+            if items == self._peek + 1:
+                require_same_on_ranks(f"{self._place}, epoch {epoch}, buffer {cursor.fillings}", cursor.contents)
 
     def identity(self) -> State:
         own = {"capacity": self._capacity, "too_long": self._too_long, "buffer_size": self._buffer_size}

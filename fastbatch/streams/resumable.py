@@ -14,8 +14,6 @@ from fastbatch.planning.cursor import Cursor, State
 from fastbatch.streams.reading import worker_turn
 
 STATE_VERSION = 1
-# A worker cannot tell which of its items were handed out. For a peek, it is asked for one more than it prefetches.
-_PEEK_IN_A_WORKER = 8
 
 
 @dataclass
@@ -26,6 +24,7 @@ class _Pass:
     turn: tuple[int, int]
     cursor: Cursor[Any]
     place: State
+    items: int = 0
     has_ended: bool = False
 
 
@@ -35,7 +34,7 @@ class Resumable(IterableDataset[Any]):
     _loaded: State | None = None
     _latest: _Pass | None = None
     # A pass of so many items is a peek, which neither moves the epoch on nor uses up a loaded state.
-    _peek = 1
+    _peek, _peek_in_a_worker = 1, 0
 
     def __init__(self) -> None:
         self._epoch = SharedEpoch()
@@ -54,8 +53,11 @@ class Resumable(IterableDataset[Any]):
     def finished(self, item: Any) -> Any:
         return item
 
-    def check_pass(self, epoch: int, cursor: Any) -> None:
-        """It is called in the main process, once a pass is more than a peek."""
+    def check_pass(self, epoch: int, cursor: Any, items: int) -> None:
+        """It is called in the main process once a pass is more than a peek, and then ever more rarely."""
+
+    def leave_epoch(self, epoch: int, items: int) -> None:
+        """It is called in the main process when a pass begins in another epoch than the one before, by itself."""
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the next pass's epoch, also in workers. Without it, each pass but a peek moves on by one."""
@@ -92,6 +94,8 @@ class Resumable(IterableDataset[Any]):
 
     def _begin(self) -> _Pass:
         epoch, turn = self._epoch.begin_pass(), worker_turn()
+        if self._latest is not None and self._latest.epoch != epoch and get_worker_info() is None:
+            self.leave_epoch(self._latest.epoch, self._latest.items)
         self._loaded = loaded = self._loaded if self._loaded and self._loaded["epoch"] == epoch else None
         cursor = self.cursor(epoch, turn)
         if loaded:
@@ -110,14 +114,18 @@ class Resumable(IterableDataset[Any]):
 
     def _items(self, own: _Pass | None) -> Iterator[Any]:
         own, is_worker = own or self._begin(), get_worker_info() is not None
-        cursor, peek = own.cursor, self._peek * (_PEEK_IN_A_WORKER if is_worker else 1)
-        for number, item in enumerate(cursor):
+        cursor, peek = own.cursor, self._peek_in_a_worker if is_worker else self._peek
+        unchecked = peek
+        for item in cursor:
             finished = self.finished(item)
-            if number == peek:
+            if own.items == unchecked:
                 if not is_worker:
-                    self.check_pass(own.epoch, cursor)
+                    self.check_pass(own.epoch, cursor, own.items + 1)
                 self._count(own)
-            own.place = cursor.state_dict()
+                unchecked = 2 * unchecked + 1
+            if own.items > peek and self._latest is not None:  # A peek may have come between.
+                self._latest = own
+            own.place, own.items = cursor.state_dict(), own.items + 1
             yield finished
         self._count(own)
         own.has_ended = True

@@ -1,6 +1,6 @@
 from torch import distributed
 
-from fastbatch.common import peers
+from fastbatch.common import peers, upstream
 
 
 def test_the_first_value_in_the_groups_store_stands():
@@ -8,5 +8,8 @@ def test_the_first_value_in_the_groups_store_stands():
     try:
         assert peers.said("key") is None
         assert [peers.first_said("key", [1]), peers.first_said("key", [2]), peers.said("key")] == [[1]] * 3
+        before = upstream.collectives_so_far()
+        distributed.barrier()
+        assert upstream.collectives_so_far() > before
     finally:
         distributed.destroy_process_group()

@@ -235,3 +235,32 @@ def test_a_generator_of_numpys_without_a_seed_is_refused_on_ranks():
         fb.BatchStream(source, Trap().collate, 3, rank=0, world_size=2)
     source.generator = np.random.RandomState(0)
     assert len(list(fb.BatchStream(source, Trap().collate, 3, rank=0, world_size=2))) == 10
+
+
+@pytest.mark.parametrize("name", ["Loader", "BatchSampler", "BatchStream"])
+def test_a_peek_in_the_middle_of_a_pass_leaves_its_state(name):
+    iterator, one_pass = ITERATORS[name](Trap())
+    seen = rows_in(islice(batches := iter(one_pass()), 3))
+    next(iter(one_pass()))
+    seen += next(batches)
+    resumed, rest = ITERATORS[name](Trap())
+    resumed.load_state_dict(iterator.state_dict())
+    assert sorted(seen + rows_in(rest())) == EVERY_ROW
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_failed_batch_that_the_program_skips_is_behind_it(workers):
+    sampler, one_pass = in_a_dataloader(grouping, num_workers=workers)(trap := Trap())
+    trap.armed = "reading", sampler.plan()[0][0] + 1
+    batches = iter(one_pass())
+    with pytest.raises(OSError):
+        next(batches)
+    assert sampler.state_dict()["consumed"] == 0
+    next(batches)
+    assert sampler.state_dict()["consumed"] == 2
+    list(batches)
+
+
+def test_short_epochs_of_a_stream_in_workers_have_other_rows():
+    _, one_pass = stream_in_workers(Trap())
+    assert len({str([*islice(one_pass(), 3)]) for _ in range(3)}) == 3

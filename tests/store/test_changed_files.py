@@ -21,6 +21,11 @@ def by_compiled_code(path):
         return file.read().decode()
 
 
+def for_update(path):
+    with open(path, "r+") as file:
+        return file.read()
+
+
 def in_a_thread(path):
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(by_python, path).result()
@@ -41,6 +46,8 @@ def folder(tmp_path):
         (in_a_thread, "stems"),
         (by_compiled_code, "whole paths"),
         (by_compiled_code, "names"),
+        (by_compiled_code, "stems"),
+        (for_update, "stems"),
     ],
 )
 def test_a_result_is_used_until_a_file_changes(folder, read, inputs):
@@ -94,3 +101,15 @@ def test_a_function_whose_state_cannot_be_seen_needs_a_key(tmp_path):
         fb.precompute({"n": [1]}, asked, **options)
     assert fb.precompute({"n": [1]}, asked, key=1, **options)["twice"] == [2]
     database.close()
+
+
+def test_a_file_that_is_added_to_a_listed_folder_counts(folder):
+    def counted(batch):
+        return {"files": [len([*folder.glob("*.txt")])]}
+
+    def run():
+        return fb.precompute({"n": [0]}, counted, inputs="n", cache_dir=folder / "cache")["files"]
+
+    assert run() == [3]
+    (folder / "d.txt").touch()
+    assert run() == [4]

@@ -137,6 +137,13 @@ def parted(folder, case):
             torch.distributed.barrier() if turn == 0 else None
             yield from batches or ()
 
+    def beside_the_rank_ahead(loader):
+        """Two steps, in which ranks meet as they do under DDP."""
+        batches = iter(loader)
+        yield next(batches)
+        torch.distributed.barrier()
+        yield next(batches)
+
     def second_short_epoch(loader):
         list(islice(loader, 4))
         return islice(loader, 4)
@@ -157,6 +164,9 @@ def parted(folder, case):
         "stream with a generator": lambda: stream(Shuffling(rows, random.Random())),
         "stream whose generator has moved": lambda: after_a_look(stream(Shuffling(rows, random.Random(0))), [1]),
         "a long look": lambda: after_the_other_rank(after_a_look(fb.Loader(rows, collator, 2), [3])),
+        "a whole pass": lambda: beside_the_rank_ahead(after_a_look(fb.Loader(rows, collator, 2), [99])),
+        "many peeks": lambda: beside_the_rank_ahead(after_a_look(fb.Loader(rows, collator, 2), [1] * 4)),
+        "a look at a stream": lambda: beside_the_rank_ahead(after_a_look(stream(rows), [2])),
         "peeks": lambda: after_a_look(fb.Loader(rows, collator, 2), [1, 1]),
         "short epochs": lambda: second_short_epoch(fb.Loader(rows, collator, 2)),
         "own noise": lambda: fb.Loader(Noisy(rows), collator, 2),
@@ -170,7 +180,8 @@ def parted(folder, case):
 
 
 PARTED = "shuffled, halves, unequal halves, ranks named, apply, sampler, stream shuffled once, stream with a generator"
-PARTED += ", stream whose generator has moved, a long look, peeks, short epochs, own noise, own paths"
+PARTED += ", stream whose generator has moved, a long look, a whole pass, many peeks, a look at a stream"
+PARTED += ", peeks, short epochs, own noise, own paths"
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
 RESUMES = [*((name, 0) for name in OPTIONS), ("uniform", 2)]
 RUNS = [

@@ -185,6 +185,9 @@ def test_on_ranks_another_batch_stands_in_for_it(two_ranks):
         ("stream with a generator", "differ in column 'input_ids'"),
         ("stream whose generator has moved", "differ in column 'input_ids'"),
         ("a long look", "left this epoch after 3 batches"),
+        ("a whole pass", "left this epoch after 10 batches"),
+        ("many peeks", "left this epoch"),
+        ("a look at a stream", "left this epoch"),
     ],
 )
 def test_ranks_that_would_lose_rows_are_refused(two_ranks, case, message):

@@ -161,4 +161,4 @@ def _check_saved(identity: State, contents: Contents, saved: State, layout: dict
         check_identity(saved, identity)
         check_contents(saved, contents)
     except ValueError as error:
-        raise ValueError(f"{error} In Trainer, ignore_data_skip=True does that.") from None
+        raise ValueError(f"{error} In Trainer, ignore_data_skip=True starts the epoch anew.") from None

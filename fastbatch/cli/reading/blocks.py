@@ -11,7 +11,7 @@ BLOCK_ROWS, BLOCK_BYTES = 4096, 1 << 20
 LONGEST_ROW, DEEPEST_ROW = 1 << 25, 200
 # What may decide how a measured column counts.
 _BESIDE = "count", "labels", "tools"
-NO_HEADER = "If they are not its header, give columns by their numbers from 1, or pass --skip-lines."
+NO_HEADER = "If they are not its header, give columns by their numbers from 1, or pass --skip-lines, or in JSON --key."
 Item = TypeVar("Item")
 
 
@@ -74,6 +74,10 @@ class Block:
 
     def has(self, name: str) -> bool:
         return bool(self._matches(name))
+
+    def name_of(self, column: str) -> str:
+        """The plain name of a column that it has, which may be given by number."""
+        return plain(self.names[self._matches(column)[0]])
 
     def _matches(self, name: str) -> list[int]:
         exact = [i for i, own in enumerate(self.names) if own == name]

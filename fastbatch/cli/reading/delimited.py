@@ -9,7 +9,6 @@ from functools import partial
 from itertools import chain, islice, zip_longest
 from typing import Final
 
-from fastbatch.cli.printing import tell
 from fastbatch.cli.reading.blocks import LONGEST_ROW, Block, Sought
 from fastbatch.cli.reading.headers import MOST_TITLE_LINES, Records, blocks_of, has_header, numbered_names, title_lines
 from fastbatch.cli.reading.lines import TextFile
@@ -28,15 +27,16 @@ def read_delimited(text: TextFile, usual: str, options: argparse.Namespace, soug
 
     def delimiter_of(line: str) -> str:
         # A row of text may have more commas than it has fields.
-        if sought.numbers and (plain := next((mark for mark in "\t" + usual if mark in line), None)):
+        if sought.numbers and (plain := next((mark for mark in "\t" + usual if mark in _outside_quotes(line)), None)):
             return given or plain
         return given or max(usual + _DELIMITERS, key=_outside_quotes(line).count)
 
     top = [line[:_TELLING] for line in islice(text.lines(), MOST_TITLE_LINES)]
     cells = [next(csv.reader([line], delimiter=delimiter_of(line), skipinitialspace=True), []) for line in top]
-    if title := title_lines(cells, sought):
-        text = replace(text, skipped=text.skipped + title)
-        tell(f"what stands above line {text.skipped + 1} of {text.path} is taken for a title.")
+    # Without a name to go by, a line that opens a quote may be the start of a row.
+    closed = next((number for number, line in enumerate(top) if line.count('"') % 2), len(top))
+    title = title_lines(text.path, cells if any(map(sought.is_among, cells)) else cells[:closed], sought)
+    text = replace(text, skipped=text.skipped + title)
     first = next((line for line in text.lines() if line.strip(f' \n"{_DELIMITERS}')), "")
     delimiter, outside_quotes = delimiter_of(first), _outside_quotes(first)
     spaced = outside_quotes.count(delimiter) == outside_quotes.count(f"{delimiter} ") > 0

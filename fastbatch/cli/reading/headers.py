@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from fastbatch.cli.printing import tell
@@ -11,20 +12,24 @@ from fastbatch.cli.reading.blocks import Block, Sought, column_at, in_blocks
 Records = Iterator[tuple[int, list[str]]]
 # A header is looked for among this many lines.
 MOST_TITLE_LINES = 30
-_USUAL_NAMES = frozenset({"text", "label", "id", "index", "length"})
+_USUAL_NAMES = frozenset({"text", "label", "id", "index", "length", "prompt", "question", "sentence", "sentence1"})
 
 
-def title_lines(rows: Sequence[list[str]], sought: Sought) -> int:
-    """How many of the first rows stand above the header. A title is narrower than it, or set off by a blank row."""
+def title_lines(path: Path, rows: Sequence[list[str]], sought: Sought) -> int:
+    """How many of the first rows stand above the header."""
     widths = [sum(bool(cell.strip()) for cell in row) for row in rows]
     if (header := next((number for number, row in enumerate(rows) if sought.is_among(row)), None)) is not None:
-        is_titled = any(widths[:header]) and (not widths[header - 1] or max(widths[:header]) < widths[header])
-        return header if is_titled else 0
-    # Without a name to go by, only single cells are a title, above wider rows.
-    wide = next((number for number, width in enumerate(widths) if width > 1), 0)
-    if not any(widths[:wide]):
-        return 0
-    return wide if not widths[wide - 1] or (sought.numbers and all(len(row) <= 1 for row in rows[:wide])) else 0
+        # A title is narrower than the header. One line of it may be wider, if a blank row sets it off.
+        as_wide = sum(width >= widths[header] for width in widths[:header])
+        is_titled = any(widths[:header]) and as_wide <= (not widths[header - 1])
+    else:
+        # Without a name to go by, a title is single cells, which are set off or lack the sought columns.
+        header = next((number for number, width in enumerate(widths) if width > 1), 0)
+        lacks_columns = all(len(row) < max(sought.numbers, default=0) for row in rows[:header])
+        is_titled = any(widths[:header]) and (not widths[header - 1] or lacks_columns)
+    if is_titled:
+        tell(f"{path} has a title, which is left out: {next(filter(str.strip, chain(*rows)))[:60]!r}.")
+    return header if is_titled else 0
 
 
 def has_header(path: Path, rows: Sequence[list[str]], sought: Sought, declared: bool | None) -> bool:

@@ -28,6 +28,7 @@ JSON = ".jsonl", ".ndjson", ".json"
 Keys = tuple[str, ...]
 # Some rows, and the place of each.
 Chunks = Iterator[tuple[Sequence[int], list[Any]]]
+_KEYS_OF_ROWS = "data", "rows", "records", "examples", "items", "train"
 _MOST_KEYS, _MEMBERS_LOOKED_INTO = 3, 64
 
 
@@ -102,7 +103,7 @@ def _is_row(values: JsonValues, keys: Keys, sought: Sought, holders: dict[Keys, 
     if values.coming() == "[":
         for _ in values.inside():
             if isinstance(item := values.value()[0], dict):
-                holders.setdefault(keys, sought.is_among(item))
+                holders.setdefault(keys, sought.is_among(item) and not ("role" in item and keys[-1:] == ("messages",)))
         return False
     if values.coming() != "{" or len(keys) > _MOST_KEYS:
         values.value()
@@ -116,6 +117,8 @@ def _is_row(values: JsonValues, keys: Keys, sought: Sought, holders: dict[Keys, 
         members, objects = members + 1, objects + (values.coming() == "{")
         rows += _is_row(values, (*keys, key), sought, holders)
         is_row |= sought.is_among([key]) and not holders.get((*keys, key))
+    # Beside rows under such a key, a "text" or a "length" is of the whole set.
+    is_row &= not any(holders.get((*keys, key)) for key in _KEYS_OF_ROWS)
     if not is_row and 2 * objects > members:
         holders[keys] = 2 * rows > members
     if is_row or holders.get(keys):  # What a row holds are no rows.
@@ -159,7 +162,8 @@ def _rows_of_columns(columns: dict[str, Any], sought: Sought) -> list[Any]:
         return [{name: column.get(number) for name, column in columns.items()} for number in numbers]
     is_even = len({len(column) if isinstance(column, list) else -1 for column in columns.values()}) == 1
     texts = (column for name, column in columns.items() if sought.is_among([name]) and isinstance(column, list))
-    if is_even and any(column and isinstance(column[0], str) and column[0][:1] != "{" for column in texts):
+    firsts = (column[0] for column in texts if column)
+    if is_even and any(isinstance(first, list) or (isinstance(first, str) and first[:1] != "{") for first in firsts):
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     return [columns]
 
@@ -178,6 +182,7 @@ def _chunks(sized: Iterator[tuple[list[Any], int]]) -> Chunks:
 
 def _blocks(path: Path, chunks: Chunks, sought: Sought, unit: str = "line") -> Iterator[Block]:
     kind: type | None = None
+    names: list[str] = []
     for places, rows in chunks:
         if kind is None:
             kind, name = type(rows[0]), _name_of(rows[0])
@@ -193,7 +198,8 @@ def _blocks(path: Path, chunks: Chunks, sought: Sought, unit: str = "line") -> I
             names = numbered_names(min(map(len, rows)))
             yield Block(path, names, partial(column_at, rows), places, unit)
         else:
-            names = list(dict.fromkeys(chain.from_iterable(rows)))
+            # A column's number is that which it has in the first rows.
+            names = list(dict.fromkeys(chain(names if sought.numbers else (), *rows)))
             yield Block(path, names, partial(_named, rows, names), places, unit)
 
 

@@ -36,17 +36,27 @@ def read_workbook(path: Path, options: argparse.Namespace, sought: Sought) -> It
 
 
 def _chosen_sheet(path: Path, book: Any, name: str | None, sought: Sought) -> Any:
-    """The first that has a sought column, with one that is named for training before the others."""
+    """That which has a sought column nearest to its top. In a tie, one that is named for training, or the first."""
     if name is not None:
         if name not in book.sheetnames:
             raise ValueError(f"it has no sheet {name!r}. Give --sheet one of {book.sheetnames}.")
         return book[name]
     sheets = sorted(book.worksheets, key=lambda sheet: not sheet.title.lower().startswith("train"))
-    fitting = (one for one in sheets if any(sought.is_among(row) for _, row in islice(_records(one), MOST_TITLE_LINES)))
-    sheet = next(fitting, sheets[0])
+    # A sheet of notes may name a column too, further down.
+    sheet = min(sheets, key=lambda one: _header_place(one, sought))
     if len(sheets) > 1:
         tell(f"reading the sheet {sheet.title!r} of {path}, which has {book.sheetnames}. --sheet chooses another.")
     return sheet
+
+
+def _header_place(sheet: Any, sought: Sought) -> int:
+    """How many rows of several cells stand above a sought name."""
+    wide = 0
+    for _, row in islice(_records(sheet), MOST_TITLE_LINES):
+        if sought.is_among(row):
+            return wide
+        wide += sum(map(bool, row)) > 1
+    return MOST_TITLE_LINES
 
 
 def _records(sheet: Any) -> Records:
@@ -57,7 +67,7 @@ def _records(sheet: Any) -> Records:
 
 def _blocks(path: Path, sheet: Any, options: argparse.Namespace, sought: Sought) -> Iterator[Block]:
     first = [row for _, row in islice(_records(sheet), options.skip_lines, options.skip_lines + MOST_TITLE_LINES)]
-    below_title = islice(_records(sheet), options.skip_lines + title_lines(first, sought), None)
+    below_title = islice(_records(sheet), options.skip_lines + title_lines(path, first, sought), None)
     records = (record for record in below_title if any(map(str.strip, record[1])))
     if not (top := [*islice(records, 2)]):
         return
