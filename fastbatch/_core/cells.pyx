@@ -34,13 +34,13 @@ cdef class Cells:
         """Finds the extreme lengths, and the dtype that can hold every line."""
         cdef Py_ssize_t i
         cdef int common = -1, other
-        self.shortest = INT64_MAX if self.count else 0
+        cdef int64_t longest = 0, shortest = INT64_MAX if self.count else 0
         for i in range(self.count):
-            self.longest = max(self.longest, self.spans[i].length)
-            self.shortest = min(self.shortest, self.spans[i].length)
+            longest, shortest = max(longest, self.spans[i].length), min(shortest, self.spans[i].length)
             other = self.spans[i].type
             if other != common and self.spans[i].length:
                 common = other if common < 0 else FB_F32 if max(common, other) >= <int>FB_F16 else FB_I64
+        self.longest, self.shortest = longest, shortest
         if common < 0:
             common = type_if_empty
         self.dtype = DTYPES[common]
@@ -152,7 +152,7 @@ cdef too_large(Cells cells, double size):
 
 cdef Borrowed batch_output(double size, dtype, Cells largest, tuple shape=None):
     # The system may grant more than it has, and kill the process once that is written to.
-    cdef double nbytes = size * fb_type_size(<fb_type><int>TYPE_CODES[dtype])
+    cdef double nbytes = size * fb_type_size(FB_I64 if dtype is INT64 else <fb_type><int>TYPE_CODES[dtype])
     if nbytes <= MEMORY_BYTES:
         try:
             return output(<int64_t>size, dtype) if shape is None else borrow(empty(shape, dtype))
@@ -293,7 +293,9 @@ cdef class Chunks:
 
     def locate(self, indices, name, rows):
         """The cells of the rows at `indices`. Errors call those rows by the numbers in `rows`."""
-        cdef Borrowed chosen = vector(indices, FB_I64)
+        return self.located(vector(indices, FB_I64), name, rows)
+
+    cdef Cells located(self, Borrowed chosen, name, rows):
         cdef Cells cells = new_cells(chosen.span.length, name, rows, self)
         cdef fb_status status
         with nogil:
@@ -304,6 +306,12 @@ cdef class Chunks:
 
     def __dealloc__(self):
         PyMem_Free(self.chunks)
+
+
+def locate_all(dict columns, indices, rows):
+    """The same for each of a table's `Chunks`, by name."""
+    cdef Borrowed chosen = vector(indices, FB_I64)
+    return {name: (<Chunks?>chunks).located(chosen, name, rows) for name, chunks in columns.items()}
 
 
 def as_lists(Cells cells not None):

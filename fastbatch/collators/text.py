@@ -72,10 +72,14 @@ class Aligned(Values):
         cells = values if type(values) is Cells else self.read(cast(list[Any], values), draft)
         if cells is None:
             return
-        if draft.inputs is not None:
-            cells.check_aligned(draft.inputs)
-        width = draft.width if draft.inputs is not None else 1 if cells.scalar else self.width(cells, draft)
-        draft.add(self.name, cells, width, self.pad)
+        if draft.inputs is None:
+            draft.add(self.name, cells, 1 if cells.scalar else self.width(cells, draft), self.pad)
+            return
+        cells.check_aligned(draft.inputs)
+        if cells.floating or type(self.pad) is not int:
+            draft.add(self.name, cells, draft.width, self.pad)
+        else:
+            draft.fields.append((self.name, cells, draft.width, self.pad, VALUES, draft.left))
 
 
 class Positions(Aligned):
@@ -154,10 +158,10 @@ class Labels(Values):
     def _drop_start(self, columns: Columns, draft: Draft) -> None:
         """The decoder is given that token before its labels, and would have it twice. Its entries elsewhere go too."""
         draft.left, sequences = False, {}
-        for name, own in columns.items():
-            is_flat = not own.scalar if isinstance(own, Cells) else rank_of(own) == 1
+        for name, column in columns.items():
+            is_flat = not column.scalar if isinstance(column, Cells) else rank_of(column) == 1
             if is_flat and name not in ("input_values", "attention_mask"):
-                sequences[name] = own if isinstance(own, Cells) else read_numbers(own, name, draft.rows, 1)
+                sequences[name] = column if isinstance(column, Cells) else read_numbers(column, name, draft.rows, 1)
         if (labels := sequences.pop("labels", None)) is None:
             return
         starts = np.array([len(row) > 1 and row[0] == self._start for row in rows_of(labels)], np.int64)

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from tqdm.auto import tqdm
 
 from fastbatch._core.arguments import Array, Int64s
-from fastbatch._core.cells import Cells
+from fastbatch._core.cells import Cells, Chunks, locate_all
 from fastbatch._core.lists import as_indices
 from fastbatch.table import arrow
 from fastbatch.table.columns import Column, Fetched, has_choices, ragged_column
@@ -49,6 +49,15 @@ class ColumnSource:
     def __init__(self, columns: Mapping[str, Column], size: int) -> None:
         self.columns, self.names, self._size = columns, list(columns), size
 
+    @cached_property
+    def _buffers(self) -> dict[str, Chunks] | None:
+        """If every column has them."""
+        buffers = {name: column.chunks for name, column in self.columns.items() if column.chunks}
+        return buffers if len(buffers) == len(self.names) else None
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_buffers"}
+
     def __len__(self) -> int:
         return self._size
 
@@ -62,12 +71,10 @@ class ColumnSource:
         return _measured(self.select([column]), column, indices) if numbers is None else numbers
 
     def cells(self, indices: Int64s, numbers: Int64s) -> Columns:
-        cells: Columns = {}
+        if self._buffers is not None:
+            return locate_all(self._buffers, indices, numbers)
         fetched: Fetched = {}
-        for name, column in self.columns.items():
-            own = column.chunks
-            cells[name] = own.locate(indices, name, numbers) if own else column.cells(indices, name, numbers, fetched)
-        return cells
+        return {name: column.cells(indices, name, numbers, fetched) for name, column in self.columns.items()}
 
     def values(self, indices: Int64s) -> dict[str, list[object]]:
         fetched: Fetched = {}
@@ -150,15 +157,15 @@ def _measured(source: RowSource, column: str, indices: Int64s | None) -> Array:
 
 def _stored_numbers(column: Column, name: str, indices: Int64s | None) -> Array | None:
     """A column of numbers from its buffers. None for any other, and where a number is no length."""
-    rows, found = np.arange(len(column), dtype=np.int64) if indices is None else indices, []
+    rows, picked = np.arange(len(column), dtype=np.int64) if indices is None else indices, []
     if has_choices(name) or not len(rows) or not isinstance(column[int(rows[0])], Real):
         return None
     for block in np.split(rows, range(_NUMBERS_AT_ONCE, len(rows), _NUMBERS_AT_ONCE)):
         cells = column.cells(block, name, block, {})
         if not isinstance(cells, Cells) or not cells.scalar or cells.dtype.kind not in "iuf":
             return None
-        found.append(cells.flat(cells.dtype))
-    numbers = np.concatenate(found)
+        picked.append(cells.flat(cells.dtype))
+    numbers = np.concatenate(picked)
     return numbers_of(numbers) if 0 <= numbers.min() <= numbers.max() < np.inf else None
 
 
