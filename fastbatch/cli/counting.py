@@ -30,8 +30,8 @@ def sequences(block: Block, names: Sequence[str], of_chats: set[str], tokenizer:
         return _words(texts) if tokenizer is None else tokenized(tokenizer, texts)
     chats: list[Chat] = [[] for _ in block.places]
     for number, name in enumerate(names):
-        for row, own in enumerate(block.filled(name, "--text") if name in of_chats else block.texts(name)):
-            said = own if name in of_chats else [{"role": "assistant" if number else "user", "content": own}]
+        for row, cell in enumerate(block.filled(name, "--text") if name in of_chats else block.texts(name)):
+            said = cell if name in of_chats else [{"role": "assistant" if number else "user", "content": cell}]
             chats[row] += _chat(said, block, name, row)
     if tokenizer is None:
         return _words([[" ".join(map(_text_of, chat)) for chat in chats]])
@@ -89,7 +89,7 @@ def _chat(value: Any, block: Block, name: str, row: int) -> Chat:
         messages = json.loads(value) if isinstance(value, str) else value
         if not isinstance(messages, list):
             raise TypeError
-        chat = [_message(json.loads(own) if isinstance(own, str) else own) for own in messages]
+        chat = [_message(json.loads(message) if isinstance(message, str) else message) for message in messages]
         [*map(_text_of, chat)]
     except RecursionError:
         raise too_deep(block.place(name, row)) from None
@@ -105,6 +105,8 @@ def _chat(value: Any, block: Block, name: str, row: int) -> Chat:
 def _message(given: dict[str, Any]) -> dict[str, Any]:
     if "role" not in given:
         return {"role": _SHAREGPT_ROLES.get(given["from"], given["from"]), "content": given["value"]}
+    if len(given) == 2 and type(given["role"]) is str and type(given.get("content")) is str:  # As nearly all are.
+        return given
     if given.get("content") is None and given.get("tool_calls") is None:
         raise KeyError("content")
     return {"content": "", **_without_nulls(given)}
@@ -135,13 +137,13 @@ def _templated(chats: list[Chat], tokenizer: Any, block: Block, name: str) -> li
             "Give that of a chat model, or leave out --tokenizer to count words."
         )
     texts, tools = [], block.column("tools", "--text") if block.has("tools") else [None] * len(chats)
-    for row, (chat, own) in enumerate(zip(chats, tools, strict=True)):
+    for row, (chat, offered) in enumerate(zip(chats, tools, strict=True)):
         try:
-            given = json.loads(own) if isinstance(own, str) and own else own
+            given = json.loads(offered) if isinstance(offered, str) and offered else offered
             listed = _without_nulls(given) if isinstance(given, list) and given else None
             texts.append(tokenizer.apply_chat_template(chat, tools=listed, tokenize=False))
         except RecursionError:
-            raise too_deep(block.place("tools" if own else name, row)) from None
+            raise too_deep(block.place("tools" if offered else name, row)) from None
         except Exception as error:  # A template may raise anything.
             raise ValueError(
                 f"{block.place(name, row)}: the chat template refuses it ({error}). Mend or remove that row."

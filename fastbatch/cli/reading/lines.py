@@ -12,6 +12,8 @@ import pyarrow as pa
 from fastbatch.cli.reading.blocks import BLOCK_BYTES, LONGEST_ROW, too_long
 
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
+# In characters. Much longer strings get fresh pages from the system, which takes a tenth of a report's time.
+_PIECE = 1 << 14
 
 
 def suffix_of(path: Path) -> str:
@@ -53,14 +55,17 @@ class TextFile:
 
     def chunks(self) -> Iterator[tuple[int, list[str]]]:
         """Some whole lines without their ends, and the number of the first."""
-        number = self.skipped + 1
+        number, size, lines = self.skipped + 1, 0, list[str]()
         with self.opened() as file:
-            while chunk := file.read(BLOCK_BYTES):
-                lines = _without_nul(chunk + file.readline(LONGEST_ROW + 1)).removesuffix("\n").split("\n")
+            while piece := file.read(_PIECE) + file.readline(LONGEST_ROW + 1):
+                lines += _without_nul(piece).removesuffix("\n").split("\n")
                 if len(lines[-1]) > LONGEST_ROW:
                     raise too_long(f"line {number + len(lines) - 1}")
-                yield number, lines
-                number += len(lines)
+                if (size := size + len(piece)) >= BLOCK_BYTES:
+                    yield number, lines
+                    number, size, lines = number + len(lines), 0, []
+        if lines:
+            yield number, lines
 
     def filled_chunks(self) -> Iterator[tuple[Sequence[int], list[str]]]:
         """The lines that are not blank, with the number of each."""
