@@ -2,7 +2,7 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from fastbatch.cli.printing import tell
 from fastbatch.cli.reading.blocks import Sought
 from fastbatch.cli.reading.files import FORMATS, add_file_options, read_blocks
 from fastbatch.reporting.plot import new_figure
+
+if TYPE_CHECKING:
+    from fastbatch.cli.finetune import Result
 
 _FEWEST_ROWS, _STEPS_SHOWN = 10, 6
 _STOCK, _ATTACHED = "stock Trainer", "fb.attach(trainer)"
@@ -54,16 +57,21 @@ def run(options: argparse.Namespace) -> None:
         speed = results[_STOCK].seconds / result.seconds
         print(f"{name:<26}{result.seconds:>9.1f}{speed:>7.1f}x{result.padding:>9.1%}{result.accuracy:>10.1%}")
     print(f"Accuracy is on {tuning.held_out_rows:,} held-out rows, from one seed. Compiled core: {simd()}.")
-    stock, attached = results[_STOCK].losses, results[_ATTACHED].losses
-    _print_losses(stock, attached)
+    _print_losses(results[_STOCK].losses, results[_ATTACHED].losses)
     if figure is not None:
-        axes, steps = figure.subplots(), range(1, len(stock) + 1)
-        axes.plot(steps, stock, color="#f6ad55", linewidth=4, label=_STOCK)
-        axes.plot(steps, attached, color="#2b6cb0", linewidth=1, label=_ATTACHED)
-        axes.set(title="The same run, with and without its padding", xlabel="step", ylabel="loss")
-        axes.legend()
+        _draw_losses(figure, results[_STOCK], results[_ATTACHED])
         figure.savefig(options.plot)
         tell(f"the plot is in {options.plot}.")
+
+
+def _draw_losses(figure: Any, stock: "Result", attached: "Result") -> None:
+    by_step, by_time = figure.subplots(1, 2, sharey=True)
+    for result, name, color, width in ((stock, _STOCK, "#f6ad55", 3.5), (attached, _ATTACHED, "#2b6cb0", 1)):
+        by_step.plot(range(1, len(result.losses) + 1), result.losses, color=color, linewidth=width, label=name)
+        by_time.plot(result.seconds_so_far, result.losses, color=color, linewidth=1)
+    by_step.set(title="The same losses", xlabel="step", ylabel="loss")
+    by_time.set(title=f"in {attached.seconds:.1f} seconds instead of {stock.seconds:.1f}", xlabel="seconds")
+    by_step.legend()
 
 
 def _print_losses(stock: list[float], attached: list[float]) -> None:
@@ -77,7 +85,7 @@ def _print_losses(stock: list[float], attached: list[float]) -> None:
 
 def _figure_for(path: Path) -> Any:
     """Made before the training, so that none of it is lost to a wrong name."""
-    figure = new_figure(8, 4.5)
+    figure = new_figure(9, 2.8)
     formats = figure.canvas.get_supported_filetypes()
     if path.suffix[1:].lower() not in formats or not path.parent.is_dir():
         raise ValueError(f"--plot needs a file in a folder that exists, with an ending such as .png, not {path}.")

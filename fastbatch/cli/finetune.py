@@ -27,13 +27,18 @@ class Result(NamedTuple):
     accuracy: float
     # Of each step.
     losses: list[float]
+    seconds_so_far: list[float]
 
 
 class _Progress(transformers.ProgressCallback):
-    """Trainer's bars without its closing line of metrics."""
+    """Trainer's bars, which note the time of each log in place of printing it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.times: list[float] = []
 
     def on_log(self, *_: object, **__: object) -> None:
-        return
+        self.times.append(time.perf_counter())
 
 
 class FineTuning:
@@ -76,7 +81,7 @@ class FineTuning:
             args = transformers.TrainingArguments(folder, **self._arguments)
             trainer = transformers.Trainer(model, args, train_dataset=self._training, data_collator=collator)
             trainer.remove_callback(transformers.PrinterCallback)
-            trainer.add_callback(_Progress())
+            trainer.add_callback(progress := _Progress())
             start = time.perf_counter()
             if strategy is not None:
                 attach(trainer, strategy=strategy)
@@ -89,7 +94,9 @@ class FineTuning:
         logits = scored.predictions[0] if isinstance(scored.predictions, tuple) else scored.predictions
         padding = 1 - args.num_train_epochs * lengths_of(self._training).sum() / sum(computed)
         losses = [float(entry["loss"]) for entry in trainer.state.log_history if "loss" in entry]
-        return Result(seconds, float(padding), float(np.mean(logits.argmax(-1) == scored.label_ids)), losses)
+        accuracy = np.mean(logits.argmax(-1) == scored.label_ids)
+        so_far = [logged - start for logged in progress.times[: len(losses)]]
+        return Result(seconds, float(padding), float(accuracy), losses, so_far)
 
 
 def _count_tokens(counts: list[int], embeddings: torch.nn.Module, inputs: tuple[torch.Tensor]) -> None:
