@@ -54,7 +54,7 @@ def measure(options: argparse.Namespace) -> tuple[Iterator[Measured], str]:
     stored = options.column[0 if options.apart else -1 :] if options.column else [*filter(first.has, _USUAL_STORED)][:1]
     if stored and not options.text and not options.tokenizer and not options.answers:
         measures = [_Stored(name, chosen=bool(options.column), alone=len(stored) == 1) for name in stored]
-        return (_joined([own.measured(block) for own in measures]) for block in blocks), "tokens"
+        return (_joined([measure.measured(block) for measure in measures]) for block in blocks), "tokens"
     names, answers = options.text, options.answers
     if not names and not answers and not (names := _first_in(first, _USUAL_TEXTS)):
         answers = _first_in(first, _USUAL_ANSWERS)
@@ -71,7 +71,7 @@ def measure(options: argparse.Namespace) -> tuple[Iterator[Measured], str]:
     names = names or [*filter(first.has, ["prompt"])]
     groups = [[name] for name in names] if options.apart else [names]
     texts = [Texts(first, group, answers or (), tokenizer) for group in groups]
-    measured = (_joined([own.measured(block) for own in texts]) for block in blocks)
+    measured = (_joined([measure.measured(block) for measure in texts]) for block in blocks)
     return measured, "words" if tokenizer is None else "tokens"
 
 
@@ -80,7 +80,7 @@ def _first_in(block: Block, choices: Iterable[list[str]]) -> list[str] | None:
 
 
 def _joined(apart: list[Measured]) -> Measured:
-    return apart[0] if len(apart) == 1 else Measured([part for own in apart for part in own.parts])
+    return apart[0] if len(apart) == 1 else Measured([part for measured in apart for part in measured.parts])
 
 
 def _with_progress(blocks: Iterator[Block]) -> Iterator[Block]:
@@ -120,12 +120,12 @@ class _Stored:
         """As rows, whose masks, choices and seq2seq labels then count."""
         names = {"input_ids": self._name, "attention_mask": mask_of(plain(self._name)) or ""}
         names |= {"labels": "labels"} if self._alone else {}
-        columns = {key: block.column(own, "--column") for key, own in names.items() if block.has(own)}
+        columns = {key: block.column(column, "--column") for key, column in names.items() if block.has(column)}
         if not isinstance(columns["input_ids"], Column):
             if rank_of(columns["input_ids"][:1]) == 1:
                 _counts(block, self._name)
             columns = {
-                key: block.filled(names[key], "--column") for key, own in columns.items() if rank_of(own[:1]) > 0
+                key: block.filled(names[key], "--column") for key, cells in columns.items() if rank_of(cells[:1]) > 0
             }
         source = source_of(Table(columns))
         self._measured = self._measured or token_columns(source) or ["input_ids"]

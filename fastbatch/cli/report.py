@@ -31,13 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     blocks, unit = measure(options)
-    found = report_on(blocks, options.batch_size, options.max_length, options.max_tokens)
+    report = report_on(blocks, options.batch_size, options.max_length, options.max_tokens)
     if options.json:
-        print(json.dumps({**found.to_dict(), "unit": unit}, indent=2))
+        print(json.dumps({**report.to_dict(), "unit": unit}, indent=2))
     else:
-        print(found)
+        print(report)
         if unit == "words":
             print("\nThese lengths count words. For tokens, pass --tokenizer NAME.")
     if options.plot:
-        found.plot(options.plot)
+        report.plot(options.plot)
         tell(f"the plot is in {options.plot}.")

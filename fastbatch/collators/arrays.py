@@ -23,8 +23,8 @@ def array_at(value: object, name: str, rows: Int64s | None, position: int) -> Ar
     except ValueError:
         array = None
     if array is None or not array.ndim or not is_supported(array.dtype):
-        found = "null" if value is None else type(value).__name__
-        raise ValueError(f"{place(name, rows, position)}: found {found}, not an array of numbers. Convert it to one.")
+        kind = "null" if value is None else type(value).__name__
+        raise ValueError(f"{place(name, rows, position)}: found {kind}, not an array of numbers. Convert it to one.")
     return array
 
 
@@ -37,7 +37,7 @@ def regular(values: Sequence[Any], name: str, rows: Int64s | None, rank: int, pa
 
     def array(position: int, value: Sequence[object]) -> object:
         number = np.array([position if rows is None else rows[position]])
-        cells = read_numbers([[() if own is None else own for own in value]], name, number, rank)
+        cells = read_numbers([[() if item is None else item for item in value]], name, number, rank)
         return filled(cells, (*cells.shape[1:], cells.longest), cells.longest, pad, False, None, False)
 
     return [array(i, value) if isinstance(value, (list, tuple)) else value for i, value in enumerate(values)]
@@ -81,11 +81,11 @@ class Arrays:
                 f"{self.place(self.shapes.index(max(self.shapes, key=max)))} is too large. {error}"
             ) from None
         width = math.prod(shape[outer:])
-        found = filled(cells, (len(self.arrays), *shape), width, pad, outer in left, None, as_torch)
+        padded = filled(cells, (len(self.arrays), *shape), width, pad, outer in left, None, as_torch)
         if rolled := [axis for axis in left if axis < outer]:
-            for row, own in zip(as_array(found), self.shapes, strict=True):
-                row[...] = np.roll(row, np.subtract(shape, own)[rolled], rolled)
-        return found
+            for row, of_row in zip(as_array(padded), self.shapes, strict=True):
+                row[...] = np.roll(row, np.subtract(shape, of_row)[rolled], rolled)
+        return padded
 
     def joined(self, pad: float, as_torch: bool, slots: Int64s | None = None, lines: int = 0) -> object:
         """End to end along the first axis, and padded on the others. With `slots`, each takes that many entries of it,
@@ -93,13 +93,13 @@ class Arrays:
         """
         dtype = np.result_type(*{array.dtype for array in self.arrays if array.size} or [self.arrays[0].dtype])
         rooms, others = [shape[0] for shape in self.shapes] if slots is None else slots.tolist(), self.largest[1:]
-        found, start = np.empty((sum(rooms), *others), FLOAT32 if dtype == np.float64 else dtype), 0
+        joined, start = np.empty((sum(rooms), *others), FLOAT32 if dtype == np.float64 else dtype), 0
         for array, room in zip(self.arrays, rooms, strict=True):
-            own, start = found[start : start + room], start + room
-            if own.shape != array.shape:
-                own.view(f"i{own.itemsize}").fill(pad_bits(pad, own.dtype, self.name))
-                own = own[tuple(map(slice, array.shape))]
+            stretch, start = joined[start : start + room], start + room
+            if stretch.shape != array.shape:
+                stretch.view(f"i{stretch.itemsize}").fill(pad_bits(pad, stretch.dtype, self.name))
+                stretch = stretch[tuple(map(slice, array.shape))]
             if array.size:
-                own[...] = array
-        folded = found.reshape(lines, len(found) // lines, *found.shape[1:]) if lines else found
+                stretch[...] = array
+        folded = joined.reshape(lines, len(joined) // lines, *joined.shape[1:]) if lines else joined
         return wrapped(folded, as_torch, self.name)

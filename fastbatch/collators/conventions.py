@@ -34,7 +34,7 @@ class Conventions:
     def __or__(self, other: "Conventions") -> "Conventions":
         """A processor's with a model's. The first stands, but for what a processor can only presume."""
         pairs = ((getattr(self, field.name), getattr(other, field.name)) for field in fields(self))
-        both = Conventions(*(theirs if own is None else own for own, theirs in pairs))
+        both = Conventions(*(theirs if ours is None else ours for ours, theirs in pairs))
         return replace(both, frames_a_step=other.frames_a_step or self.frames_a_step)
 
 
@@ -54,7 +54,9 @@ def of_processor(given: Any) -> Conventions:
     has_sound, has_pictures = hasattr(sound, "sampling_rate"), hasattr(pictures, "preprocess")
     added = tokenizer.get_added_vocab() if hasattr(tokenizer, "get_added_vocab") else {}
     spelt = [added.get(str(getattr(given, f"{kind}_token", ""))) for kind in _KINDS]
-    listed = [] if given is tokenizer else [own for kind in _KINDS for own in getattr(given, f"{kind}_token_ids", ())]
+    listed = (
+        [] if given is tokenizer else [token for kind in _KINDS for token in getattr(given, f"{kind}_token_ids", ())]
+    )
     return Conventions(
         placeholders=_ids([*_placeholders_of(given), *_placeholders_of(tokenizer), *spelt, *listed]),
         likely_placeholders=_ids([*map(added.get, _SPELLINGS.split())]),
@@ -88,5 +90,5 @@ def _placeholders_of(holder: object) -> list[object]:
     return [getattr(holder, f"{kind}_token_{end}", None) for kind in _KINDS for end in ("id", "index")]
 
 
-def _ids(found: list[Any]) -> tuple[int, ...] | None:
-    return tuple(sorted({own for own in found if isinstance(own, int)})) or None
+def _ids(candidates: list[Any]) -> tuple[int, ...] | None:
+    return tuple(sorted({token for token in candidates if isinstance(token, int)})) or None

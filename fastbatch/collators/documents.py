@@ -31,8 +31,8 @@ def inner_starts(lengths: Int64s, listed: Mapping[str, Cells], marks: Mapping[st
         else:
             begins[1:-1] |= values[1:] != values[:-1]
     for name, cells in listed.items():
-        for row, own in enumerate(np.split(cells.flat(), cells.lengths().cumsum()[:-1])):
-            bounds = np.append(0, own.cumsum() if name == "seq_lengths" else own)
+        for row, ids in enumerate(np.split(cells.flat(), cells.lengths().cumsum()[:-1])):
+            bounds = np.append(0, ids.cumsum() if name == "seq_lengths" else ids)
             if bounds[-1] != lengths[row] or (np.diff(bounds) < 0).any():
                 raise ValueError(
                     f"{place(name, cells.rows, row)} does not add up to the row's {lengths[row]:,} tokens. "

@@ -33,11 +33,11 @@ def guides_in(draft: Draft) -> dict[str, Guide]:
     }
 
 
-def _shown(own: Int64s, tokens: Int64s) -> bool | None:
+def _shown(lengths: Int64s, tokens: Int64s) -> bool | None:
     """None if all rows are equally long and so is the column, as a vector could be. A few bad rows do not hide it."""
-    if len(own) != len(tokens):
+    if len(lengths) != len(tokens):
         return False
-    matching = tokens[own == tokens]
+    matching = tokens[lengths == tokens]
     if 2 * len(matching) > len(tokens) and matching.min() < matching.max():
         return True
     return None if len(matching) == len(tokens) else False
@@ -61,16 +61,16 @@ class Following:
         """The tokens that it follows, if any. A row that does not fit them is refused."""
         if not guides or (self._is_settled and self._leader is None):
             return None
-        own = lengths()
-        if self._leader and self._is_a_guess and not np.array_equal(own, guides[self._leader].cells.lengths()):
+        counts = lengths()
+        if self._leader and self._is_a_guess and not np.array_equal(counts, guides[self._leader].cells.lengths()):
             self._leader, self._is_settled = None, False
-        leader = self._leader or self._leader_among(guides, own, draft)
+        leader = self._leader or self._leader_among(guides, counts, draft)
         if leader is None:
             return None
-        tokens, self._rows_seen = guides[leader].cells.lengths(), self._rows_seen + len(own)
+        tokens, self._rows_seen = guides[leader].cells.lengths(), self._rows_seen + len(counts)
         self._is_a_guess &= self._rows_seen < _CONVINCING_ROWS and guides[leader].width == guides[leader].cells.longest
-        if not np.array_equal(own, tokens):
-            line = int(np.argmax(own != tokens)) if len(own) == len(tokens) else 0
+        if not np.array_equal(counts, tokens):
+            line = int(np.argmax(counts != tokens)) if len(counts) == len(tokens) else 0
             row = place(self._name, draft.rows, line * guides[leader].cells.shape[0] // len(tokens))
             raise ValueError(
                 f"{row} is not as long as {leader!r} there ({tokens[line]:,}). "
@@ -78,19 +78,19 @@ class Following:
             )
         return guides[leader]
 
-    def _leader_among(self, guides: Mapping[str, Guide], own: Int64s, draft: Draft) -> str | None:
-        shown = {name: _shown(own, guide.cells.lengths()) for name, guide in guides.items()}
+    def _leader_among(self, guides: Mapping[str, Guide], lengths: Int64s, draft: Draft) -> str | None:
+        shown = {name: _shown(lengths, guide.cells.lengths()) for name, guide in guides.items()}
         if True not in shown.values() and not self._was_presumed and (doubtful := _in_doubt(shown)):
             if len(doubtful) == 1 and self._declared:
                 return doubtful[0]
             if all(guides[name].width == guides[name].cells.longest for name in doubtful):
                 return None  # Both layouts are the same here.
         if (source := getattr(draft.given, "source", None)) is not None and (
-            len(own) < _CONVINCING_ROWS or None in shown.values()
+            len(lengths) < _CONVINCING_ROWS or None in shown.values()
         ):
-            asked = {name: self._shown_by(source, name) for name, found in shown.items() if found is not False}
-            shown |= {name: found for name, found in asked.items() if found is not None}
-        leader = next((name for name, found in shown.items() if found), None)
+            asked = {name: self._shown_by(source, name) for name, verdict in shown.items() if verdict is not False}
+            shown |= {name: verdict for name, verdict in asked.items() if verdict is not None}
+        leader = next((name for name, verdict in shown.items() if verdict), None)
         if leader is None and _in_doubt(shown):
             if self._declared or self._presumed:
                 return _in_doubt(shown)[0]
@@ -111,8 +111,8 @@ class Following:
             if source.names is not None:
                 sizes = source.sizes(leader)
                 rows += both.rows(np.array([sizes.argmin(), sizes.argmax()], np.int64))
-            own = np.array([length_along(row[own_name], self._axis) for row in rows])
-            return _shown(own, np.array([len(row[leader]) for row in rows]))
+            lengths = np.array([length_along(row[own_name], self._axis) for row in rows])
+            return _shown(lengths, np.array([len(row[leader]) for row in rows]))
         return None
 
     def _question(self, finding: str) -> ValueError:
@@ -123,7 +123,7 @@ class Following:
 
 
 def _in_doubt(shown: Mapping[str, bool | None]) -> list[str]:
-    return [name for name, found in shown.items() if found is None]
+    return [name for name, verdict in shown.items() if verdict is None]
 
 
 def length_along(value: Row, axis: int) -> int:

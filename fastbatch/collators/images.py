@@ -66,11 +66,11 @@ class Joined(Values):
     def join(self, name: str, axes: int, values: Cells | list[Any], draft: Draft) -> None:
         rows: list[Any] = values if isinstance(values, list) else as_lists(values) if values.scalar else rows_of(values)
         parts = [self._parts(name, axes, value, draft, position) for position, value in enumerate(rows)]
-        first = next(part for own in parts for part in own)
+        first = next(part for of_row in parts for part in of_row)
         nothing = np.zeros((int(self._by_row), *[0] * (first.ndim - 1)), first.dtype)
-        places = [position for position, own in enumerate(parts) for _ in own or [nothing]]
+        places = [position for position, of_row in enumerate(parts) for _ in of_row or [nothing]]
         numbers = np.array(places) if draft.rows is None else draft.rows[places]
-        arrays = Arrays([part for own in parts for part in own or [nothing]], name, numbers)
+        arrays = Arrays([part for of_row in parts for part in of_row or [nothing]], name, numbers)
         draft.apart[name] = partial(arrays.joined, self.pad or 0)
 
     def _parts(self, name: str, axes: int, value: Any, draft: Draft, position: int) -> list[Array]:
@@ -80,8 +80,8 @@ class Joined(Values):
         is_list = isinstance(value, list) and getattr(value[0], "ndim", 0) > 1 and not self._by_row
         items = value if is_list else [value if is_sequence(value) else [value]]
         arrays = [array_at(item, name, draft.rows, position) for item in items]
-        arrays = [own.astype(INT64) if name in DETAILS and own.dtype.kind in "iu" else own for own in arrays]
-        return [own[(None,) * (axes - own.ndim)] for own in arrays]
+        arrays = [array.astype(INT64) if name in DETAILS and array.dtype.kind in "iu" else array for array in arrays]
+        return [array[(None,) * (axes - array.ndim)] for array in arrays]
 
     def per_token(self, columns: Columns, draft: Draft) -> None:
         return None
@@ -116,7 +116,7 @@ class Images(Joined):
             self._pad(columns, draft)
             return
         if "image_sizes" in columns and isinstance(sizes := columns["image_sizes"], (list, Cells)):
-            ranks = [1] * len(values) if isinstance(sizes, Cells) else [rank_of([own]) for own in sizes]
+            ranks = [1] * len(values) if isinstance(sizes, Cells) else [rank_of([size]) for size in sizes]
             values = [
                 _with_image_axis(value) if rank == 1 else value for value, rank in zip(values, ranks, strict=True)
             ]
@@ -142,7 +142,7 @@ class Images(Joined):
     def _are_no_frames(self, counts: set[int], source: RowSource | None) -> bool:
         if source is not None:
             rows = [row.get(self.name) for _, row in sampled_rows(source.select([self.name]))]
-            return len(counts | {len(own) if is_sequence(own) else 0 for own in rows}) > 1
+            return len(counts | {len(row) if is_sequence(row) else 0 for row in rows}) > 1
         if not self.settings.has_model and self.settings.conventions.wants_pixel_mask is None:
             warn(
                 f"column {self.name!r} has equally many images in each row, and they are stacked as a video's frames. "

@@ -154,5 +154,6 @@ def parts_of(collator: object) -> Parts:
 
 
 parts_of.register(
-    Collator, lambda own: Parts(own._padder, own._labeller if isinstance(own._labeller, Masker) else None)
+    Collator,
+    lambda collator: Parts(collator._padder, collator._labeller if isinstance(collator._labeller, Masker) else None),
 )

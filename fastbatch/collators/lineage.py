@@ -25,14 +25,14 @@ _ALIVE: WeakSet[Lineage] = WeakSet()
 
 
 def _count_child() -> None:
-    for own in _ALIVE:
-        own._children += 1
+    for alive in _ALIVE:
+        alive._children += 1
 
 
 def _become_child() -> None:
-    for own in _ALIVE:
-        own.processes, own._children = (*own.processes, own._children), 0
-        own._copied = 0
+    for alive in _ALIVE:
+        alive.processes, alive._children = (*alive.processes, alive._children), 0
+        alive._copied = 0
 
 
 if hasattr(os, "register_at_fork"):

@@ -27,6 +27,7 @@ from fastbatch.collators.settings import Settings
 from fastbatch.collators.words import word_marks, word_traits
 from fastbatch.common.log import warn
 from fastbatch.common.passes import SharedEpoch
+from fastbatch.common.peers import is_in_group
 from fastbatch.table.media import MEDIA
 from fastbatch.table.row_source import Columns
 
@@ -86,7 +87,7 @@ class Masker:
         return twin
 
     def _current_rank(self) -> int:
-        return distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else self._rank
+        return distributed.get_rank() if is_in_group() else self._rank
 
     def seek(self, stream: int) -> None:
         """Ties the next masks to a place in training, so that they do not depend on workers or restarts."""
@@ -137,18 +138,18 @@ class Masker:
 
     def _spared(self, columns: Columns, inputs: Cells, draft: Draft) -> list[Array]:
         """Flags over all tokens, of which any one spares a token."""
-        found = [inputs.flat() == token for token in placeholders(self._settings, columns) or ()]
+        matches = [inputs.flat() == token for token in placeholders(self._settings, columns) or ()]
         for name in [*columns]:
             if name in ("special_tokens_mask", "mm_token_type_ids"):
-                found.append(token_mask(columns, name, inputs, draft.rows).flat() != 0)
+                matches.append(token_mask(columns, name, inputs, draft.rows).flat() != 0)
             elif name == "attention_mask" or name in LOSS_MASKS:
                 given = columns[name]
                 cells = columns[name] = (
                     given if isinstance(given, Cells) else read_numbers(given, name, draft.rows, len(inputs.shape))
                 )
                 cells.check_aligned(inputs)
-                found += [] if cells.is_all_ones() else [cells.flat(cells.dtype) == 0]
-        return found
+                matches += [] if cells.is_all_ones() else [cells.flat(cells.dtype) == 0]
+        return matches
 
     def _ready_labels(self, columns: Columns, inputs: Cells, draft: Draft) -> tuple[Array, Array] | None:
         """The tokens whose labels stand, and those labels: ignored ones, and all of a row that is masked already."""

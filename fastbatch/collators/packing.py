@@ -98,7 +98,7 @@ class Packer:
             batch, layout = self._packed(columns, draft, taken, layout)
             batch.row_lengths = lengths
             return batch, layout
-        columns = {**taken.tokens, **{name: own.arrays for name, own in taken.arrays.items()}, **columns}
+        columns = {**taken.tokens, **{name: column.arrays for name, column in taken.arrays.items()}, **columns}
         if self.head.shifts_labels and self.masker is None and "labels" in taken.tokens:
             next_tokens(settings, columns, draft)
         return self.padder.pad(columns, draft), None
@@ -106,8 +106,10 @@ class Packer:
     def _packed(self, columns: Columns, draft: Draft, taken: _TokenColumns, layout: Layout) -> tuple[Batch, Layout]:
         (tokens, arrays, starts), settings, rows = taken, self.padder.settings, draft.rows
         inputs = tokens["input_ids"]
-        for name, own in arrays.items():
-            draft.apart[name] = partial(own.joined, self._rule(name).pad or 0, slots=layout.slots, lines=layout.packs)
+        for name, column in arrays.items():
+            draft.apart[name] = partial(
+                column.joined, self._rule(name).pad or 0, slots=layout.slots, lines=layout.packs
+            )
         if len(starts):
             layout = layout.cut_at(starts)
             tokens = {name: cells_of(of.flat(of.dtype), layout.lengths, name, None) for name, of in tokens.items()}
@@ -146,10 +148,10 @@ class Packer:
             listed = self._take_bounds(columns, draft)
             draft.has_own_labels = labels_in(columns)
             for name in [name for name in columns if name != "input_ids"]:
-                if isinstance(own := self._rule(name).per_token(columns, draft), Arrays):
-                    arrays[name] = own
-                elif own is not None:
-                    tokens[name] = own
+                if isinstance(followers := self._rule(name).per_token(columns, draft), Arrays):
+                    arrays[name] = followers
+                elif followers is not None:
+                    tokens[name] = followers
         for name in (*tokens, *arrays):
             del columns[name]
         if "labels" in columns and not self.head.takes_row_labels:
@@ -166,7 +168,7 @@ class Packer:
             marks["attention_mask"] = flags[kept]  # Some number a row's documents in it.
             tokens = {name: cells_of(of.flat(of.dtype)[kept], lengths, name, draft.rows) for name, of in tokens.items()}
             for name, of in arrays.items():
-                real = [row[own != 0] for row, own in zip(of.arrays, rows_of(mask), strict=True)]
+                real = [row[marks != 0] for row, marks in zip(of.arrays, rows_of(mask), strict=True)]
                 arrays[name] = Arrays(real, name, draft.rows)
         marks |= {name: tokens[name].flat() for name in MARKS if name in tokens}
         starts = inner_starts(tokens["input_ids"].lengths(), listed, marks) if listed or marks else _NONE

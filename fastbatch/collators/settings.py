@@ -51,7 +51,7 @@ class Settings:
         self.conventions = of_processor(self.tokenizer) | of_model(self.model)
         self.tokenizer = tokenizer = tokenizer_in(self.tokenizer)
         self.pads = dict(self.pad_values or {})
-        if not isinstance(self.per_token, Mapping) or not all(type(own) is bool for own in self.per_token.values()):
+        if not isinstance(self.per_token, Mapping) or not all(type(value) is bool for value in self.per_token.values()):
             raise ValueError(f"per_token must map column names to True or False, not {self.per_token!r}.")
         self.token_names = tuple(getattr(tokenizer, "model_input_names", ()))
         self.pad_box = getattr(tokenizer, "pad_token_box", None)

@@ -94,7 +94,7 @@ class Values(Rule):
             return values
         if self.name in _HAVE_GAPS:
             return without_gaps(values, self.pad)
-        return [[self.pad if own is None else own for own in row] if _has_none(row) else row for row in values]
+        return [[self.pad if value is None else value for value in row] if _has_none(row) else row for row in values]
 
     def width(self, cells: Cells, draft: Draft) -> int:
         """Of sequences. Integers are rounded as tokens are, so it need not be known whether they follow any."""
@@ -114,8 +114,8 @@ class Values(Rule):
         def lengths(axis: int) -> Callable[[], Int64s]:
             return lambda: np.array([length_along(value, axis) for value in values], np.int64)
 
-        found = {axis: self.following(axis).guide(lengths(axis), guides, draft) for axis in range(rank)}
-        return {axis: guide for axis, guide in found.items() if guide is not None}
+        by_axis = {axis: self.following(axis).guide(lengths(axis), guides, draft) for axis in range(rank)}
+        return {axis: guide for axis, guide in by_axis.items() if guide is not None}
 
     def follows_tokens(self, values: list[Any], rank: int, draft: Draft) -> bool:
         """Of values with several axes. If they do, they are put in the draft."""
@@ -164,8 +164,8 @@ def _by_choice(values: list[Any], draft: Draft) -> bool:
         return False
     lengths = draft.inputs.lengths().reshape(draft.inputs.shape)
     return all(
-        getattr(own, "shape", None) == (np.count_nonzero(row), row.max())
-        for own, row in zip(values, lengths, strict=True)
+        getattr(value, "shape", None) == (np.count_nonzero(row), row.max())
+        for value, row in zip(values, lengths, strict=True)
     )
 
 

@@ -47,10 +47,14 @@ def word_traits(tokenizer: Tokenizer, size: int) -> NDArray[np.uint8] | None:
     if type(model).__name__ == "WordLevel":
         return traits
     if last := getattr(model, "end_of_word_suffix", None):
-        traits[[*vocabulary.values()]] = [CONTINUES_WORD | OPEN_ENDED * (not own.endswith(last)) for own in vocabulary]
+        traits[[*vocabulary.values()]] = [
+            CONTINUES_WORD | OPEN_ENDED * (not token.endswith(last)) for token in vocabulary
+        ]
         return traits
     if inside := getattr(model, "continuing_subword_prefix", None) or (counts[mark] and mark == _INSIDE_MARK and mark):
-        traits[[*vocabulary.values()]] = [CONTINUES_WORD * own.startswith(inside) | OPEN_ENDED for own in vocabulary]
+        traits[[*vocabulary.values()]] = [
+            CONTINUES_WORD * token.startswith(inside) | OPEN_ENDED for token in vocabulary
+        ]
         return traits
     if not counts[mark]:
         return None
@@ -71,8 +75,8 @@ def word_marks(columns: Columns, inputs: Cells, rows: Int64s | None) -> NDArray[
     given, gap = columns[name], -1 if name == "word_ids" else (-1, -2)
     lines: list[Any] = rows_of(given) if isinstance(given, Cells) else given
     cells_of(None, np.array([len(line) if has_items(line) else 0 for line in lines]), name, rows).check_aligned(inputs)
-    found = np.array([own for line in without_gaps(lines, gap) for own in line], np.int64)
-    starts, ends = (found, found) if name == "word_ids" else found.reshape(-1, 2).T
+    ids = np.array([token for line in without_gaps(lines, gap) for token in line], np.int64)
+    starts, ends = (ids, ids) if name == "word_ids" else ids.reshape(-1, 2).T
     # The pieces of one character share its offsets.
     goes_on = (starts[1:] == ends[:-1]) | (starts[1:] == starts[:-1])
     marks = np.full(len(starts), OPEN_ENDED, np.uint8)
@@ -83,8 +87,8 @@ def word_marks(columns: Columns, inputs: Cells, rows: Int64s | None) -> NDArray[
 def without_gaps(rows: list[Any], gap: object) -> list[Any]:
     """A dataset with a format turns a tokenizer's None into NaN, and its numbers into floats."""
 
-    def filled(own: object) -> object:
-        return gap if own is None or own != own else int(own) if isinstance(own, float) else own
+    def filled(value: object) -> object:
+        return gap if value is None or value != value else int(value) if isinstance(value, float) else value
 
     lists = (row.tolist() if hasattr(row, "tolist") else row for row in rows)
     return [[*map(filled, row)] if isinstance(row, (list, tuple)) else row for row in lists]

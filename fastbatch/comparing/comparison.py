@@ -53,7 +53,7 @@ class Comparison:
 
     def _new_shapes(self) -> list[str]:
         seconds = {name: entry.get("new_shapes_seconds") or 0 for name, entry in self._strategies.items()}
-        listed = ", ".join(f"{name} {own:,.0f} s" for name, own in seconds.items() if own >= 1)
+        listed = ", ".join(f"{name} {taken:,.0f} s" for name, taken in seconds.items() if taken >= 1)
         return (
             textwrap.wrap(f"The speeds include what the run would spend on new shapes: {listed}.", 100)
             if listed

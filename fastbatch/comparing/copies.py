@@ -15,6 +15,7 @@ from fastbatch.adapters.trainer.attach import detach
 from fastbatch.adapters.trainer.engines import is_prepared_later, updates_in_backward
 from fastbatch.adapters.trainer.profiles import modules_in
 from fastbatch.adapters.trainer.restoring import (
+    ASSUMED_STEPS,
     attributes_restored,
     gradients_restored,
     model_restored,
@@ -26,9 +27,6 @@ from fastbatch.collators.kinds import parts_of
 from fastbatch.collators.lineage import Lineage
 from fastbatch.common.passes import SharedEpoch
 from fastbatch.models.unpad import unpad
-
-# For a loss that changes as training goes on.
-_ASSUMED_STEPS = 1000
 
 
 @contextmanager
@@ -72,7 +70,7 @@ def copy_of(trainer: Trainer) -> Trainer:
         elif name not in data:
             vars(copied)[name] = private_copy(value)
     copied.args, copied.state, copied.control = copy.copy(trainer.args), copy.copy(trainer.state), TrainerControl()
-    copied.state.max_steps, copied.state.epoch = copied.state.max_steps or _ASSUMED_STEPS, copied.state.epoch or 0.0
+    copied.state.max_steps, copied.state.epoch = copied.state.max_steps or ASSUMED_STEPS, copied.state.epoch or 0.0
     copied.callback_handler = copy.copy(trainer.callback_handler)
     copied.callback_handler.callbacks = []
     detach(copied)

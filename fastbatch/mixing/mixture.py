@@ -72,13 +72,15 @@ class Mixture:
             self._tokens = [
                 _tokens_in(name, source, column) for name, source in zip(self._names, self._sources, strict=True)
             ]
-            means = [Fraction(own.sum().item()) / len(own) if len(own) else Fraction(1) for own in self._tokens]
+            means = [
+                Fraction(tokens.sum().item()) / len(tokens) if len(tokens) else Fraction(1) for tokens in self._tokens
+            ]
         rule = alpha, temperature, weights, max_epochs, max_rows
-        found = shares.weights_for(self._names, sizes, means, self._size, *rule)
-        whole = sum(found)
-        self._shares = [float(weight / whole) for weight in found]
+        by_source = shares.weights_for(self._names, sizes, means, self._size, *rule)
+        whole = sum(by_source)
+        self._shares = [float(weight / whole) for weight in by_source]
         self._sizes = np.array(sizes, np.int64)
-        self._draws = np.cumsum([0, *shares.apportion(shares.of_rows(found, means), self._size)], dtype=np.int64)
+        self._draws = np.cumsum([0, *shares.apportion(shares.of_rows(by_source, means), self._size)], dtype=np.int64)
 
     def summary(self) -> dict[str, dict[str, float]]:
         """Each source's `rows`, its `share`, the rows `drawn` and the `passes` over it. It prints as a table.
@@ -155,7 +157,9 @@ class _MixedSource:
     def __init__(self, mixture: Mixture, parts: dict[int, RowSource], wanted: Container[str] | None = None) -> None:
         self._mixture, self._parts, self._wanted = mixture, parts, wanted
         names = [part.names for part in parts.values()]
-        self.names = names[0] if names and all(own and set(own) == set(names[0] or ()) for own in names) else None
+        self.names = (
+            names[0] if names and all(columns and set(columns) == set(names[0] or ()) for columns in names) else None
+        )
 
     def __len__(self) -> int:
         return len(self._mixture)
@@ -169,16 +173,16 @@ class _MixedSource:
 
     def sizes(self, column: str, indices: Int64s | None = None) -> Array:
         indices = np.arange(len(self), dtype=np.int64) if indices is None else indices
-        found: Array = np.zeros(len(indices), np.int64)
+        sizes: Array = np.zeros(len(indices), np.int64)
         for source, places, rows in self._by_source(indices):
             part = self._parts[source]
             try:
-                own = part.sizes(column, rows) if len(rows) < len(part) else part.sizes(column)[rows]
+                of_part = part.sizes(column, rows) if len(rows) < len(part) else part.sizes(column)[rows]
             except ValueError as error:
                 raise type(error)(f"source {self._mixture._names[source]!r}: {error}") from error
-            found = found.astype(np.result_type(found, own), copy=False)
-            found[places] = own
-        return found
+            sizes = sizes.astype(np.result_type(sizes, of_part), copy=False)
+            sizes[places] = of_part
+        return sizes
 
     def cells(self, indices: Int64s, numbers: Int64s) -> Columns:
         if self.names is None or not len(indices):

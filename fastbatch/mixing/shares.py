@@ -20,10 +20,10 @@ def named_weights(weights: object, names: list[str]) -> list[Fraction]:
         raise ValueError(f"weights names {unknown[0]!r}, which is not among the sources {names}.")
     if missing := [name for name in names if name not in weights]:
         raise ValueError(f"source {missing[0]!r} has no weight. Give it one, or 0 to leave it out.")
-    found = [Fraction(real_number(f"The weight of {name!r}", weights[name])) for name in names]
-    if not any(found):
+    fractions = [Fraction(real_number(f"The weight of {name!r}", weights[name])) for name in names]
+    if not any(fractions):
         raise ValueError("All weights are 0. Give at least one source a weight above 0.")
-    return found
+    return fractions
 
 
 def weights_for(
@@ -47,10 +47,10 @@ def weights_for(
     if not any(sizes):
         raise ValueError("Every source is empty, so there are no rows to draw.")
     if weights is not None:
-        found = [weight * bool(rows) for weight, rows in zip(named_weights(weights, names), sizes, strict=True)]
-        if not any(found):
+        usable = [weight * bool(rows) for weight, rows in zip(named_weights(weights, names), sizes, strict=True)]
+        if not any(usable):
             raise ValueError("Every source with a weight above 0 is empty. Give a weight to one that has rows.")
-        return found
+        return usable
     if max_epochs is not None:
         return unimax_weights(sizes, means, max(budget, 1), real_number("max_epochs", max_epochs, zero=False))
     if temperature is not None:

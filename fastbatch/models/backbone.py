@@ -10,6 +10,7 @@ from torch import nn
 from fastbatch._core.arguments import Array
 from fastbatch._core.layout import KEEP_NONE
 from fastbatch.common.nested import tensors_in
+from fastbatch.common.peers import is_in_group
 from fastbatch.models import upstream
 from fastbatch.models.call import Arguments, Call, call_of, tokens_in
 from fastbatch.models.compiling import (
@@ -21,7 +22,7 @@ from fastbatch.models.compiling import (
     run_under,
     uncompiled,
 )
-from fastbatch.models.kinds import has_process_group, is_sharded, token_embeddings
+from fastbatch.models.kinds import is_sharded, token_embeddings
 from fastbatch.models.layout import HostMask, Layout, to_host
 from fastbatch.models.method import Method, Passes, Setting
 from fastbatch.models.outputs import DeferredCache, with_fields
@@ -202,7 +203,7 @@ class UnpaddedBackbone(ForwardPatch):
 
         mask, context_mask, ids, hides_tokens = self._fetch(call, reading)
         # DDP and ZeRO take a weight's gradient once a step, and a reentrant checkpoint gives it once a pass.
-        may_cut = method.name != "groups" or not has_process_group() or not structure.checkpoints_reentrantly()
+        may_cut = method.name != "groups" or not is_in_group() or not structure.checkpoints_reentrantly()
         setting = self._setting = Setting(
             call.inputs.device, training, self.wanted == "auto", route.is_compiled, may_cut
         )
@@ -221,10 +222,7 @@ class UnpaddedBackbone(ForwardPatch):
             return _Declined(" in batches so wide that its rotary frequencies depend on it")
 
         if reading.needs_watch(call.returns_layers) and padded.any():
-            sides = bool(padded[:, 0].any()), bool(padded[:, -1].any())
-            head = reading.is_known, reading.places is not None
-            caller = Caller(training, torch.is_grad_enabled(), *sides, (hides_tokens, head, call.kind))
-            watch = self._watches.setdefault(caller, Watch(self.name, caller, self.warn_once))
+            watch = self._watch_for(call, reading, padded, training, hides_tokens)
             route.look = None if watch.has_reader else watch.next_look(padded)
             if watch.has_reader:
                 return _Declined(", because code reads its outputs at padded places", warns=False)
@@ -232,6 +230,13 @@ class UnpaddedBackbone(ForwardPatch):
             reading.shared_tokens = shared.tokens
         repeats = shared.repeats if shared else 0
         return _Unpadded(method, support, call.without_cache(support.cache), layout, context_mask, as_tuple, repeats)
+
+    def _watch_for(self, call: Call, reading: Reading, padded: HostMask, training: bool, hides_tokens: bool) -> Watch:
+        """Calls that differ in any of these may come from other code."""
+        sides = bool(padded[:, 0].any()), bool(padded[:, -1].any())
+        head = reading.is_known, reading.places is not None
+        caller = Caller(training, torch.is_grad_enabled(), *sides, (hides_tokens, head, call.kind))
+        return self._watches.setdefault(caller, Watch(self.name, caller, self.warn_once))
 
     def _method_of(self, support: Support) -> Method | None:
         self.support = support
@@ -247,10 +252,10 @@ class UnpaddedBackbone(ForwardPatch):
         if reading.mask is not None and (context is None or context_mask is not None):
             return _Fetched(reading.mask, context_mask, reading.host_ids if ids is reading.ids else None)
         given = {name: x for name, x in (("mask", call.mask), ("context", context), ("ids", ids)) if x is not None}
-        found = dict(zip(given, to_host(*given.values()), strict=True))
-        mask, pad = found["mask"] != 0, getattr(self.module.config, "pad_token_id", None)
-        hides = "input_ids" in call.tokens and isinstance(pad, int) and bool((found["ids"][~mask] != pad).any())
-        return _Fetched(mask, None if context is None else found["context"] != 0, found.get("ids"), hides)
+        on_host = dict(zip(given, to_host(*given.values()), strict=True))
+        mask, pad = on_host["mask"] != 0, getattr(self.module.config, "pad_token_id", None)
+        hides = "input_ids" in call.tokens and isinstance(pad, int) and bool((on_host["ids"][~mask] != pad).any())
+        return _Fetched(mask, None if context is None else on_host["context"] != 0, on_host.get("ids"), hides)
 
     @uncompiled
     def _stock_pass_for_watch(self, module: nn.Module, route: _Route, unpadded: _Unpadded) -> Any:

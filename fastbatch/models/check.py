@@ -32,10 +32,10 @@ class Check:
         self._rounding = max(roundings)
 
     def difference(self, run: Run) -> str:
-        found = run(self._probe)
-        if [(name, x.shape, x.dtype) for name, x in found] != [(name, x.shape, x.dtype) for name, x in self._expected]:
+        output = run(self._probe)
+        if [(name, x.shape, x.dtype) for name, x in output] != [(name, x.shape, x.dtype) for name, x in self._expected]:
             return "its outputs have other shapes"
-        for (name, a), (_, b) in zip(found, self._expected, strict=True):
+        for (name, a), (_, b) in zip(output, self._expected, strict=True):
             error = _error_by_row(a, b, self.real.to(b.device))
             if not error <= max(_LEAST_TOLERANCE, self._rounding * (1 if name == FIRST_LAYER else _ROUNDINGS)):
                 return f"its outputs at real tokens change by {error:.2%}"
@@ -70,12 +70,12 @@ class Check:
             return [slope != 0 for slope in torch.autograd.grad(outputs, amounts, pull)[0].tolist()]
 
 
-def _error_by_row(found: torch.Tensor, expected: torch.Tensor, real: torch.Tensor) -> float:
+def _error_by_row(actual: torch.Tensor, expected: torch.Tensor, real: torch.Tensor) -> float:
     """The highest of the rows' mean relative errors. One token of a mixture may round to another expert."""
     if len(expected) == real.numel():
-        found, expected = found.unflatten(0, real.shape), expected.unflatten(0, real.shape)
+        actual, expected = actual.unflatten(0, real.shape), expected.unflatten(0, real.shape)
     if expected.ndim < 3:
-        found, expected, real = found[:, None], expected[:, None], real.any(1, keepdim=True)
-    found, expected = found.flatten(2).float(), expected.flatten(2).float()
-    errors = (found - expected).norm(dim=2) / expected.norm(dim=2).clamp(min=1e-30)
+        actual, expected, real = actual[:, None], expected[:, None], real.any(1, keepdim=True)
+    actual, expected = actual.flatten(2).float(), expected.flatten(2).float()
+    errors = (actual - expected).norm(dim=2) / expected.norm(dim=2).clamp(min=1e-30)
     return float((errors.where(real, 0).sum(1) / real.sum(1)).max())

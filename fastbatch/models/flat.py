@@ -86,7 +86,7 @@ class Flat(Method):
         return repeats if self.mixers is None else round(repeats * (1 - self.mixers.share))
 
     def _with_whole_rows(self, layout: Layout, mask: HostMask, device: torch.device) -> Layout:
-        return layout if self.mixers is None else Layout(*layout[:-1], self.mixers.whole_rows(mask, device))
+        return layout if self.mixers is None else layout._replace(whole_rows=self.mixers.whole_rows(mask, device))
 
     def _has_groups(self, setting: Setting) -> bool:
         """Elsewhere a call costs far more than the padding that a group would spare attention."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fastbatch.common.peers import is_in_group
 from fastbatch.models.upstream import COMPILED, is_compiled
 
 
@@ -67,11 +68,11 @@ def parameters_of(module: nn.Module) -> Mapping[str, inspect.Parameter]:
 
 def backbones_of(module: nn.Module) -> list[nn.Module]:
     """The innermost transformers models that turn tokens into hidden states: an encoder, a decoder or both."""
-    found = [backbone for child in module.children() for backbone in backbones_of(child)]
-    if not found and is_pretrained(module):
+    backbones = [backbone for child in module.children() for backbone in backbones_of(child)]
+    if not backbones and is_pretrained(module):
         names = parameters_of(module)
         return [module] if "input_ids" in names and "input_features" not in names and "labels" not in names else []
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(backbones))
 
 
 def is_stock_head(module: nn.Module) -> bool:
@@ -87,13 +88,9 @@ def package_of(function: Any) -> str:
     return module.partition(".")[0]
 
 
-def has_process_group() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
-
-
 def has_shards(module: nn.Module) -> bool:
     """Whether FSDP or ZeRO-3 gathers the module's weights for each pass."""
-    if not has_process_group():
+    if not is_in_group():
         return False
     from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 

@@ -36,7 +36,7 @@ def on_ladder(batch: Grouping | Tree, rows: int, device: torch.device) -> Layout
     filler_rows = most_rows - (len(offsets) - 1) + 1 + most_rows // (2 * _BOUND_OVER_MEAN)
     size = line_size(tokens + filler_rows)  # So none is empty.
     ends = (size - tokens) * np.arange(1, filler_rows + 1) // filler_rows
-    offsets, of_keys = (np.concatenate([own, own[-1] + ends]) for own in (offsets, of_keys))
+    offsets, of_keys = (np.concatenate([starts, starts[-1] + ends]) for starts in (offsets, of_keys))
     bound = min(size, _power_of_two(max(int(np.diff(of_keys).max()), _BOUND_OVER_MEAN * size // most_rows)))
     gather_index = to_device(np.pad(gather, (0, size - tokens), constant_values=gather[0]), device)
     cu_seqlens_q = to_device(offsets.astype(np.int32), device)

@@ -96,7 +96,7 @@ class Layout(NamedTuple):
     has_gaps: bool = False
     # The queries and keys of each row that owns tokens, where attention is to take those rows one by one.
     branches: tuple[tuple[int, int], ...] = ()
-    # For layers that need whole rows: groups of them, or None for the padded batch. `Flat` sets it as the last field.
+    # For layers that need whole rows: groups of them, or None for the padded batch.
     whole_rows: "Layout | None" = None
 
     def gather(self, padded: torch.Tensor) -> torch.Tensor:
@@ -112,9 +112,9 @@ class Layout(NamedTuple):
 
 def group_rows(mask: HostMask, margin: Margin, costs: Costs) -> Grouping | None:
     """None if a row has no token, and so no outputs of its own."""
-    if (found := kernel.lay_out(mask, *margin, costs)) is None:
+    if (laid_out := kernel.lay_out(mask, *margin, costs)) is None:
         return None
-    shapes, block, sizes = found
+    shapes, block, sizes = laid_out
     return Grouping(tuple(starmap(Group, shapes)), block, sizes)
 
 

@@ -14,12 +14,12 @@ def with_fields(output: Any, **fields: Any) -> Any:
     return type(output)(**{**output, **fields})
 
 
-def agree(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
+def agree(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
     """Whether they have one shape, and differ by at most this share of the expected one's norm."""
-    if found.shape != expected.shape:
+    if actual.shape != expected.shape:
         return False
-    found, expected = found.detach().float(), expected.detach().float()
-    differences = torch.where(found == expected, 0, found - expected)  # Equal infinities have no difference.
+    actual, expected = actual.detach().float(), expected.detach().float()
+    differences = torch.where(actual == expected, 0, actual - expected)  # Equal infinities have no difference.
     return bool(differences.norm() <= tolerance * expected.nan_to_num(0, 0, 0).norm())
 
 

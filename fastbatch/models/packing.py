@@ -217,7 +217,8 @@ class PackingCollator:
 
 
 parts_of.register(
-    PackingCollator, lambda own: Parts(own._packer.padder, own._packer.masker, own._packer, own._unpacked)
+    PackingCollator,
+    lambda collator: Parts(collator._packer.padder, collator._packer.masker, collator._packer, collator._unpacked),
 )
 
 

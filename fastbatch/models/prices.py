@@ -17,7 +17,7 @@ class _Seconds(NamedTuple):
     weight_and_token: float
 
 
-# Fitted to bench/passes.py, on two threads and on an H100. More threads are taken to speed up the tokens alone.
+# Fitted to bench/races/passes.py, on two threads and on an H100. More threads are taken to speed up the tokens alone.
 _ON_CPU, _ON_ACCELERATOR = _Seconds(1.6e-9, 4e-5, 8e-11), _Seconds(4e-11, 1.2e-4, 2.2e-14)
 # In a weight's products with a token: what else is done to each value that a layer gives, and to each attention score.
 _OUTPUT, _SCORE = 60, 100

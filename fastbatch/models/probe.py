@@ -152,7 +152,7 @@ class WithoutZeroWeights(TorchFunctionMode):
 
 @contextmanager
 def first_layer_inputs(backbone: nn.Module) -> Iterator[list[torch.Tensor]]:
-    found: list[torch.Tensor] = []
+    outputs: list[torch.Tensor] = []
     first = nn.Identity() if (stack := layer_stack(backbone)) is None else backbone.get_submodule(f"{stack}.0")
-    with first.register_forward_pre_hook(lambda _, args: found.extend(args[:1])):
-        yield found
+    with first.register_forward_pre_hook(lambda _, args: outputs.extend(args[:1])):
+        yield outputs

@@ -7,11 +7,11 @@ import torch
 
 from fastbatch._core.arguments import Array
 from fastbatch.common.log import log_line
+from fastbatch.common.peers import is_in_group
 from fastbatch.common.sharing import SHAREABLE_PASSES
 from fastbatch.models.attention import NOT_CAUSAL
 from fastbatch.models.call import Call
 from fastbatch.models.flat import Flat
-from fastbatch.models.kinds import has_process_group
 from fastbatch.models.layout import HostMask, Layout, to_host
 from fastbatch.models.method import Method, Setting
 from fastbatch.models.reading import Reading
@@ -99,7 +99,7 @@ class Sharing:
         return layout and Shared(layout, scatter.reshape(mask.shape), method.spared(_repeats(tree, mask)))
 
     def _explain(self, why: str, repeats: int, mask: HostMask) -> None:
-        if why not in self._logged and not (has_process_group() and torch.distributed.get_rank()):
+        if why not in self._logged and not (is_in_group() and torch.distributed.get_rank()):
             self._logged.add(why)
             tokens = f"{repeats / mask.sum():.0%} of a batch's tokens repeat a prefix of another row"
             log_line(f"fastbatch: {tokens}. {self._name} computes them for each row, because {why}.")

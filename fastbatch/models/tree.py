@@ -45,5 +45,5 @@ class Tree(NamedTuple):
 def tree_of(mask: HostMask, *inputs: Array) -> Tree | None:
     """Tokens are equal if all their (rows, width, ...) inputs are. None if a row is empty or has a gap."""
     values = np.concatenate([x.reshape(*mask.shape, -1) for x in inputs], 2, dtype=np.int64)
-    found = kernel.prefix_tree(mask, values)
-    return found and Tree(*found)
+    tree = kernel.prefix_tree(mask, values)
+    return tree and Tree(*tree)

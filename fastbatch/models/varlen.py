@@ -155,7 +155,7 @@ class _Trial:
         self._case, window = case, Window(case.left, case.right)
         self._dropout, self._scale = _TRIAL_DROPOUT * case.has_dropout, 1.5 / case.size**0.5
         offsets = [_TRIAL_QUERIES, _TRIAL_KEYS if case.has_more_keys else _TRIAL_QUERIES]
-        of_queries, of_keys = (torch.tensor(own, dtype=torch.int32, device=case.device) for own in offsets)
+        of_queries, of_keys = (torch.tensor(starts, dtype=torch.int32, device=case.device) for starts in offsets)
         rows = Rows(of_queries, of_keys, _TRIAL_BOUND, _TRIAL_BOUND)
         self._kernel = _kernel(kernel, case.dtype, rows, window, case.size, case.value_size)
         (query_rows, query_columns), (key_rows, key_columns) = map(_counted_from_the_end, offsets)
@@ -169,7 +169,7 @@ class _Trial:
             torch.randn(shape, generator=generator, device="cpu").to(case.dtype).requires_grad_() for shape in shapes
         )
         attended = self._attend(parts)
-        found = [attended, *torch.autograd.grad(attended, parts, pull)]
+        results = [attended, *torch.autograd.grad(attended, parts, pull)]
 
         kept = self._kept(parts) if self._dropout else self._allowed
         query, key, value = (x.double().repeat_interleave(case.heads // x.shape[1], 1).transpose(0, 1) for x in parts)
@@ -178,7 +178,7 @@ class _Trial:
         expected = [plain, *torch.autograd.grad(plain, parts, pull.double())]
         tolerance = max(4 * torch.finfo(case.dtype).eps, 1e-4)
         drops_its_share = abs(1 - kept[..., self._allowed].double().mean() - self._dropout) < 0.25
-        return bool(drops_its_share) and all(agree(a, b, tolerance) for a, b in zip(found, expected, strict=True))
+        return bool(drops_its_share) and all(agree(a, b, tolerance) for a, b in zip(results, expected, strict=True))
 
     def _attend(self, parts: list[torch.Tensor]) -> torch.Tensor:
         """Each call draws the same dropout mask, and leaves the run's random state as it was."""

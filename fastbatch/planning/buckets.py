@@ -37,8 +37,8 @@ def aspect_buckets(shapes: ArrayLike, area: int = 1024 * 1024, multiple: int = 6
     chosen = _nearest(images, buckets)
     stretch = _ratios(images) / _ratios(buckets[chosen])
     log_line(_summary(buckets, chosen, counts, 1 - np.minimum(stretch, 1 / stretch)))
-    found: Int64s = buckets[chosen[kinds]]
-    return found
+    resized: Int64s = buckets[chosen[kinds]]
+    return resized
 
 
 def _ratios(shapes: Int64s) -> Array:
@@ -70,8 +70,8 @@ def _nearest(images: Int64s, buckets: Int64s) -> Int64s:
     taller = np.minimum(_ratios(buckets).searchsorted(_ratios(images)), len(buckets) - 1)
     flatter = np.maximum(taller - 1, 0)
     # Both crop alike where the image's ratio is their geometric mean. Python's integers find such ties exactly.
-    own, both = images.astype(object) ** 2, buckets[flatter].astype(object) * buckets[taller]
-    lean = own[:, 0] * both[:, 1] - own[:, 1] * both[:, 0]
+    squares, both = images.astype(object) ** 2, buckets[flatter].astype(object) * buckets[taller]
+    lean = squares[:, 0] * both[:, 1] - squares[:, 1] * both[:, 0]
     is_larger = buckets[taller].prod(axis=1) > buckets[flatter].prod(axis=1)
     return np.where((lean > 0) | ((lean == 0) & is_larger), taller, flatter)
 

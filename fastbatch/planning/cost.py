@@ -130,9 +130,9 @@ def _same(first: Array, second: Array) -> bool:
 
 def padding_of(collator: object) -> Padded:
     """What a collator's batches cost, so that planners round as it does. By attributes, which wrappers pass on."""
-    own, fixed = getattr(collator, "batch_cost", None), 0
-    if isinstance(own, Padded):
-        fixed = own.fixed
+    declared, fixed = getattr(collator, "batch_cost", None), 0
+    if isinstance(declared, Padded):
+        fixed = declared.fixed
     elif getattr(collator, "padding", None) == "max_length":  # As Hugging Face's collators say it.
         limit = getattr(getattr(collator, "tokenizer", None), "model_max_length", 1)
         fixed = min(int(getattr(collator, "max_length", None) or limit), MAX_LENGTH)

@@ -161,7 +161,7 @@ class TiledPlanner(GroupedPlanner):
             self._tilings = min(max(_TILED_ROWS // max(len(self.sizes), 1), 1), _MOST_TILINGS)
         self._first = self._tiled_and_cut(0)
         return max(
-            [self._first.offsets, *(self._tiled_and_cut(own).offsets for own in range(1, self._tilings))], key=len
+            [self._first.offsets, *(self._tiled_and_cut(tiling).offsets for tiling in range(1, self._tilings))], key=len
         )
 
     def _grouping(self, epoch: int) -> Grouping:

@@ -145,7 +145,7 @@ def quick_packs(sizes: Array, capacity: int, key: int) -> list[list[int]]:
     order, filled = shuffle_segments(order, runs, key, quick=True), int(counts[kinds > 0].sum())
     packing = Packing(kinds[kinds > 0], counts[kinds > 0], capacity).best_fit()
     packing = packing.refilled(key ^ 1) if filled >= _FEW_MATES * len(packing) else packing
-    indices, offsets = (own.tolist() for own in packing.deal(order[:filled], key))
+    indices, offsets = (array.tolist() for array in packing.deal(order[:filled], key))
     packs = [indices[start:end] for start, end in pairwise(offsets)] or [[]]
     packs[-1] += order[filled:].tolist()
     return packs

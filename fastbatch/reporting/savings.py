@@ -33,7 +33,7 @@ class Report:
         whole, rows, real, max_length = tally.sample(), tally.rows, tally.real, tally.max_length
         parts = tally.cut(whole)
         self._given, self._lengths, self._batch_size = padded_sizes(whole), padded_sizes(parts), batch_size
-        widths = [max_length or max(math.ceil(own), 1) for own in tally.widest]
+        widths = [max_length or max(math.ceil(widest), 1) for widest in tally.widest]
         self._width = width = int(np.dot(widths, tally.most_lines))
         # By default a budget allows as many real tokens as the mean batch has.
         budget = max_tokens or max(width, 1 << (max(int(batch_size * real // rows), 1) - 1).bit_length())
@@ -192,4 +192,4 @@ def _measured(data: Any) -> Measured:
         source = source_of(Table(data) if isinstance(data, Mapping) else data)
         return measured_ids(source, token_columns(source) or ["input_ids"])
     sizes: Array = as_sizes(data)
-    return Measured([Part(own, own) for own in (sizes.T if sizes.ndim > 1 else [sizes])])
+    return Measured([Part(column, column) for column in (sizes.T if sizes.ndim > 1 else [sizes])])

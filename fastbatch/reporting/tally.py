@@ -76,7 +76,7 @@ class Tally:
 
     def sample(self) -> list[Part]:
         """All rows if they came as one block, and else at most `MOST_PLANNED_ROWS`. They are not yet cut."""
-        return [_joined(own) for own in zip(*(parts for parts, _ in self._kept), strict=True)]
+        return [_joined(pieces) for pieces in zip(*(parts for parts, _ in self._kept), strict=True)]
 
     def _keep(self, parts: list[Part], tickets: Array) -> None:
         self._kept.append(self._thinned(parts, tickets))
@@ -94,7 +94,7 @@ class Tally:
     def _halve(self) -> None:
         self._share /= 2
         self._kept = [self._thinned(*block) for block in self._kept]
-        self._kept_rows = sum(len(own) for _, own in self._kept)
+        self._kept_rows = sum(len(tickets) for _, tickets in self._kept)
 
     def _thinned(self, parts: list[Part], tickets: Array) -> tuple[list[Part], Array]:
         kept = tickets < self._share
@@ -110,8 +110,8 @@ def _rows_of(part: Part, kept: Array) -> Part:
 def _joined(parts: tuple[Part, ...]) -> Part:
     if len(parts) == 1:
         return parts[0]
-    lengths, real = np.concatenate([own.lengths for own in parts]), np.concatenate([own.real for own in parts])
-    if all(own.lines is None for own in parts):
+    lengths, real = np.concatenate([part.lengths for part in parts]), np.concatenate([part.real for part in parts])
+    if all(part.lines is None for part in parts):
         return Part(lengths, real)
-    lines = [np.ones(len(own.lengths), np.int64) if own.lines is None else own.lines for own in parts]
+    lines = [np.ones(len(part.lengths), np.int64) if part.lines is None else part.lines for part in parts]
     return Part(lengths, real, np.concatenate(lines))

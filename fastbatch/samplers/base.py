@@ -246,21 +246,23 @@ class PlanCursor(Cursor[list[int]]):
 
     def coming_rows(self) -> Int64s | None:
         """Those of the next batch, without counting it."""
-        own, plan, sampler = self._pass, self._plan, self._sampler
-        if own.drawn == own.left or plan is None:
+        current, plan, sampler = self._pass, self._plan, self._sampler
+        if current.drawn == current.left or plan is None:
             return None
-        batch = (own.start.consumed - own.start.replanned_at + own.drawn) * sampler._world_size + sampler._rank
+        step = current.start.consumed - current.start.replanned_at + current.drawn
+        batch = step * sampler._world_size + sampler._rank
         return plan.indices[plan.offsets.item(batch) : plan.offsets.item(batch + 1)]
 
     def count(self, batches: int = 1) -> None:
         """Call it as the last thing before they are handed out."""
-        own, sampler = self._pass, self._sampler
-        if self._unchecked is not None and (handed_out := own.handed_out + batches) > self._unchecked:
-            sampler._company.require(own.start.epoch, min(handed_out, own.left))
-            self._unchecked = max(min(2 * handed_out, own.left - 1), handed_out)
-        if sampler._latest is not own and not own.is_overruled and own.drawn > own.peek:  # A peek has come between.
-            sampler._latest, sampler._next, own.has_moved_on = own, own.start, False
-        own.drawn += batches
+        current, sampler = self._pass, self._sampler
+        if self._unchecked is not None and (handed_out := current.handed_out + batches) > self._unchecked:
+            sampler._company.require(current.start.epoch, min(handed_out, current.left))
+            self._unchecked = max(min(2 * handed_out, current.left - 1), handed_out)
+        # A peek has come between.
+        if sampler._latest is not current and not current.is_overruled and current.drawn > current.peek:
+            sampler._latest, sampler._next, current.has_moved_on = current, current.start, False
+        current.drawn += batches
 
     def end(self) -> None:
         self._pass.has_ended, self._finished, self._plan = True, True, None
@@ -275,8 +277,9 @@ class PlanCursor(Cursor[list[int]]):
         if (rows := self.coming_rows()) is None:
             self.end()
             raise StopIteration
-        indices, sampler, own = _Indices(rows.tolist()), self._sampler, self._pass
-        indices.place = sampler._planner.spec.seed, own.start.epoch, sampler._rank, own.start.consumed + own.drawn + 1
+        indices, sampler, current = _Indices(rows.tolist()), self._sampler, self._pass
+        number = current.start.consumed + current.drawn + 1
+        indices.place = sampler._planner.spec.seed, current.start.epoch, sampler._rank, number
         self.count()
         return indices
 

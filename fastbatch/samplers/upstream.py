@@ -12,7 +12,7 @@ def _caller(module: str, kind: str, method: str | None = None) -> Any:
     while frame is not None:
         if frame.f_globals.get("__name__") == module and method in (None, frame.f_code.co_name):
             caller = frame.f_locals.get("self")
-            if any(own.__name__ == kind for own in type(caller).__mro__):
+            if any(base.__name__ == kind for base in type(caller).__mro__):
                 return caller
         frame = frame.f_back
     return None

@@ -64,11 +64,11 @@ def write_column(folder: Path, name: str, pieces: Pieces, compression: str | Non
 
 
 def _checksum(path: Path) -> int:
-    found = 0
+    checksum = 0
     with open(path, "rb") as file:
         while block := file.read(_SAMPLE_BYTES):
-            found = zlib.crc32(block, found)
-    return found
+            checksum = zlib.crc32(block, checksum)
+    return checksum
 
 
 def verify_column(folder: Path, entry: dict[str, Any]) -> None:

@@ -191,9 +191,9 @@ def _listed_arrays(values: list[Any], name: str, rows: range) -> Piece:
     for row, value in zip(rows, values, strict=True):
         alike = _is_array(value) and (value.dtype, value.ndim) == (first.dtype, first.ndim)
         if not alike or isinstance(value, np.ma.MaskedArray) or not is_supported(as_array(value).dtype):
-            found = f"{value.dtype} with {value.ndim} axes" if _is_array(value) else type(value).__name__
+            kind = f"{value.dtype} with {value.ndim} axes" if _is_array(value) else type(value).__name__
             raise ValueError(
-                f"column {name!r}, row {row} holds {found}. "
+                f"column {name!r}, row {row} holds {kind}. "
                 "Give every row an array or tensor of real numbers, all with one dtype and as many axes."
             )
     arrays = [as_array(value) for value in values]

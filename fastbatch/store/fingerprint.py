@@ -144,13 +144,13 @@ def _package_version(name: str) -> str:
 @functools.cache
 def _installed_in(folder: str) -> frozenset[str]:
     """The packages that pip put there. A project's own .egg-info, or an editable install, lists none."""
-    records = (own.read_text("RECORD") or "" for own in importlib.metadata.distributions(path=[folder]))
+    records = (package.read_text("RECORD") or "" for package in importlib.metadata.distributions(path=[folder]))
     return frozenset(re.split("[/.,]", line)[0] for record in records for line in record.splitlines())
 
 
 def _is_installed(path: str, module_name: str) -> bool:
     """Also in a folder that a .pth file or PYTHONPATH names."""
-    folders = (os.path.abspath(own) for own in sys.path if isinstance(own, str))
+    folders = (os.path.abspath(folder) for folder in sys.path if isinstance(folder, str))
     top = module_name.partition(".")[0]
     return path.startswith(INSTALLED) or any(
         path.startswith(os.path.join(folder, top)) and top in _installed_in(folder) for folder in folders
@@ -201,8 +201,8 @@ def _code_parts(value: Any) -> Iterable[object]:
         if not made and (version := _installed_version(value.__module__)) is not None:
             return value.__module__, value.__qualname__, version
         members, hidden = vars(value).items(), ("__", "_abc_")
-        own = {name: part for name, part in members if inspect.isfunction(part) or not name.startswith(hidden)}
-        return value.__qualname__, value.__bases__, own
+        methods = {name: part for name, part in members if inspect.isfunction(part) or not name.startswith(hidden)}
+        return value.__qualname__, value.__bases__, methods
     # A decorator's wrapper claims the module of what it wraps; its globals tell where it really lives.
     home = value.__globals__.get("__name__")
     if (version := _installed_version(home)) is not None:

@@ -121,9 +121,9 @@ def _encoded(result: object, start: int, rows: int) -> dict[str, Piece]:
     for name, values in result.items():
         sized = has_items(values)
         if not sized or len(values) != rows:
-            found = f"{len(values):,} values" if sized else type(values).__name__
+            returned = f"{len(values):,} values" if sized else type(values).__name__
             raise ValueError(
-                f"column {name!r}: fn returned {found} for the {rows:,} rows from row {start} on. "
+                f"column {name!r}: fn returned {returned} for the {rows:,} rows from row {start} on. "
                 "Return one value for each row; to cut long rows, use Table.split afterwards."
             )
     return {name: encode(values, name, start) for name, values in result.items()}

@@ -49,5 +49,5 @@ def _values(name: str, chunks: pa.ChunkedArray) -> list[object]:
     if tokens is None or ends is None or tokens.dtype.kind == "f":
         return list(column.to_pylist())
     # A copy, so that a row which waits in the buffer holds on to this table, and not to its whole file.
-    own = tokens[ends[0] : ends[-1]].copy()
-    return [own[start:end] for start, end in pairwise((ends - ends[0]).tolist())]
+    ids = tokens[ends[0] : ends[-1]].copy()
+    return [ids[start:end] for start, end in pairwise((ends - ends[0]).tolist())]

@@ -77,8 +77,10 @@ class BatchStream(Resumable):
             self._capacity, batch_size = token_limit("capacity", capacity, MAX_CAPACITY), batch_size or 1
             if max_tokens is not None or strategy != "uniform":
                 raise ValueError("A stream with a capacity packs its rows, and takes no max_tokens and no strategy.")
-            if (own := getattr(collator, "capacity", None)) not in (None, capacity):
-                raise ValueError(f"The stream has capacity={capacity:,} and its collator {own:,}. Give both the same.")
+            if (of_collator := getattr(collator, "capacity", None)) not in (None, capacity):
+                raise ValueError(
+                    f"The stream has capacity={capacity:,} and its collator {of_collator:,}. Give both the same."
+                )
         self._spec = BatchSpec(
             batch_size, max_tokens, strategy, pad_to_multiple_of=padding_of(collator).multiple, seed=seed
         )
@@ -114,10 +116,10 @@ class BatchStream(Resumable):
                 require_same_on_ranks(f"{self._place}, epoch {epoch}, buffer {cursor.fillings}", cursor.contents)
 
     def identity(self) -> State:
-        own = {"capacity": self._capacity, "too_long": self._too_long, "buffer_size": self._buffer_size}
+        options = {"capacity": self._capacity, "too_long": self._too_long, "buffer_size": self._buffer_size}
         ranks = {"rank": self._rank, "world_size": self._world_size, "ends_alone": self._ends_alone}
         chosen = asdict(self._spec)
-        return own | ranks | {name: chosen[name] for name in _CHOSEN}
+        return options | ranks | {name: chosen[name] for name in _CHOSEN}
 
     def finished(self, rows: list[Row]) -> Any:
         return self._collator(rows)
@@ -140,8 +142,8 @@ class BatchStream(Resumable):
     def _share(self, source: Any, epoch: int, turn: tuple[int, int], together: int) -> Share:
         (reader, readers), seed = turn, self._spec.seed
         if upstream.is_streaming_dataset(source) and (groups := _groups_of_shards(source, readers)) > 1:
-            own = source.shard(groups, (reader + epoch) % groups, contiguous=False)
-            source, seed = upstream.later_by(own, source.epoch), stream_key(seed, reader % groups)
+            shard = source.shard(groups, (reader + epoch) % groups, contiguous=False)
+            source, seed = upstream.later_by(shard, source.epoch), stream_key(seed, reader % groups)
             reader, readers = reader // groups, readers // groups
         if readers * together > 1 and not self._use.has_begun:
             for what, part in _parts_of(source).items():
@@ -156,7 +158,7 @@ class BatchStream(Resumable):
             return mixing(source, epoch, place)
         # The user's own code gets the lists that the source gives.
         collators = self._collator, getattr(self._collator, "collate", self._collator)
-        is_ours = all(type(own).__module__.startswith("fastbatch.") for own in collators)
+        is_ours = all(type(collator).__module__.startswith("fastbatch.") for collator in collators)
         return Reading(at_epoch(source, epoch), self._use, place, is_ours and not callable(self._column))
 
     def _first_share(self, epoch: int, turn: tuple[int, int]) -> Share:

@@ -32,21 +32,21 @@ class Batching:
         """For all ranks. The first `waited` rows were left over from the turn before."""
         key = stream_key(self.spec.seed, turn)
         if self.capacity is not None:
-            found = self._packed(sizes, self.capacity, waited, key, more)
+            packs = self._packed(sizes, self.capacity, waited, key, more)
         elif self.keeps_order:
             size = self.spec.batch_size or 1
             end = len(sizes) - len(sizes) % size * more
-            found = [[*range(start, min(start + size, end))] for start in range(0, end, size)]
+            packs = [[*range(start, min(start + size, end))] for start in range(0, end, size)]
         else:  # While more rows come, a random remainder waits for them instead of making a short batch.
-            found = [batch.tolist() for batch in replace(self.spec, drop_last=more).planner(sizes).plan(turn)]
-        return found if self.ranks == 1 else self._in_steps(found, sizes, key, more)
+            packs = [batch.tolist() for batch in replace(self.spec, drop_last=more).planner(sizes).plan(turn)]
+        return packs if self.ranks == 1 else self._in_steps(packs, sizes, key, more)
 
     def _packed(self, sizes: Array, capacity: int, waited: int, key: int, more: bool) -> list[list[int]]:
         packs, size = quick_packs(sizes, capacity, key) if len(sizes) else [], self.spec.batch_size or 1
         if more and len(packs) > size:
             lengths = across(sizes).tolist()
-            room = [0 if min(own) < waited else capacity - sum(map(lengths.__getitem__, own)) for own in packs]
-            poor = min(sum(own > _ROOM_WORTH_WAITING * capacity for own in room), len(packs) // 2)
+            room = [0 if min(pack) < waited else capacity - sum(map(lengths.__getitem__, pack)) for pack in packs]
+            poor = min(sum(left > _ROOM_WORTH_WAITING * capacity for left in room), len(packs) // 2)
             kept = max((len(packs) - poor) // size, 1) * size
             packs = [packs[i] for i in sorted(sorted(range(len(packs)), key=room.__getitem__)[:kept])]
         return [[*chain(*packs[start : start + size])] for start in range(0, len(packs), size)]

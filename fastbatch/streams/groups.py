@@ -150,7 +150,7 @@ class Groups(Cursor[list[Row]]):
             pieces = _pieces(row, size, width) if self._too_long == "split" and type(size) is int and width else []
             if not pieces and self._too_long != "drop":
                 raise self._refusal(name[0], np.sum(size), "capacity" if batching.capacity else "max_tokens", limit)
-            fitted |= {(name[0], piece): own for piece, own in enumerate(pieces)}
+            fitted |= {(name[0], piece): value for piece, value in enumerate(pieces)}
             if not self._counts:
                 logger.warning("fastbatch: a row of the stream is too long, and is %s.", "cut" if pieces else "dropped")
             self._counts["cut" if pieces else "dropped"] += 1
@@ -184,7 +184,7 @@ def _pieces(row: Row, length: int, width: int) -> list[Row]:
 
 
 def _digest_of(rows: list[Row]) -> int:
-    listed = [{name: _listed(own) for name, own in row.items()} if type(row) is dict else row for row in rows]
+    listed = [{name: _listed(value) for name, value in row.items()} if type(row) is dict else row for row in rows]
     return zlib.crc32(re.sub("0x[0-9a-f]+", "", ascii(listed)).encode())
 
 

@@ -89,10 +89,10 @@ class _Mixing(Pass):
         place: State | None,
     ) -> None:
         places = place["sources"] if place else [None] * len(sources)
-        self._every = [_Passes(*source, epoch, own) for source, own in zip(sources.values(), places, strict=True)]
-        named = [(name, own) for name, own in zip(sources, self._every, strict=True) if not own.is_empty]
+        self._every = [_Passes(*source, epoch, place) for source, place in zip(sources.values(), places, strict=True)]
+        named = [(name, reader) for name, reader in zip(sources, self._every, strict=True) if not reader.is_empty]
         self._named, self._stop, self._given = named, stop, place["given"] if place else 0
-        self._unfinished = sum(not own.has_served_all for _, own in named)
+        self._unfinished = sum(not reader.has_served_all for _, reader in named)
         self._turns = _turns([weights[name] for name, _ in named], key, self._given)
 
     def __next__(self) -> Row:
@@ -111,7 +111,7 @@ class _Mixing(Pass):
         return row
 
     def place(self) -> State | None:
-        places = [own.place() for own in self._every]
+        places = [reader.place() for reader in self._every]
         return None if None in places else {"given": self._given, "sources": places}
 
 

@@ -59,7 +59,9 @@ def first_rows(source: Iterable[Row]) -> Contents:
     if _attributes(source) and not upstream.is_streaming_dataset(source):
         twin = copy.copy(source)
         changed = {name: part for name, part in vars(source).items() if isinstance(part, _CHANGED_BY_A_PASS)}
-        vars(twin).update({name: [*own] if type(own) is list else copy.deepcopy(own) for name, own in changed.items()})
+        vars(twin).update(
+            {name: [*value] if type(value) is list else copy.deepcopy(value) for name, value in changed.items()}
+        )
     share = Share(
         lambda _: Replayed(at_epoch(twin, 0) if upstream.is_streaming_dataset(twin) else twin),
         (0, 1),

@@ -112,26 +112,26 @@ class Resumable(IterableDataset[Any]):
         self._latest = _Pass(epoch, turn, cursor, cursor.state_dict())
         return self._latest
 
-    def _items(self, own: _Pass | None) -> Iterator[Any]:
-        own, is_worker = own or self._begin(), get_worker_info() is not None
-        cursor, peek = own.cursor, self._peek_in_a_worker if is_worker else self._peek
+    def _items(self, current: _Pass | None) -> Iterator[Any]:
+        current, is_worker = current or self._begin(), get_worker_info() is not None
+        cursor, peek = current.cursor, self._peek_in_a_worker if is_worker else self._peek
         unchecked = peek
         for item in cursor:
             finished = self.finished(item)
-            if own.items == unchecked:
+            if current.items == unchecked:
                 if not is_worker:
-                    self.check_pass(own.epoch, cursor, own.items + 1)
-                self._count(own)
+                    self.check_pass(current.epoch, cursor, current.items + 1)
+                self._count(current)
                 unchecked = 2 * unchecked + 1
-            if own.items > peek and self._latest is not None:  # A peek may have come between.
-                self._latest = own
-            own.place, own.items = cursor.state_dict(), own.items + 1
+            if current.items > peek and self._latest is not None:  # A peek may have come between.
+                self._latest = current
+            current.place, current.items = cursor.state_dict(), current.items + 1
             yield finished
-        self._count(own)
-        own.has_ended = True
+        self._count(current)
+        current.has_ended = True
 
-    def _count(self, own: _Pass) -> None:
-        if own is self._latest:
+    def _count(self, current: _Pass) -> None:
+        if current is self._latest:
             self._loaded = None
         self._epoch.count_pass()
 

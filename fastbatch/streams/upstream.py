@@ -30,10 +30,10 @@ def split_of(source: object) -> tuple[int, int] | None:
 
 def later_by(dataset: "IterableDataset", epochs: int, whole: bool = False) -> "IterableDataset":
     """A copy, with its own epoch and its own place in each step. With `whole`, it is no longer split by node."""
-    own = object.__new__(type(dataset))
-    vars(own).update(vars(dataset), _epoch=epochs + dataset.epoch, _ex_iterable=_copied(dataset._ex_iterable))
-    vars(own).update({"_distributed": None} if whole else {})
-    return own
+    bare = object.__new__(type(dataset))
+    vars(bare).update(vars(dataset), _epoch=epochs + dataset.epoch, _ex_iterable=_copied(dataset._ex_iterable))
+    vars(bare).update({"_distributed": None} if whole else {})
+    return bare
 
 
 def _copied(step: Any) -> object:
@@ -53,7 +53,7 @@ def _steps(last: Any) -> Iterator[tuple[str, Any]]:
 
 def can_be_read_by_shard(dataset: "IterableDataset") -> bool:
     return all(
-        name in _BY_SHARD and not any(getattr(step, own, False) for own in ("with_indices", "drop_last_batch"))
+        name in _BY_SHARD and not any(getattr(step, option, False) for option in ("with_indices", "drop_last_batch"))
         for name, step in _steps(dataset._ex_iterable)
     )
 
@@ -79,7 +79,7 @@ def picks_rows_by_place(dataset: "IterableDataset") -> bool:
     steps = [*_steps(dataset._ex_iterable)]
     sliced = (earlier for name, step in steps if name in ("Skip", "Take") for _, earlier in _steps(step))
     return any(hasattr(step, "generator") for step in sliced) or any(
-        getattr(own, "with_indices", False) for _, own in steps
+        getattr(step, "with_indices", False) for _, step in steps
     )
 
 

@@ -102,12 +102,12 @@ class ArrowColumn(Column):
     def values(self, indices: Int64s, fetched: Fetched) -> list[object]:
         if isinstance(self.array.type, pa.FixedShapeTensorType):
             rows = (self._arrays[chunk].slice(row, 1) for chunk, row in self._places(indices))
-            return [None if own.null_count else own.to_numpy_ndarray()[0].copy() for own in rows]
+            return [None if row.null_count else row.to_numpy_ndarray()[0].copy() for row in rows]
         try:
             return self._as_objects(indices)
         except UnicodeDecodeError as error:
             if len(indices) > 1:
-                return [self.values(own, fetched)[0] for own in np.split(indices, len(indices))]
+                return [self.values(index, fetched)[0] for index in np.split(indices, len(indices))]
             raise ValueError(
                 f"stored row {indices[0]} holds text that is not UTF-8. If the table was loaded, a file is damaged: "
                 "load(path, verify=True) names it."
@@ -174,9 +174,9 @@ def arrow_column(array: pa.Array | pa.ChunkedArray) -> Column:
         array = pa.chunked_array([array])
     if array.num_chunks and "list_view" in str(array.type).partition("<")[0]:
         array = pa.chunked_array([*map(_without_views, array.chunks)])
-    found = [buffers_of(chunk) for chunk in array.chunks if len(chunk)]
-    parts = [part for part in found if part is not None]
-    return BufferColumn(parts) if parts and len(parts) == len(found) else ArrowColumn(array)
+    buffers = [buffers_of(chunk) for chunk in array.chunks if len(chunk)]
+    parts = [part for part in buffers if part is not None]
+    return BufferColumn(parts) if parts and len(parts) == len(buffers) else ArrowColumn(array)
 
 
 class DatasetColumn(Column):
@@ -284,7 +284,7 @@ class _OfSameFiles:
 
     def __init__(self, dataset: "Dataset") -> None:
         self._dataset = dataset
-        self._files = {own["filename"]: file_number(own["filename"]) for own in dataset.cache_files}
+        self._files = {file["filename"]: file_number(file["filename"]) for file in dataset.cache_files}
 
     def __reduce__(self) -> tuple[object, ...]:
         for path, number in self._files.items() if get_spawning_popen() is not None else ():

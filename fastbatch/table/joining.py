@@ -53,19 +53,19 @@ class _Joined(Column):
             yield self._columns[part], places, indices[places] - self._starts[part]
 
     def values(self, indices: Int64s, fetched: Fetched) -> list[Any]:
-        found: dict[int, object] = {}
+        by_place: dict[int, object] = {}
         for column, places, rows in self._by_part(indices):
-            found.update(zip(places.tolist(), column.values(rows, fetched), strict=True))
-        return [found[place] for place in range(len(indices))]
+            by_place.update(zip(places.tolist(), column.values(rows, fetched), strict=True))
+        return [by_place[place] for place in range(len(indices))]
 
     def cells(self, indices: Int64s, name: str, rows: Int64s, fetched: Fetched) -> Cells | list[Any]:
         groups = list(self._by_part(indices))
-        parts = [column.cells(own, name, rows[places], fetched) for column, places, own in groups]
+        parts = [column.cells(local, name, rows[places], fetched) for column, places, local in groups]
         return merged(parts, np.concatenate([places for _, places, _ in groups]), name, rows) if groups else []
 
     def lengths(self, name: str) -> Int64s | None:
-        found = [own for column in self._columns if (own := column.lengths(name)) is not None]
-        return np.concatenate(found) if len(found) == len(self._columns) else None
+        lengths = [of_column for column in self._columns if (of_column := column.lengths(name)) is not None]
+        return np.concatenate(lengths) if len(lengths) == len(self._columns) else None
 
 
 def merged(parts: list[Cells | list[object]], places: Int64s, name: str, numbers: Int64s) -> Cells | list[object]:

@@ -119,7 +119,7 @@ def is_text(source: RowSource, name: str) -> bool:
 
 
 def _by_function(rows: Iterable[tuple[int, Row]], function: Callable[[Row], Any]) -> Array:
-    found: list[list[float]] = []
+    by_row: list[list[float]] = []
     has_parts = False
     for number, row in rows:
         try:
@@ -127,16 +127,16 @@ def _by_function(rows: Iterable[tuple[int, Row]], function: Callable[[Row], Any]
         except Exception as error:
             raise ValueError(f"row {number}: the function that measures rows failed with {error!r}.") from error
         value = given.tolist() if hasattr(given, "tolist") else given
-        has_parts = has_parts if found else isinstance(value, (list, tuple))
+        has_parts = has_parts if by_row else isinstance(value, (list, tuple))
         sizes = list(value) if isinstance(value, (list, tuple)) else [value]
-        if not sizes or not all(map(_is_size, sizes)) or len(sizes) != len(found[0] if found else sizes):
+        if not sizes or not all(map(_is_size, sizes)) or len(sizes) != len(by_row[0] if by_row else sizes):
             raise ValueError(
                 f"row {number}: the function that measures rows gave {repr(given)[:40]}. "
                 "It must give a number of at least 0, or equally many such numbers for every row."
             )
-        found.append(sizes)
-    flat = numbers_of([size for sizes in found for size in sizes])
-    return flat.reshape(len(found), -1) if has_parts else flat
+        by_row.append(sizes)
+    flat = numbers_of([size for sizes in by_row for size in sizes])
+    return flat.reshape(len(by_row), -1) if has_parts else flat
 
 
 def _is_size(value: object) -> bool:

@@ -31,8 +31,9 @@ class Part(NamedTuple):
 
     @staticmethod
     def of(rows: Sequence[Measured]) -> "Part":
-        lengths, real = numbers_of([length for length, _ in rows]), numbers_of([n for _, own in rows for n in own])
-        lines = np.array([len(own) for _, own in rows], np.int64)
+        lengths = numbers_of([length for length, _ in rows])
+        real = numbers_of([width for _, widths in rows for width in widths])
+        lines = np.array([len(widths) for _, widths in rows], np.int64)
         return Part(lengths, real, None if (lines == 1).all() else lines)
 
     def by_row(self, join: np.ufunc) -> Array:
@@ -126,7 +127,7 @@ def token_lines(row: Row) -> list[Array]:
     is_masked = has_items(mask) and len(mask) == len(ids)
     if len(ids) and is_sequence(ids[0]):
         choices = zip(ids, mask if is_masked else [()] * len(ids), strict=True)
-        return [line for own, kept in choices for line in token_lines({"input_ids": own, "attention_mask": kept})]
+        return [line for ids, kept in choices for line in token_lines({"input_ids": ids, "attention_mask": kept})]
     return [np.asarray(ids)[np.asarray(mask) != 0] if is_masked and np.ndim(mask) == 1 else np.asarray(ids)]
 
 
@@ -136,8 +137,8 @@ def _kept(mask: Any) -> int:
 
 def parts_in_rows(rows: Iterable[tuple[int, Row]], names: Sequence[str]) -> list[Part]:
     """Of rows with their numbers, each of which is read once."""
-    found = [[measured(row, name, number) for name in names] for number, row in rows]
-    return [Part.of([own[i] for own in found]) for i in range(len(names))]
+    by_row = [[measured(row, name, number) for name in names] for number, row in rows]
+    return [Part.of([of_row[i] for of_row in by_row]) for i in range(len(names))]
 
 
 def parts_in(source: RowSource, names: Sequence[str]) -> list[Part]:
@@ -149,7 +150,7 @@ def parts_in(source: RowSource, names: Sequence[str]) -> list[Part]:
     if any(part.lines is not None for part in sample) or (chosen.names is None and _has_several(chosen, names)):
         return parts_in_rows(numbered_rows(chosen), names)
     lengths = [source.sizes(name) for name in names]
-    return [Part(own, _real(chosen, name, own)) for name, own in zip(names, lengths, strict=True)]
+    return [Part(of_column, _real(chosen, name, of_column)) for name, of_column in zip(names, lengths, strict=True)]
 
 
 def _has_several(source: RowSource, names: Sequence[str]) -> bool:
@@ -216,8 +217,8 @@ def _are_own_sequence(source: RowSource, ids: str, is_seq2seq: bool) -> bool:
     """A tagger's labels are as long as its ids, and a vector of classes is always equally long."""
     rows = [row for _, row in sampled_rows(source)]
     labels = [row.get("labels") for row in rows]
-    if not all(has_items(own) and not any(map(_is_no_id, own[:1])) for own in labels):
+    if not all(has_items(row) and not any(map(_is_no_id, row[:1])) for row in labels):
         return False
     lengths = [*map(len, labels)]
-    differ = any(has_items(row.get(ids)) and len(row[ids]) != own for row, own in zip(rows, lengths, strict=True))
+    differ = any(has_items(row.get(ids)) and len(row[ids]) != length for row, length in zip(rows, lengths, strict=True))
     return is_seq2seq or (differ and len(set(lengths)) > 1)

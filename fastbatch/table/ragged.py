@@ -53,7 +53,7 @@ class Ragged:
 
 
 def _flat(name: str, given: ArrayLike) -> Array:
-    if isinstance(given, (list, tuple)) and any(hasattr(own, "__len__") for own in given):
+    if isinstance(given, (list, tuple)) and any(hasattr(row, "__len__") for row in given):
         raise ValueError(
             f"Ragged: {name} must be a flat array of numbers. For lists of rows, use Table({{'input_ids': rows}})."
         )

@@ -115,9 +115,9 @@ class Table:
         starts = (np.arange(len(row_map)) - (pieces.cumsum() - pieces)[row_map]) * max_length
         columns: dict[str, Column] = {}
         for name, other in self._columns.items():
-            own = other.lengths(name)
-            own = _first_axes(other, lengths) if own is None else own
-            aligned = own is not None and np.array_equal(own, lengths)
+            counts = other.lengths(name)
+            counts = _first_axes(other, lengths) if counts is None else counts
+            aligned = counts is not None and np.array_equal(counts, lengths)
             columns[name] = Windows(other, row_map, starts, max_length) if aligned else Reordered(other, row_map)
         return Table(columns)
 
@@ -206,6 +206,8 @@ def _as_column(values: Any, name: str) -> Column:
     values = list(values)
     if values and all(type(value) is str for value in values):
         return arrow.arrow_column(pa.array(values, pa.large_string()))
-    has_gaps = name in WITH_GAPS and any(own is None or (isinstance(own, list) and None in own) for own in values)
+    has_gaps = name in WITH_GAPS and any(
+        value is None or (isinstance(value, list) and None in value) for value in values
+    )
     numbers = None if has_gaps else numbers_column(values, name)
     return ObjectColumn(values) if numbers is None else numbers

@@ -43,4 +43,4 @@ def _is_text(row: Row) -> bool:
     if not isinstance(row, Mapping):
         return isinstance(row, (str, list))
     has_tokens = any(str(name).endswith("input_ids") for name in row)
-    return row.keys().isdisjoint(MEDIA) and (has_tokens or all(isinstance(own, (str, int)) for own in row.values()))
+    return row.keys().isdisjoint(MEDIA) and (has_tokens or all(isinstance(value, (str, int)) for value in row.values()))

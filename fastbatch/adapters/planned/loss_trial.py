@@ -20,6 +20,7 @@ from fastbatch.adapters.planned.steps import items_argument, loss_items
 from fastbatch.adapters.planned.trial_rows import FEWEST_ROWS, trial_rows
 from fastbatch.adapters.trainer.profiles import datasets_of, has_users_loss_code
 from fastbatch.adapters.trainer.restoring import (
+    ASSUMED_STEPS,
     attributes_restored,
     gradients_restored,
     model_restored,
@@ -37,8 +38,6 @@ from fastbatch.planning.interleaved import InterleavedPlanner
 from fastbatch.planning.planner import Planner
 from fastbatch.table.row_source import Row
 from fastbatch.training.batches import PlannedBatches
-
-_ASSUMED_STEPS = 1000
 
 
 @dataclass(frozen=True)
@@ -112,7 +111,7 @@ def _repeated(trainer: Trainer, mine: torch.Tensor) -> torch.Tensor:
 
 def _near_the_end(trainer: Trainer) -> TrainerState:
     state = copy.copy(trainer.state)
-    state.max_steps = state.max_steps or _ASSUMED_STEPS
+    state.max_steps = state.max_steps or ASSUMED_STEPS
     state.global_step, state.epoch = state.max_steps - 1, float(trainer.args.num_train_epochs)
     return state
 
@@ -161,9 +160,8 @@ class _Trial:
         parts = []
         for part in (rows[:1], rows[1::3], [row for i, row in enumerate(rows) if i and i % 3 != 1]):
             batch = self._collated(part)
-            gradients = self._gradients(
-                batch
-            )  # Also without labels: another rank's random masks may have left it some.
+            # Also without labels: another rank's random masks may have left it some.
+            gradients = self._gradients(batch)
             if count := self._items.count(batch):
                 parts.append((gradients, count / total, len(part) / len(rows)))
         again = self._gradients(self._collated(rows))  # Whatever was found: ranks must make equally many passes.

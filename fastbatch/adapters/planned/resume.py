@@ -125,8 +125,8 @@ class Resuming(TrainerCallback):
     def _has_trained_on_stream(self, state: TrainerState) -> bool:
         """Only the count of operations tells the first release's checkpoints from those of a trainer's own batches."""
         trainer, count = self._trainer, state.global_step * self._trainer.args.gradient_accumulation_steps
-        own = [trainer.floating_point_ops(batch) for batch in islice(self.loaders.for_others, count)]
-        operations = gather_object(own)
+        per_batch = [trainer.floating_point_ops(batch) for batch in islice(self.loaders.for_others, count)]
+        operations = gather_object(per_batch)
         # Batches of one shape count the same whatever their rows. Only packs have no other likely maker.
         is_telling = len(set(operations)) > 1 or capacity_of(trainer.data_collator) is not None
         return is_telling and math.isclose(sum(operations), state.total_flos, rel_tol=1e-6)

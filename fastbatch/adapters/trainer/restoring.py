@@ -11,8 +11,10 @@ import torch
 from torch import nn
 
 from fastbatch.models.kinds import backbones_of, is_sharded, is_stock_head
-from fastbatch.models.scratch import random_state_kept
+from fastbatch.models.scratch import no_gradients, random_state_kept
 
+# The length of a run that has not begun, for a loss that changes as training goes on.
+ASSUMED_STEPS = 1000
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
@@ -28,10 +30,7 @@ def model_restored(model: nn.Module, device: torch.device) -> Iterator[None]:
                 if not buffer.is_inference() and (buffer.ndim < 2 or module not in stock):
                     # Through `data`, or a backward pass that is still due would object.
                     restoring.callback(buffer.data.copy_, buffer.clone())
-        # A weight that autocast cast without a gradient would get none in the real pass either.
-        restoring.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-        torch.set_autocast_cache_enabled(False)
-        with random_state_kept(device), torch.no_grad():
+        with random_state_kept(device), no_gradients():
             yield
 
 

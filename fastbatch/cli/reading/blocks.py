@@ -80,16 +80,16 @@ class Block:
         return plain(self.names[self._matches(column)[0]])
 
     def _matches(self, name: str) -> list[int]:
-        exact = [i for i, own in enumerate(self.names) if own == name]
+        exact = [i for i, title in enumerate(self.names) if title == name]
         numbered = [int(name) - 1] if name.isdecimal() and 0 < int(name) <= len(self.names) else []
-        return exact or [i for i, own in enumerate(self.names) if plain(own) == plain(name)] or numbered
+        return exact or [i for i, title in enumerate(self.names) if plain(title) == plain(name)] or numbered
 
     def column(self, name: str, flag: str) -> Sequence[Any]:
         matches = self._matches(name)
         if not matches:
             raise ValueError(
                 f"{self.path} has no column {name!r} at {self.unit} {self.places[0]}; its columns there are "
-                f"{[own[:40] for own in self.names[:20]]}. Give one of those to {flag}. {NO_HEADER}"
+                f"{[title[:40] for title in self.names[:20]]}. Give one of those to {flag}. {NO_HEADER}"
             )
         if len(matches) > 1:
             raise ValueError(f"{self.path} has {len(matches)} columns called {name!r}. Rename all but one.")

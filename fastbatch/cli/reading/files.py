@@ -67,7 +67,7 @@ def _blocks_of(path: Path, options: argparse.Namespace, sought: Sought) -> Itera
     if path.is_dir():
         table = load(path)
         for rows in blocks(len(table), BLOCK_ROWS):
-            columns: dict[str, Column] = {name: Reordered(own, rows) for name, own in columns_in(table).items()}
+            columns: dict[str, Column] = {name: Reordered(column, rows) for name, column in columns_in(table).items()}
             yield Block(path, table.column_names, partial(_column, columns, table.column_names), rows.tolist(), "row")
     elif is_parquet(path):
         yield from _from_parquet(path, sought)
@@ -116,7 +116,7 @@ def _from_arrow(path: Path, sought: Sought) -> Iterator[Block]:
         names = reader.schema.names
         chosen = sought.needed(names)
         batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
-        yield from _from_batches(path, names, (own for batch in batches for own in _cut(batch.select(chosen))))
+        yield from _from_batches(path, names, (piece for batch in batches for piece in _cut(batch.select(chosen))))
 
 
 def _rows_in_a_block(bytes_a_row: int, types: list[pa.DataType]) -> int:

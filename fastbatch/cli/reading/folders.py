@@ -30,18 +30,18 @@ def files_in(folder: Path) -> list[Path]:
     if (folder / "dataset_dict.json").is_file() or ((folder / "state.json").is_file() and any(folder.glob("*.arrow"))):
         return _saved_by_datasets(folder)
     names = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())
-    found = [name for name in names if _kind_of(name) and not any(map(_NO_DATA.fullmatch, name.parts))]
-    if not found:
+    readable = [name for name in names if _kind_of(name) and not any(map(_NO_DATA.fullmatch, name.parts))]
+    if not readable:
         raise ValueError(
             f"{folder} holds no data file. Give a folder of Parquet, JSON Lines or CSV, or a saved dataset."
         )
-    splits = {name: _is_for_training(name) for name in found}
-    chosen = next(filter(None, ([name for name in found if splits[name] is kind] for kind in (True, None, False))))
+    splits = {name: _is_for_training(name) for name in readable}
+    chosen = next(filter(None, ([name for name in readable if splits[name] is kind] for kind in (True, None, False))))
     sizes: Counter[object] = Counter()
     for name in chosen:
         sizes[_kind_of(name)] += (folder / name).stat().st_size
     chosen = [name for name in chosen if _kind_of(name) == max(sizes, key=sizes.__getitem__)]
-    if others := sorted({*found} - {*chosen}):
+    if others := sorted({*readable} - {*chosen}):
         tell(f"reading {len(chosen):,} files of {folder}, and not {len(others):,} others, such as {others[0]}.")
     return [folder / name for name in chosen]
 

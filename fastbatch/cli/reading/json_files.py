@@ -72,13 +72,13 @@ def _parsed(places: Sequence[int], lines: list[str]) -> list[Any]:
 def _of_document(text: TextFile, keys: Keys, sought: Sought) -> Chunks:
     with text.opened() as file:
         values = JsonValues(file, text.skipped + 1)
-        found = keys if keys or values.coming() == "[" else _keys_of_rows(text.path, values, sought)
+        rows_under = keys if keys or values.coming() == "[" else _keys_of_rows(text.path, values, sought)
     with text.opened() as file:
         values = JsonValues(file, text.skipped + 1)
-        if found is None:
+        if rows_under is None:
             yield from _chunks(_objects(values, sought))
             return
-        yield from _chunks(_under(values, found))
+        yield from _chunks(_under(values, rows_under))
         if values.coming():
             raise not_json(values.line(), "Extra data")
 
