@@ -11,22 +11,32 @@ DEEPSPEED := $(VENV)/deepspeed
 OLD_DEEPSPEED := $(VENV)/old-deepspeed
 PACKAGES := 'import sysconfig; print(sysconfig.get_path("purelib"))'
 IN_PARALLEL := --numprocesses 2 --dist loadfile
-SLOW_ON_4 := test_engines or compile or test_pretrained_models
+# pytest-benchmark warns beside xdist, and the tests time nothing.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -p no:benchmark
+PYTEST_ON_4 := OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(TRANSFORMERS_4)/bin/python -m pytest -q -p timeout -p xdist
+ON_4 := tests/models tests/adapters tests/comparing
+REMAKE_TABLES := $(if $(filter --record,$(ARGS)),$(BIN)/python bench/results.py)
 SANITIZED := $(abspath build/sanitized)
 
-.PHONY: demo test engines lint sanitize wheel wheels recipes bench accuracy gpu
+.PHONY: demo test test-all slow engines lint sanitize wheel wheels recipes bench races gpu
 
 demo: $(VENV)/.package
 	$(BIN)/fastbatch demo
 
-test: $(VENV)/.tools $(TRANSFORMERS_4)/.installed $(DEEPSPEED)/.installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(IN_PARALLEL)
-	OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(TRANSFORMERS_4)/bin/python -m pytest -q -p timeout -p xdist $(IN_PARALLEL) tests/models tests/adapters tests/comparing -k "not ($(SLOW_ON_4))"
+test: $(VENV)/.tools
+	$(PYTEST) $(IN_PARALLEL) -m "not slow" $(ARGS)
+
+test-all: test slow lint sanitize wheel
+
+# The slow tests, the others again on transformers 4, and ZeRO 3.
+slow: $(VENV)/.tools $(TRANSFORMERS_4)/.installed $(DEEPSPEED)/.installed
+	$(PYTEST) $(IN_PARALLEL) -m slow
+	$(PYTEST_ON_4) $(IN_PARALLEL) -m "not slow" $(ON_4)
 	$(DEEPSPEED)/bin/python -m pytest -q tests/adapters/test_engines.py -k zero3
 
-# Every sharded engine on two CPU ranks. `make test` leaves out ZeRO 1 and 2, and on transformers 4 also FSDP, torch.compile and pretrained models.
+# What `make test-all` leaves out: ZeRO 1 and 2, and the slow tests on transformers 4.
 engines: $(VENV)/.tools $(TRANSFORMERS_4)/.installed $(DEEPSPEED)/.installed $(OLD_DEEPSPEED)/.installed
-	OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(TRANSFORMERS_4)/bin/python -m pytest -q -p timeout tests/models tests/adapters tests/comparing -k "$(SLOW_ON_4)"
+	$(PYTEST_ON_4) $(IN_PARALLEL) -m slow $(ON_4)
 	$(DEEPSPEED)/bin/python -m pytest -q tests/adapters/test_engines.py
 	$(OLD_DEEPSPEED)/bin/python -m pytest -q tests/adapters/test_engines.py -k offload
 
@@ -60,16 +70,18 @@ wheels: $(VENV)/.tools
 recipes: $(VENV)/.tools
 	.ci/check-recipes $(abspath $(BIN))/python
 
-bench: $(VENV)/.tools
-	$(PIP) lightbinpack
-	$(BIN)/pytest -q bench
+bench: $(VENV)/.bench
+	$(BIN)/pytest -q bench/micro $(ARGS)
+	$(REMAKE_TABLES)
+
+# docs/benchmarks.md says where to get their data.
+races: $(VENV)/.tools
+	$(BIN)/pytest -q bench/races $(ARGS)
+	$(REMAKE_TABLES)
 
 # Every CUDA check and the training races, on a machine that has a GPU.
 gpu: $(VENV)/.tools
-	$(BIN)/python bench/gpu.py
-
-accuracy: $(VENV)/.tools
-	$(BIN)/python bench/accuracy.py build/accuracy.jsonl docs/accuracy.png
+	PYTHONPATH=bench $(BIN)/python -m races.gpu
 
 $(VENV)/.created:
 	$(PYTHON) -m venv $(VENV)
@@ -78,6 +90,10 @@ $(VENV)/.created:
 
 $(VENV)/.package: $(VENV)/.created $(CORE_SOURCES)
 	$(PIP) --no-build-isolation --editable '.[hf,plot]'
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.package
+	$(PIP) pytest pytest-timeout pytest-benchmark trl
 	touch $@
 
 $(VENV)/.tools: requirements-dev.txt $(VENV)/.package

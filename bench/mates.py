@@ -15,8 +15,3 @@ def met_again(first: Plan, second: Plan) -> float:
     batch_of = [np.repeat(range(len(plan)), np.diff(plan.offsets))[plan.indices.argsort()] for plan in (first, second)]
     together, sizes = np.unique(batch_of[0] * len(second) + batch_of[1], return_counts=True)[1], np.diff(first.offsets)
     return float((together * (together - 1)).sum() / (sizes * (sizes - 1)).sum())
-
-
-def spread_within(plan: Plan, lengths: Array) -> float:
-    """The mean of the standard deviations of each batch's lengths."""
-    return float(np.mean([lengths[rows].std() for rows in plan]))

@@ -9,8 +9,8 @@ from functools import partial
 from statistics import median
 
 import numpy as np
-from memory import peak_bytes_added, status_bytes
-from sets import token_lengths
+from lengths import lengths_like
+from races.memory import peak_bytes_added, status_bytes
 
 import fastbatch as fb
 
@@ -22,8 +22,7 @@ def check_plans_are_linear() -> None:
         "two parts, budget": lambda sizes: fb.BatchSampler(sizes, max_tokens=8192),
         "packs": lambda sizes: fb.PackingSampler(sizes[:, 0], 8192),
     }
-    generator = np.random.default_rng(0)
-    sizes = np.column_stack([generator.choice(np.int32(token_lengths(name)), 10**8) for name in ("Dolly", "IMDb")])
+    sizes = np.tile(np.int32([lengths_like("Dolly", 10**6), lengths_like("IMDb", 10**6, seed=1)]).T, (100, 1))
 
     def seconds_of(kind: str, rows: int) -> float:
         start = time.perf_counter()

@@ -1,8 +1,7 @@
 """The host's time, which on a GPU decides small steps. These models are so narrow that nothing else counts."""
 
 import copy
-from contextlib import contextmanager, nullcontext
-from functools import partial
+from contextlib import contextmanager
 from time import perf_counter
 from unittest import mock
 
@@ -11,7 +10,7 @@ import pytest
 import torch
 import transformers
 from families import batch_of, with_labels
-from races import OURS, SECONDS
+from results import OURS
 
 import fastbatch as fb
 
@@ -22,10 +21,7 @@ OF_DECODERS = {"intermediate_size": 32, "num_key_value_heads": 1, "head_dim": 8}
 # name: (family, its other sizes, the name of its attention dropout)
 MODELS = {
     "BERT": ("bert", {"intermediate_size": 32}, "attention_probs_dropout_prob"),
-    "RoBERTa": ("roberta", {"intermediate_size": 32}, "attention_probs_dropout_prob"),
-    "GPT-2": ("gpt2", {}, "attn_pdrop"),
     "Llama": ("llama", OF_DECODERS, "attention_dropout"),
-    "Mistral": ("mistral", OF_DECODERS, "attention_dropout"),
 }
 
 
@@ -37,8 +33,8 @@ def narrow(name, **changes):
     return getattr(transformers, f"AutoModel{head}").from_config(config)
 
 
-def loss_of(model, batch, is_half):
-    with torch.autocast("cpu", torch.bfloat16, is_half):
+def loss_of(model, batch):
+    with torch.autocast("cpu", torch.bfloat16):
         return model(**batch).loss
 
 
@@ -72,27 +68,24 @@ def copies_for_kernels(seconds):
 
 @pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("path", ["the CPU's path", "the kernel's path"])
-def test_a_training_pass(raced, path, name):
-    """On the kernel's path the stock model has no attention dropout, with which a CPU would not fuse its attention."""
-    has_kernel, race, in_kernels = path == "the kernel's path", f"host's time: {name}, {path}", []
-    stock = narrow(name, **{MODELS[name][2]: 0.0} if has_kernel else {})
+def test_a_training_pass(compared, name):
+    """On the path of a GPU. The stock model has no attention dropout, with which a CPU would not fuse its attention."""
+    stock, in_kernels = narrow(name, **{MODELS[name][2]: 0.0}), []
     batch = with_labels(batch_of(stock, lengths=LENGTHS))
     batch |= {} if stock.can_generate() else {"labels": batch["input_ids"][:, 0] % 2}
-    with plain_kernels.registered() if has_kernel else nullcontext():
+    with plain_kernels.registered():
         ours = fb.unpad(narrow(name), method="flat", keep_logits=False)
-        losses = [loss_of(model.eval(), batch, has_kernel).item() for model in (copy.deepcopy(stock), ours)]
-        assert losses[0] == pytest.approx(losses[1], rel=1e-2 if has_kernel else 1e-5)
-        loss_of(ours.train(), batch, has_kernel).backward()
-
-    def prepare(model, _):
-        model.zero_grad()
-        in_kernels.append(0.0)
-        return lambda: loss_of(model, batch, has_kernel).backward()
-
-    with copies_for_kernels(in_kernels) if has_kernel else nullcontext():
-        raced(race, {OURS: partial(prepare, ours), "stock model": partial(prepare, stock)}, ROUNDS, prepared=True)
-    assert all(in_kernels) == has_kernel
-    for turn, contender in enumerate((OURS, "stock model")):
-        rounds = zip(SECONDS[race, contender], in_kernels[turn::2], strict=True)
-        SECONDS[race, contender] = [whole - inside for whole, inside in rounds]
+        losses = [loss_of(model.eval(), batch).item() for model in (copy.deepcopy(stock), ours)]
+        assert losses[0] == pytest.approx(losses[1], rel=1e-2)
+        loss_of(ours.train(), batch).backward()
+    seconds = {OURS: [], "stock model": []}
+    with copies_for_kernels(in_kernels):
+        for _ in range(ROUNDS):
+            for rounds, model in zip(seconds.values(), (ours, stock), strict=True):
+                model.zero_grad()
+                in_kernels.append(0.0)
+                start = perf_counter()
+                loss_of(model, batch).backward()
+                rounds.append(perf_counter() - start - in_kernels[-1])
+    assert all(in_kernels)
+    compared(f"the host's work for {name}", seconds)

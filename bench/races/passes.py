@@ -1,6 +1,6 @@
 """Measures what `models/prices.py` works out: the tokens that take as long as one more pass through Trainer.
 
-Usage: python bench/passes.py. It runs on CUDA where there is one, and there in bfloat16.
+Usage: PYTHONPATH=bench python -m races.passes. It runs on CUDA where there is one, and there in bfloat16.
 """
 
 import time
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import transformers
-from models import bert, large_llama, minilm, quiet_trainer, small_llama, wait_for_device
+from races.models import bert, large_llama, minilm, quiet_trainer, small_llama, wait_for_device
 
 from fastbatch.models.prices import pass_cost
 

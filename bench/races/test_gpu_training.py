@@ -4,13 +4,15 @@ import copy
 import gc
 import time
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
 import torch
 import transformers
 from datasets import Dataset
-from models import MINILM, dolly_rows, dolly_tokenizer, large_llama, quiet_trainer, tokenized_set, wait_for_device
+from races.models import MINILM, dolly_rows, dolly_tokenizer, large_llama, quiet_trainer, tokenized_set, wait_for_device
+from results import OURS
 
 import fastbatch as fb
 from fastbatch.comparing.memory import peak_bytes_added
@@ -23,7 +25,7 @@ PEERS = {"stock Trainer": "random", "group_by_length": "group_by_length"}
 
 
 @pytest.fixture
-def race(raced, note):
+def race(compared, note):
     """A contender is a collator and a batch size. A learning rate of 0 lets the losses be compared."""
 
     def run(name, model, data, contenders):
@@ -53,17 +55,19 @@ def race(raced, note):
         # Each run has other batches, so that it pays for its own new shapes.
         for contender in contenders:
             prepare(contender, ROUNDS)()
-        ours = [contender for contender in contenders if contender not in PEERS]
-        raced(
-            name, {contender: partial(prepare, contender) for contender in contenders}, ROUNDS, prepared=True, ours=ours
-        )
+        ours, seconds = [contender for contender in contenders if contender not in PEERS], {name: [] for name in runs}
+        for number, contender in product(range(ROUNDS), contenders):
+            work, start = prepare(contender, number), time.perf_counter()
+            work()
+            seconds[contender].append(time.perf_counter() - start)
+        for contender in ours:
+            compared(f"{name}, {contender}", {OURS: seconds[contender]} | {peer: seconds[peer] for peer in PEERS})
         for contender, results in runs.items():
             losses, steps, peaks, attaching = zip(*results[1:], strict=True)
             assert losses == pytest.approx([runs["stock Trainer"][0][0]] * ROUNDS, rel=0.02)
-            note(name, f"steps, {contender}", max(steps))
-            note(name, f"GB at the peak beside the weights, {contender}", max(peaks) / 1e9)
-            if contender in ours:
-                note(name, f"seconds of attach, {contender}", min(attaching))
+            note(f"{name}, {contender}", "steps", max(steps))
+            note(f"{name}, {contender}", "GB at the peak, beside the weights", max(peaks) / 1e9)
+            note(f"{name}, {contender}", "seconds of attach", min(attaching))
 
     return run
 

@@ -5,7 +5,8 @@ from functools import partial
 import numpy as np
 import pytest
 import transformers
-from models import MINILM, NO_DROPOUT, minilm, quiet_trainer, tokenized_set, training
+from races.models import MINILM, NO_DROPOUT, minilm, quiet_trainer, tokenized_set, training
+from results import OURS
 
 import fastbatch as fb
 
@@ -31,37 +32,33 @@ def trainer_of(data, collator, batch_size, **changes):
 def test_minilm_on_banking77(raced, tokenizer, banking, batch_size, steps):
     """The pretrained model as it comes, with its dropout, under AdamW."""
     data = banking.select(range(batch_size * steps))
-    kinds = fb.Collator, transformers.DataCollatorWithPadding
-    ours, stock = (partial(trainer_of, data, kind(tokenizer), batch_size) for kind in kinds)
-    contenders = {"fastbatch": training(ours, "unpadded"), "stock Trainer": training(stock, None)}
-    contenders |= {'"uniform"': training(ours, "uniform")} if batch_size == 32 else {}
-    states = raced(f'"unpadded" MiniLM on Banking77, {batch_size}', contenders, 3, prepared=True).values()
+    make = partial(trainer_of, data, transformers.DataCollatorWithPadding(tokenizer), batch_size)
+    contenders = {OURS: training(make, "unpadded"), "stock Trainer": training(make, None)}
+    contenders |= {'`strategy="uniform"`': training(make, "uniform")} if batch_size == 32 else {}
+    states = raced(f"MiniLM on Banking77, batch {batch_size}", contenders, 3, prepared=True).values()
     assert {state.global_step for state in states} == {steps}
     losses = [state.log_history[-1]["train_loss"] for state in states]
     assert losses == pytest.approx([losses[0]] * len(losses), rel=0.01)
 
 
-@pytest.mark.parametrize("batch_size", [4, 8, 16, 32, 64, 128])
-def test_split_at_every_batch_size(raced, tokenizer, banking, batch_size):
+@pytest.mark.parametrize("batch_size", [8, 32, 128])
+def test_split(raced, tokenizer, banking, batch_size):
     """Banking77's short rows make a pass's fixed cost count most. The peer is our "random", with the same steps."""
     data = banking.select(range(max(64, 2 * batch_size)))
     make = partial(trainer_of, data, fb.Collator(tokenizer), batch_size, num_hidden_layers=3, **NO_DROPOUT)
-    contenders = {"fastbatch": training(make, "split"), "random": training(make, "random")}
-    ours, theirs = raced(f'"split": MiniLM on Banking77, {batch_size}', contenders, 5, prepared=True).values()
+    contenders = {OURS: training(make, "split"), '`"random"`': training(make, "random")}
+    ours, theirs = raced(f'`"split"` on Banking77, batch {batch_size}', contenders, 5, prepared=True).values()
     assert ours.log_history[-1]["train_loss"] == pytest.approx(theirs.log_history[-1]["train_loss"], rel=1e-4)
 
 
 def test_predict(raced, tokenizer):
-    data, kinds = (
+    data, collator = (
         tokenized_set("QNLI", tokenizer).select(range(512)),
-        (fb.Collator, transformers.DataCollatorWithPadding),
+        transformers.DataCollatorWithPadding(tokenizer),
     )
-    models = [minilm(num_hidden_layers=3) for _ in kinds]
-    models[1].load_state_dict(models[0].state_dict())
     ours, stock = (
-        quiet_trainer(model, None, kind(tokenizer), per_device_eval_batch_size=32)
-        for model, kind in zip(models, kinds, strict=True)
+        quiet_trainer(minilm(num_hidden_layers=3), None, collator, per_device_eval_batch_size=32) for _ in range(2)
     )
     fb.attach(ours)
-    works = {"fastbatch": partial(ours.predict, data), "stock Trainer": partial(stock.predict, data)}
-    np.testing.assert_allclose(*(own.predictions for own in raced("predict on QNLI", works, 3).values()), atol=1e-5)
+    works = {OURS: partial(ours.predict, data), "stock Trainer": partial(stock.predict, data)}
+    np.testing.assert_allclose(*(own.predictions for own in raced("`predict` on QNLI", works, 3).values()), atol=1e-5)

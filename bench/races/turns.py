@@ -7,7 +7,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import transformers
-from models import quiet_trainer, wait_for_device
+from races.models import quiet_trainer, wait_for_device
 
 import fastbatch as fb
 

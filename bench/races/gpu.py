@@ -1,6 +1,6 @@
 """Runs every CUDA check and the training races on a machine that has a GPU, and prints a table for the manual.
 
-Usage: python bench/gpu.py, or make gpu. It installs nothing.
+Usage: PYTHONPATH=bench python -m races.gpu, or make gpu. It installs nothing.
 """
 
 import os
@@ -12,7 +12,7 @@ import torch
 import transformers
 from sets import DATA
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 CHECKS = [
     "tests/models/test_cuda.py",
     "tests/training/test_loader.py::test_on_cuda_batches_are_copied_ahead_and_counted_when_handed_out",
@@ -38,7 +38,7 @@ def main() -> int:
     # With several, Trainer would use nn.DataParallel.
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     checked, checks = pytest(*CHECKS)
-    raced, races = pytest("bench/test_gpu_training.py")
+    raced, races = pytest("bench/races/test_gpu_training.py", "--record")
     print(f"One {torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}.")
     print(f"CUDA checks: {checks[-1]}. Races: {races[-1]}.\n")
     print("\n".join(line for line in races if line.startswith("|")))
