@@ -38,6 +38,17 @@ def data():
     return DATA
 
 
+@pytest.fixture(params=["seeded", "real"])
+def lengths_in(request):
+    """Takes the name of a real set."""
+    import samples
+
+    if request.param == "seeded":
+        return samples.seeded_lengths
+    request.getfixturevalue("data")
+    return samples.real_lengths
+
+
 @pytest.fixture(scope="session")
 def tokenizer_of():
     """Real tokenizers by short name, set to pad on the right."""
@@ -58,10 +69,10 @@ def tokenizer_of():
         return AutoTokenizer.from_pretrained(names[name])
 
     def tokenizer(name, side="right"):
-        found = load(name)
-        found.pad_token = found.pad_token or found.eos_token
-        found.padding_side = side
-        return found
+        loaded = load(name)
+        loaded.pad_token = loaded.pad_token or loaded.eos_token
+        loaded.padding_side = side
+        return loaded
 
     return tokenizer
 

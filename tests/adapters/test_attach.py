@@ -3,7 +3,7 @@ import logging
 import datasets
 import numpy as np
 import pytest
-import sets
+import samples
 import torch
 import transformers
 from toys import Recorder, Stream, named_rows
@@ -209,11 +209,11 @@ def test_seq2seq_generation_is_in_dataset_order(tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "packed"), [("Trainer", True), ("SFTTrainer", True), ("SFTTrainer", False)])
-def test_a_causal_model_learns_dolly(tmp_path, data, tokenizer_of, kind, packed):
+def test_a_causal_model_learns(tmp_path, tokenizer_of, kind, packed):
     if kind == "SFTTrainer" and not VERSION_5:
         pytest.skip("TRL needs transformers 5")
     tokenizer = tokenizer_of("small gpt2")
-    texts = [row["prompt"] + row["output"] for row in sets.read_rows("instruct/dolly_dev.jsonl")[:24]]
+    texts = samples.paragraphs()[:48]
     model = tiny("ForCausalLM", "llama", vocab_size=len(tokenizer), initializer_range=0.02)
     collator = fb.PackingCollator(tokenizer, model=model, capacity=128) if packed else None
     arguments = {"num_train_epochs": 1, "learning_rate": 0.02, "per_device_train_batch_size": 2, "optim": "adamw_torch"}
@@ -237,16 +237,12 @@ def test_a_causal_model_learns_dolly(tmp_path, data, tokenizer_of, kind, packed)
     assert trainer.evaluate(trainer.train_dataset)["eval_loss"] < before - 0.3
 
 
-def test_a_model_learns_a_mixture_of_languages_within_a_token_budget(tmp_path, data):
-    sources = {
-        path.stem: datasets.Dataset.from_list(
-            [
-                {"input_ids": list(line.encode()[:100]), "labels": i, "text": line}
-                for line in path.read_text("utf-8").splitlines()
-            ]
-        )
-        for i, path in enumerate(sorted((data / "multilingual").glob("*.txt")))
-    }
+def test_a_model_learns_a_mixture_of_languages_within_a_token_budget(tmp_path):
+    generator, sources = np.random.default_rng(0), {}
+    for language, size in enumerate([56, 6940, 800, 373, 450, 1051]):  # Each shares half its letters with the next.
+        rows = [20 * language + generator.integers(1, 41, length) for length in generator.integers(10, 100, size)]
+        columns = {"input_ids": rows, "labels": [language] * size, "text": ["not for the model"] * size}
+        sources[str(language)] = datasets.Dataset.from_dict(columns)
     model, sizes = tiny("ForSequenceClassification", vocab_size=256, num_labels=6, initializer_range=0.05), []
     trainer = trainer_of(
         tmp_path,

@@ -9,7 +9,7 @@ from processes import run_on_two_ranks
 from same_runs import assert_same_run
 from trainer_runs import VERSION_5
 
-pytestmark = pytest.mark.skipif(not VERSION_5, reason="the engines are run on transformers 5")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not VERSION_5, reason="the engines are run on transformers 5")]
 # What each makes of a model.
 ENGINES = {"fsdp1": "FullyShardedDataParallel", "fsdp2": "FSDP"} | {f"zero{n}": "DeepSpeedEngine" for n in (1, 2, 3)}
 

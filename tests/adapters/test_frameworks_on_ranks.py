@@ -13,12 +13,14 @@ def two_ranks(tmp_path_factory):
 
 
 @pytest.mark.parametrize("key", [(run.__name__, *case) for run, *case in UPDATES], ids=str)
+@pytest.mark.slow
 def test_the_update_on_two_ranks_is_the_stock_trainers(two_ranks, key):
     for found, expected in (rank[key] for rank in two_ranks):
         assert (found - expected).norm() < 1e-4 * expected.norm()
 
 
 @pytest.mark.parametrize("kind", [kind for _, kind in SHARING])
+@pytest.mark.slow
 def test_shared_prefixes_on_two_ranks_give_the_stock_weights(two_ranks, kind):
     for found in (rank["with_prefixes", kind] for rank in two_ranks):
         assert found["error"] < 1e-5
@@ -26,6 +28,7 @@ def test_shared_prefixes_on_two_ranks_give_the_stock_weights(two_ranks, kind):
 
 
 @pytest.mark.parametrize("kind", ["DPO", "Reward"])
+@pytest.mark.slow
 def test_a_loss_may_gather_from_ranks_with_unequal_rows(two_ranks, kind):
     first, second = (rank["uneven", kind] for rank in two_ranks)
     assert first == second
@@ -33,6 +36,7 @@ def test_a_loss_may_gather_from_ranks_with_unequal_rows(two_ranks, kind):
 
 
 @pytest.mark.parametrize(("strategy", "drop_last", "pads"), GATHERINGS)
+@pytest.mark.slow
 def test_a_loss_that_needs_equal_rows_gets_them_or_is_refused(two_ranks, strategy, drop_last, pads):
     for found in (rank["gathering", strategy, drop_last, pads] for rank in two_ranks):
         works = pads or (drop_last and strategy != "split")

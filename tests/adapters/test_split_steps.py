@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-import sets
+import samples
 import torch
 import transformers
 from paddings import logged_padding, padding_in
@@ -24,8 +24,8 @@ def two_threads():
     torch.set_num_threads(before)
 
 
-def test_split_cuts_a_step_only_where_that_pays(tmp_path, attached, data, two_threads):
-    lengths = sets.token_lengths("Banking77")[::8]
+def test_split_cuts_a_step_only_where_that_pays(tmp_path, attached, two_threads):
+    lengths = samples.seeded_lengths("Banking77")[::8]
     rows = [{"input_ids": [5] * n, "labels": 0} for n in lengths]
     model = transformers.AutoModelForSequenceClassification.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
 

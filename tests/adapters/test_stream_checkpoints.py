@@ -16,6 +16,7 @@ def two_ranks(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("source", "workers"), runs.CASES)
+@pytest.mark.slow
 def test_a_run_that_is_stopped_at_any_step_ends_with_the_same_batches_and_weights(results_of, source, workers):
     for (batches, weights), resumed in results_of(runs.resumed, source, workers):
         assert sum(token > 0 for _, batch in batches for line in batch for token in line) > 250

@@ -5,7 +5,7 @@ import mates
 import numpy as np
 import pytest
 import references
-import sets
+import samples
 import torch
 import transformers
 from hypothesis import given
@@ -22,9 +22,9 @@ import fastbatch as fb
 pytestmark = pytest.mark.filterwarnings("error:fastbatch")
 
 
-def test_a_seq2seq_budget_and_figure_cover_the_labels(tmp_path, attached, data, tokenizer_of):
-    tokenizer, rows = tokenizer_of("t5"), sets.read_rows("instruct/dolly_dev.jsonl")
-    texts = {"text": [row["prompt"] for row in rows], "text_target": [row["output"] for row in rows]}
+def test_a_seq2seq_budget_and_figure_cover_the_labels(tmp_path, attached, tokenizer_of):
+    tokenizer, rows = tokenizer_of("t5"), samples.prompts_and_answers()
+    texts = {"text": [prompt for prompt, _ in rows], "text_target": [answer for _, answer in rows]}
     dataset = datasets.Dataset.from_dict(dict(tokenizer(**texts, truncation=True, max_length=512)))
     model = tiny("ForSeq2SeqLM", "t5")
     for collator in (fb.Collator(tokenizer, model=model), transformers.DataCollatorForSeq2Seq(tokenizer, model)):
@@ -126,9 +126,9 @@ def test_a_collator_with_a_capacity_takes_no_rounding(tmp_path):
         fb.attach(trainer, pad_to_multiple_of=8)
 
 
-@pytest.mark.parametrize("name", sets.TEXT_SETS)
-def test_uniform_has_at_most_half_the_padding_of_group_by_length(data, name):
-    lengths, size = sets.token_lengths(name), sets.TEXT_SETS[name][1]
+@pytest.mark.parametrize("name", samples.TEXT_SETS)
+def test_uniform_has_at_most_half_the_padding_of_group_by_length(lengths_in, name):
+    lengths, size = lengths_in(name), samples.TEXT_SETS[name][2]
     order = list(LengthGroupedSampler(size, lengths=lengths.tolist(), generator=torch.Generator().manual_seed(0)))
     theirs = mates.padding_in(fb.Plan(order, [*range(0, len(order), size), len(order)]), lengths)
     sampler = fb.BatchSampler(lengths, size)

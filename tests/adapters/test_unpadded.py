@@ -8,7 +8,7 @@ from unittest import mock
 import datasets
 import numpy as np
 import pytest
-import sets
+import samples
 import torch
 import transformers
 from same_runs import AddsLater, against_stock, assert_same_run, skewed_rows
@@ -249,14 +249,12 @@ def test_what_cannot_go_together_is_refused(tmp_path):
 @pytest.mark.skipif(not VERSION_5, reason="TRL needs transformers 5")
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("loss_type", [None, "nll"])
-def test_sft_trainer(tmp_path, data, tokenizer_of, loss_type, lora):
+def test_sft_trainer(tmp_path, tokenizer_of, loss_type, lora):
     import peft
     import trl
 
     tokenizer, made = tokenizer_of("small gpt2"), []
-    rows = [
-        {"prompt": r["prompt"][-150:], "completion": r["output"]} for r in sets.read_rows("instruct/dolly_dev.jsonl")
-    ]
+    rows = [{"prompt": prompt, "completion": answer} for prompt, answer in samples.prompts_and_answers()]
     arguments = ARGUMENTS | {"optim": "sgd", "logging_steps": 1} | ({"loss_type": loss_type} if loss_type else {})
 
     def make():

@@ -3,7 +3,7 @@ import itertools
 
 import numpy as np
 import pytest
-import sets
+import samples
 import torch
 from torch.utils.data import DataLoader
 
@@ -29,9 +29,9 @@ def test_supplied_labels_and_masks_are_respected():
     assert "special_tokens_mask" not in batch
 
 
-def test_masking_rates_on_real_text(data, tokenizer_of):
+def test_masking_rates_on_real_text(tokenizer_of):
     tokenizer = tokenizer_of("bert")
-    rows = [dict(tokenizer(row["Text"])) for row in sets.read_rows("single/imdb_dev.tsv")]
+    rows = [dict(tokenizer(text)) for text in samples.paragraphs()]
     plain, batch = fb.Collator(tokenizer)(rows)["input_ids"], fb.MaskedLMCollator(tokenizer)(rows)
     chosen, special = batch["labels"] != -100, torch.isin(plain, torch.tensor(tokenizer.all_special_ids))
     assert not (chosen & special).any()

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 import pytest
-import sets
+import samples
 import torch
 import transformers
 
@@ -26,8 +26,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:`max_length` is ignored")
 
 
 @pytest.fixture(scope="module")
-def pairs(data):
-    return sets.read_rows("pairs/qnli_dev.tsv")[:12]
+def pairs():
+    return [{"question": first, "sentence": rest} for first, rest in samples.prompts_and_answers()[:12]]
 
 
 def encoded(tokenizer, *texts, **options):
@@ -38,42 +38,39 @@ def converted(value, kind):
     return list(map(kind, value)) if isinstance(value, list) and isinstance(value[0], list) else kind(value)
 
 
-def classification(tokenizer, pairs, data):
+def classification(tokenizer, pairs):
     rows = [
         encoded(tokenizer, p["question"], p["sentence"], return_special_tokens_mask=True)
-        | {"label": len(p["label"]) % 3}
+        | {"label": len(p["question"]) % 3}
         for p in pairs
     ]
     return rows, transformers.DataCollatorWithPadding, "auto"
 
 
-def regression(tokenizer, pairs, data):
+def regression(tokenizer, pairs):
     rows = [
         {"input_ids": encoded(tokenizer, p["sentence"])["input_ids"], "label_ids": i / 3} for i, p in enumerate(pairs)
     ]
     return rows, transformers.DataCollatorWithPadding, "none"
 
 
-def seq2seq(tokenizer, pairs, data):
+def seq2seq(tokenizer, pairs):
     rows = [
         encoded(tokenizer, p["sentence"]) | {"labels": encoded(tokenizer, p["question"])["input_ids"]} for p in pairs
     ]
     return rows, transformers.DataCollatorForSeq2Seq, "longest"
 
 
-def token_labels(tokenizer, pairs, data):
+def token_labels(tokenizer, pairs):
     rows = []
-    for sentence in (data / "token_labels" / "mr_ufal-ud-train.conllu").read_text("utf-8").split("\n\n")[:12]:
-        words = [line.split("\t") for line in sentence.splitlines() if line.split("\t")[0].isdigit()]
-        tokens = tokenizer([word[1] for word in words], truncation=True, max_length=128, add_special_tokens=False)[
-            "input_ids"
-        ]
-        tagged = [(token, len(word[3])) for word, pieces in zip(words, tokens, strict=True) for token in pieces][:128]
+    for words in (pair["sentence"].split() for pair in pairs):
+        tokens = tokenizer(words, add_special_tokens=False)["input_ids"]
+        tagged = [(token, len(word)) for word, pieces in zip(words, tokens, strict=True) for token in pieces][:128]
         rows.append({"input_ids": [token for token, _ in tagged], "labels": [tag for _, tag in tagged]})
     return rows, transformers.DataCollatorForTokenClassification, "inputs"
 
 
-def multiple_choice(tokenizer, pairs, data):
+def multiple_choice(tokenizer, pairs):
     rows = [
         encoded(tokenizer, [p["question"]] * 3, [q["sentence"] for q in pairs[i : i + 3]]) | {"label": i % 3}
         for i, p in enumerate(pairs[:9])
@@ -84,9 +81,9 @@ def multiple_choice(tokenizer, pairs, data):
 @pytest.mark.parametrize("task", [classification, regression, seq2seq, token_labels, multiple_choice])
 @pytest.mark.parametrize("side", ["right", "left"])
 @pytest.mark.parametrize("name", ["bert", "gpt2", "t5"])
-def test_same_batches(data, pairs, tokenizer_of, name, side, task):
+def test_same_batches(pairs, tokenizer_of, name, side, task):
     tokenizer = tokenizer_of(name, side)
-    all_rows, stock, label_padding = task(tokenizer, pairs, data)
+    all_rows, stock, label_padding = task(tokenizer, pairs)
     for options in OPTIONS:
         rows = all_rows
         if options.get("padding") is False:
@@ -110,11 +107,11 @@ def test_same_batches(data, pairs, tokenizer_of, name, side, task):
         assert rows == untouched
 
 
-def test_decoder_input_ids_and_the_label_pad(data, pairs, tokenizer_of):
+def test_decoder_input_ids_and_the_label_pad(pairs, tokenizer_of):
     tokenizer = tokenizer_of("t5")
     config = transformers.T5Config(d_model=4, d_ff=4, d_kv=4, num_layers=1, num_heads=1, decoder_start_token_id=0)
     options = {"model": transformers.T5ForConditionalGeneration(config), "label_pad_token_id": 0}
-    rows = seq2seq(tokenizer, pairs, data)[0]
+    rows = seq2seq(tokenizer, pairs)[0]
     torch.testing.assert_close(
         dict(fb.Collator(tokenizer, **options)(rows)),
         dict(transformers.DataCollatorForSeq2Seq(tokenizer, **options)(rows)),

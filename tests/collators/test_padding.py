@@ -3,10 +3,8 @@ import pickle
 import numpy as np
 import pyarrow as pa
 import pytest
-import sets
 import torch
 import transformers
-from PIL import Image
 from torch.utils.data import DataLoader
 
 import fastbatch as fb
@@ -186,12 +184,11 @@ def test_bad_arrays(name, values, message):
 
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
-def test_formula_images_with_any_number_of_workers(data):
-    records = [record for record in sets.read_rows("images/im2latex.jsonl") if record["image"]]
-    images = [np.asarray(Image.open(data / "images" / record["image"])) for record in records]
-    table = fb.Table(
-        {"pixel_values": images, "labels": [list(r["formula"].encode()) for r in records], "row": range(400)}
-    )
+def test_images_of_many_shapes_with_any_number_of_workers():
+    generator = np.random.default_rng(0)
+    images = [generator.integers(0, 255, shape, np.uint8) for shape in generator.integers(20, (120, 400), (400, 2))]
+    labels = [[1] * length for length in generator.integers(1, 90, 400)]
+    table = fb.Table({"pixel_values": images, "labels": labels, "row": range(400)})
     collator, runs = fb.Collator(pad_to_multiple_of=32, pad_values={"pixel_values": 255}), []
     for workers in (0, 2, 4):
         sampler = fb.ShapeSampler([image.shape for image in images], 8, pad_to_multiple_of=32)

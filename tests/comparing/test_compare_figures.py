@@ -63,6 +63,7 @@ def test_the_costliest_step_does_not_stand_for_those_that_were_not_loaded(tmp_pa
 
 
 @pytest.mark.parametrize("strategy", ["stock", "split", "uniform"])
+@pytest.mark.slow
 def test_each_strategy_pays_for_its_new_shapes_as_in_a_process_of_its_own(tmp_path, ticks, strategy):
     def prepare_kernel(own, inputs):
         ticks.append(own.training * (1 if inputs[0].shape in known else 100))
@@ -80,6 +81,7 @@ def test_each_strategy_pays_for_its_new_shapes_as_in_a_process_of_its_own(tmp_pa
 
 
 @pytest.mark.parametrize("how", ["torch_compile", "regions", "by the user"])
+@pytest.mark.slow
 def test_it_times_the_compiled_model_and_counts_each_strategys_graphs(tmp_path, ticks, monkeypatch, how):
     """A graph takes 100 ticks to make, and one to run."""
 

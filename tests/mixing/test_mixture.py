@@ -18,9 +18,9 @@ def drawn(mixture):
 
 
 @pytest.mark.parametrize("alpha", [0, 0.3, 1])
-def test_counts_are_within_one_row_of_the_shares(data, alpha):
-    texts = {path.stem: path.read_text("utf-8").splitlines() for path in (data / "multilingual").glob("*.txt")}
-    assert len(texts) == 6
+def test_counts_are_within_one_row_of_the_shares(alpha):
+    sizes = {"bn": 56, "en": 6940, "hi": 800, "mr": 373, "ta": 450, "te": 1051}
+    texts = {name: [f"line {row}" for row in range(size)] for name, size in sizes.items()}
     counts = drawn(
         fb.Mixture({name: [(name, line) for line in lines] for name, lines in texts.items()}, 10_007, alpha=alpha)
     )

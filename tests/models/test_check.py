@@ -155,6 +155,7 @@ def test_bad_arguments():
 @pytest.mark.parametrize(
     "name", ["sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2", "google-t5/t5-small"]
 )
+@pytest.mark.slow
 def test_pretrained_models_pass_and_round_no_worse_than_stock(name, dtype, tokenizer_of):
     """Trained weights have outliers that fresh ones lack."""
     exact = transformers.AutoModel.from_pretrained(name)

@@ -8,7 +8,6 @@ import numpy as np
 import peft
 import plain_kernels
 import pytest
-import sets
 import torch
 from families import VERSION_5, batch_of, error_of, gradient_of, pair, relative, small, with_labels
 from hypothesis import given, settings
@@ -64,11 +63,6 @@ def layout_of(lengths):
     return on_ladder(group_rows(mask, Margin(KEEP_NONE), ONE_GROUP), len(lengths), torch.device("cpu"))
 
 
-def qnli_epoch():
-    lengths = np.random.default_rng(0).permutation(sets.token_lengths("QNLI"))
-    return [lengths[start : start + 32].tolist() for start in range(0, len(lengths), 32)]
-
-
 def like_qnli(count, rows=32):
     return np.random.default_rng(0).lognormal(3.85, 0.35, (count, rows)).astype(int).clip(5, 250).tolist()
 
@@ -84,8 +78,10 @@ def test_filler_has_rows_of_its_own_and_no_place(lengths):
     assert min(rows) > 0 and max(rows) <= layout.max_seqlen_q <= len(places)
 
 
-def test_an_epoch_of_qnli_has_few_shapes_and_little_filler(data):
-    layouts = list(map(layout_of, batches := qnli_epoch()))
+def test_an_epoch_of_qnli_has_few_shapes_and_little_filler(lengths_in):
+    lengths = np.random.default_rng(0).permutation(lengths_in("QNLI"))
+    batches = [lengths[start : start + 32].tolist() for start in range(0, len(lengths), 32)]
+    layouts = list(map(layout_of, batches))
     assert len({(len(own.gather_index), len(own.cu_seqlens_q), own.max_seqlen_q) for own in layouts}) <= 8
     assert sum(len(own.gather_index) for own in layouts) <= 1.08 * sum(map(sum, batches))
 
@@ -93,6 +89,7 @@ def test_an_epoch_of_qnli_has_few_shapes_and_little_filler(data):
 @needs_version_5
 @pytest.mark.parametrize("kernel", [False, True])
 @pytest.mark.parametrize(("family", "head"), [("bert", "ForSequenceClassification"), ("llama", "ForCausalLM")])
+@pytest.mark.slow
 def test_every_batch_runs_compiled_in_one_whole_graph_for_each_size(family, head, kernel):
     batches, graphs = [*like_qnli(8), *like_qnli(1, 23)], Graphs()
     with flash_in_float32() if kernel else nullcontext():
@@ -108,6 +105,7 @@ def test_every_batch_runs_compiled_in_one_whole_graph_for_each_size(family, head
     assert graphs.others <= 3 and not graphs.reads
 
 
+@pytest.mark.slow
 def test_a_compiled_wrapper_that_meets_too_many_widths_leaves_the_line_compiled():
     model, graphs = small("llama", "ForCausalLM", num_hidden_layers=1), Graphs()
     model = fb.unpad(peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")), keep_logits=False)
@@ -135,6 +133,7 @@ def test_when_compiled_filler_reaches_no_output_gradient_or_router_loss(family, 
 
 
 @needs_version_5
+@pytest.mark.slow
 def test_flash_attention_with_dropout_and_checkpointing_goes_through_the_compilers_autograd():
     with plain_kernels.registered() as calls:
         ours = fb.unpad(small("bert", "ForMaskedLM", attention_probs_dropout_prob=1e-9).bfloat16(), keep_logits=False)
@@ -148,6 +147,7 @@ def test_flash_attention_with_dropout_and_checkpointing_goes_through_the_compile
     assert (name, len(arguments["query"])) == ("flash_backward", line_size(123)) and arguments["dropout_p"] > 0
 
 
+@pytest.mark.slow
 def test_float32_on_a_device_with_kernels_goes_through_the_compilers_autograd():
     with plain_kernels.registered():
         stock, ours = pair(small("llama", "ForCausalLM", num_hidden_layers=1), keep_logits=False)
@@ -156,6 +156,7 @@ def test_float32_on_a_device_with_kernels_goes_through_the_compilers_autograd():
         assert error_of(stock, torch.compile(ours, backend="aot_eager", dynamic=False), batch) < 1e-5
 
 
+@pytest.mark.slow
 def test_trainers_torch_compile_gives_the_stock_run(tmp_path):
     options = iter([{"torch_compile": True, "torch_compile_backend": "aot_eager"}, {}])
     torch.compiler.reset()

@@ -301,6 +301,7 @@ def test_sharing_waits_for_the_device_once():
 
 @needs_version_5
 @pytest.mark.parametrize(("family", "has_kernel"), [("llama", False), ("llama", True), ("lfm2", False)])
+@pytest.mark.slow
 def test_under_compile(family, has_kernel):
     torch.compiler.reset()
     with plain_kernels.registered(notes=False) if has_kernel else nullcontext():

@@ -198,6 +198,7 @@ def test_autocast_rounds_no_worse_than_stock(family, head, method):
 @pytest.mark.parametrize(
     ("family", "head", "attention"), [("llama", "ForCausalLM", "eager"), ("bert", "ForMaskedLM", "sdpa")]
 )
+@pytest.mark.slow
 def test_compile_does_not_compile_each_batch_anew(family, head, attention, method):
     stock, ours = pair(small(family, head, attention), method=method, keep_logits=False)
     graphs, counts = [], []
@@ -211,6 +212,7 @@ def test_compile_does_not_compile_each_batch_anew(family, head, attention, metho
     assert 0 < counts[6] == counts[-1]
 
 
+@pytest.mark.slow
 def test_layers_compiled_one_by_one_share_their_graphs_and_the_check_compiles_none():
     stock, graphs = small("llama", "ForCausalLM", num_hidden_layers=12), []
     ours = copy.deepcopy(stock)

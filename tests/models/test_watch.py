@@ -378,6 +378,7 @@ class Pooling(Parts):
 
 
 @pytest.mark.parametrize("reads", [False, True])
+@pytest.mark.slow
 def test_a_compiled_head_is_watched_too(reads):
     stock, ours = pair(Pooling())
     torch.compiler.reset()

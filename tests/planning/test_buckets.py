@@ -35,8 +35,9 @@ def test_it_says_each_buckets_images_and_crop(caplog):
     assert caplog.messages[0].splitlines()[-1].split() == ["128", "128", "3", "6.7%"]
 
 
-def test_photos_fall_into_batches_of_one_bucket(data):
-    shapes = np.loadtxt(data / "images" / "coco2014_trainvalno5k_shapes.csv", int, delimiter=",", skiprows=1)
+def test_photos_fall_into_batches_of_one_bucket():
+    generator = np.random.default_rng(0)  # As in COCO, the longer side is 640.
+    shapes = generator.permuted(np.column_stack([np.full(100_000, 640), generator.integers(150, 641, 100_000)]), axis=1)
     buckets = fb.aspect_buckets(shapes)
     assert not (buckets % 64).any()
     assert 0.85 * 2**20 <= buckets.prod(axis=1).min() <= buckets.prod(axis=1).max() <= 2**20

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import references
-import sets
+import samples
 from hypothesis import given
 from hypothesis import strategies as st
 from planners import BatchPlanner, PackPlanner, ShapePlanner, padded_tokens
@@ -162,8 +162,8 @@ def test_unpadded_keeps_each_random_step_and_each_batchs_size(ranks):
 
 @pytest.mark.parametrize("options", [{"batch_size": 2}, {"batch_size": 32}, {"max_tokens": 3_200_000}])
 @pytest.mark.parametrize("name", ["dev-clean", "train-clean-100"])
-def test_batches_change_even_where_lengths_are_nearly_distinct(data, name, options):
-    lengths = sets.speech_lengths(name)
+def test_batches_change_even_where_lengths_are_nearly_distinct(lengths_in, name, options):
+    lengths = lengths_in(name)
     first, second = (sets_of(BatchPlanner(lengths, **options).plan(epoch)) for epoch in range(2))
     assert len(first & second) < 0.2 * len(first)
 
@@ -179,7 +179,7 @@ def test_batches_change_even_where_lengths_are_nearly_distinct(data, name, optio
     ],
 )
 def test_packs_needed(data, name, capacity, packs):
-    lengths = sets.token_lengths(name) if name in sets.TEXT_SETS else sets.histogram_lengths(name)
+    lengths = samples.real_lengths(name)
     plan = fb.pack(lengths, capacity)
     assert len(plan) <= packs
     assert np.add.reduceat(lengths[plan.indices], plan.offsets[:-1]).max() <= capacity
@@ -197,9 +197,15 @@ def test_pack_is_never_worse_than_best_fit(case):
     assert all(sum(case[0][row] for row in rows) <= case[1] for rows in plan)
 
 
-def test_pack_mates_change_each_epoch(data):
-    speech = sets.speech_lengths("dev-clean")
-    for lengths, capacity in ((sets.token_lengths("GSM8K"), 512), (speech, 1_000_000)):
+@pytest.mark.parametrize(("name", "capacity"), [("GSM8K", 512), ("QNLI", 256), ("IMDb", 512)])
+def test_packs_are_hardly_more_than_the_tokens_fill(name, capacity):
+    lengths = samples.seeded_lengths(name)
+    assert len(fb.pack(lengths, capacity)) <= 1.01 * lengths.sum() / capacity
+
+
+def test_pack_mates_change_each_epoch(lengths_in):
+    speech = lengths_in("dev-clean")
+    for lengths, capacity in ((lengths_in("GSM8K"), 512), (speech, 1_000_000)):
         planner = pickle.loads(pickle.dumps(PackPlanner(lengths, capacity)))
         first, second = planner.plan(0), planner.plan(1)
         assert len(first) == len(second)

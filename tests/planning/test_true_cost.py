@@ -5,10 +5,9 @@ from collections import defaultdict
 import numpy as np
 import pytest
 import references
-import sets
 from hypothesis import given
 from hypothesis import strategies as st
-from mates import met_again, padding_in, spread_within
+from mates import met_again, padding_in
 from planners import BatchPlanner, PackPlanner
 from references import quick
 
@@ -103,9 +102,9 @@ def test_with_rounding_and_drop_last_a_width_has_one_shape_but_for_one_remainder
         assert sum(size != max(own) for own in shapes.values() for size in own) <= ("max_tokens" in limit)
 
 
-def test_two_independent_parts_both_have_little_padding(data):
+def test_two_independent_parts_both_have_little_padding(lengths_in):
     generator = np.random.default_rng(0)
-    sizes = np.column_stack([generator.choice(sets.token_lengths(name), 20_000) for name in ("Dolly", "IMDb")])
+    sizes = np.column_stack([generator.choice(lengths_in(name), 20_000) for name in ("Dolly", "IMDb")])
     planner = BatchPlanner(sizes, max_tokens=8192)
     for plan in map(planner.plan, range(3)):
         assert padding_in(plan, sizes) < 0.05
@@ -147,8 +146,8 @@ def test_quadratic_counts_in_budgets_in_cuts_and_between_ranks():
     ],
 )
 @pytest.mark.parametrize("unit", [1, 16_000], ids=["samples", "seconds"])
-def test_batch_mates_are_new_where_lengths_seldom_tie(data, name, again, padding, unit, by_budget):
-    lengths = sets.speech_lengths(name) / unit
+def test_batch_mates_are_new_where_lengths_seldom_tie(lengths_in, name, again, padding, unit, by_budget):
+    lengths = lengths_in(name) / unit
     planner = BatchPlanner(lengths, **{"max_tokens": int(32 * lengths.mean())} if by_budget else {"batch_size": 32})
     for epoch in range(3):
         assert met_again(planner.plan(epoch), planner.plan(epoch + 1)) < again
@@ -156,9 +155,9 @@ def test_batch_mates_are_new_where_lengths_seldom_tie(data, name, again, padding
 
 
 @pytest.mark.parametrize(("capacity", "again"), [(8192, 0.1), (131_072, 0.15)])
-def test_packs_look_like_random_draws(data, capacity, again):
-    lengths = sets.token_lengths("GSM8K")
+def test_packs_look_like_random_draws(lengths_in, capacity, again):
+    lengths = lengths_in("GSM8K")
     planner = PackPlanner(lengths, capacity)
     assert planner.batches == -(-lengths.sum() // capacity)
-    assert spread_within(planner.plan(0), lengths) > 0.9 * lengths.std()
+    assert np.mean([lengths[rows].std() for rows in planner.plan(0)]) > 0.9 * lengths.std()
     assert met_again(planner.plan(0), planner.plan(1)) < again

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 import pytest
+import results
 import transformers
 from trainer_runs import task_rows, tiny
 
@@ -37,6 +38,12 @@ def test_pages(page, tmp_path, monkeypatch, capsys, tokenizer_of):
         assert linked.exists()
         headings = re.findall(r"(?m)^#+ (.*)$", linked.read_text("utf-8")) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", own.lower()).replace(" ", "-") for own in headings]
+
+
+@pytest.mark.parametrize("page", results.PAGES, ids=lambda page: page.name)
+def test_the_tables_are_those_of_the_recorded_results(page):
+    text = page.read_text("utf-8")
+    assert "<!-- end -->" in text and results.with_tables(text) == text, "run python bench/results.py"
 
 
 def test_docstrings():

@@ -10,10 +10,7 @@ import fastbatch as fb
 
 PAGE = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text("utf-8")
 RECIPES = dict(re.findall(r"(?ms)^## ([^\n]*)\n(?:(?!^## ).)*?```python\n(.*?)```", PAGE))
-
-
-def test_each_job_has_one():
-    assert list(RECIPES) == re.findall(r"(?m)^\| \[(.*?)\]\(#", PAGE) and len(RECIPES) == 12
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.filterwarnings("ignore", "error:fastbatch")

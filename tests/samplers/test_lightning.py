@@ -26,6 +26,7 @@ def ranks(tmp_path_factory):
     return run_on_two_ranks("lightning_runs.py", tmp_path_factory.mktemp("ranks"))
 
 
+@pytest.mark.slow
 def test_a_loader_on_two_ranks(ranks):
     for rank, results in enumerate(ranks):
         assert results["unbroken"] == planned(2)[rank::2]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import sets
+import samples
 import torch
 from accelerate import Accelerator
 from accelerate.data_loader import BatchSamplerShard
@@ -170,9 +170,9 @@ def waste(lengths, batches):
     return 1 - lengths.sum() / sum(len(batch) * lengths[batch].max() for batch in batches)
 
 
-@pytest.mark.parametrize("name", sets.TEXT_SETS)
-def test_less_waste_than_hugging_faces_samplers(data, name):
-    lengths, size = sets.token_lengths(name), sets.TEXT_SETS[name][1]
+@pytest.mark.parametrize("name", samples.TEXT_SETS)
+def test_less_waste_than_hugging_faces_samplers(lengths_in, name):
+    lengths, size = lengths_in(name), samples.TEXT_SETS[name][2]
     grouped = list(LengthGroupedSampler(size, lengths=lengths.tolist(), generator=torch.Generator().manual_seed(0)))
     uniform = fb.BatchSampler(lengths, size)
     first, second = list(uniform), list(uniform)

@@ -3,7 +3,6 @@ from collections import Counter
 
 import numpy as np
 import pytest
-import sets
 import torch
 from toys import Stream, named_rows, names_in
 
@@ -21,8 +20,8 @@ def tokens_in(batches):
 
 
 @pytest.mark.parametrize("packs", [1, 4])
-def test_dollys_packs_are_full_and_have_every_token_once(data, packs):
-    lengths, collator = sets.token_lengths("Dolly").tolist(), fb.PackingCollator(capacity=512)
+def test_dollys_packs_are_full_and_have_every_token_once(lengths_in, packs):
+    lengths, collator = lengths_in("Dolly").tolist(), fb.PackingCollator(capacity=512)
     batches = list(fb.BatchStream(numbered(lengths), collator, packs, capacity=512, buffer_size=200, too_long="split"))
     assert tokens_in(batches) == list(range(1, sum(lengths) + 1))
     assert sum(lengths) > 0.97 * sum(batch["input_ids"].numel() for batch in batches)
