@@ -90,7 +90,7 @@ class BatchStream(Resumable):
         self._place = peers.place_in_program() if self._world_size > 1 else ""
         self._company = peers.Company(self._place)
         if self._world_size > 1 or upstream.split_of(iterable):
-            self._peek_in_a_worker = _ASKED_OF_A_WORKER_IN_A_PEEK
+            self.peek_items_in_a_worker = _ASKED_OF_A_WORKER_IN_A_PEEK
         # Workers cannot reach the other ranks, so this cannot wait for the first pass.
         if self._place and peers.is_in_group():
             require_same_on_ranks(self._place, first_rows_of(self))
@@ -112,7 +112,7 @@ class BatchStream(Resumable):
         """Ranks that plan together have the same buffer, unless a source's own generator has moved on in one."""
         if cursor.ranks > 1 and self._place and peers.is_in_group():
             self._company.require(epoch, items)
-            if items == self._peek + 1:
+            if items == self.peek_items + 1:
                 require_same_on_ranks(f"{self._place}, epoch {epoch}, buffer {cursor.fillings}", cursor.contents)
 
     def identity(self) -> State:

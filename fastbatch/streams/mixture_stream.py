@@ -30,7 +30,7 @@ class MixtureStream(Resumable):
     """
 
     # Its items are rows, of which a peek through a DataLoader takes a batch.
-    _peek = BLOCK_ROWS
+    peek_items = BLOCK_ROWS
 
     def __init__(
         self,

@@ -34,7 +34,7 @@ class Resumable(IterableDataset[Any]):
     _loaded: State | None = None
     _latest: _Pass | None = None
     # A pass of so many items is a peek, which neither moves the epoch on nor uses up a loaded state.
-    _peek, _peek_in_a_worker = 1, 0
+    peek_items, peek_items_in_a_worker = 1, 0
 
     def __init__(self) -> None:
         self._epoch = SharedEpoch()
@@ -114,7 +114,7 @@ class Resumable(IterableDataset[Any]):
 
     def _items(self, current: _Pass | None) -> Iterator[Any]:
         current, is_worker = current or self._begin(), get_worker_info() is not None
-        cursor, peek = current.cursor, self._peek_in_a_worker if is_worker else self._peek
+        cursor, peek = current.cursor, self.peek_items_in_a_worker if is_worker else self.peek_items
         unchecked = peek
         for item in cursor:
             finished = self.finished(item)

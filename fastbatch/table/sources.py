@@ -71,8 +71,8 @@ class ColumnSource:
         return _measured(self.select([column]), column, indices) if numbers is None else numbers
 
     def cells(self, indices: Int64s, numbers: Int64s) -> Columns:
-        if self._buffers is not None:
-            return locate_all(self._buffers, indices, numbers)
+        if self._buffer_columns is not None:
+            return locate_all(self._buffer_columns, indices, numbers)
         fetched: Fetched = {}
         return {name: column.cells(indices, name, numbers, fetched) for name, column in self.columns.items()}
 

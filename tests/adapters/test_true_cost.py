@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("error:fastbatch")
 
 
 def test_a_seq2seq_budget_and_figure_cover_the_labels(tmp_path, attached, tokenizer_of):
-    tokenizer, rows = tokenizer_of("t5"), samples.prompts_and_answers()
+    tokenizer, rows = tokenizer_of("t5"), samples.prompts_and_answers() * 2
     texts = {"text": [prompt for prompt, _ in rows], "text_target": [answer for _, answer in rows]}
     dataset = datasets.Dataset.from_dict(dict(tokenizer(**texts, truncation=True, max_length=512)))
     model = tiny("ForSeq2SeqLM", "t5")

@@ -33,6 +33,7 @@ def test_a_loader_on_two_ranks(ranks):
         assert results["resumed"] == results["unbroken"][4:]
 
 
+@pytest.mark.slow
 def test_accelerate_may_shard_only_where_it_loses_and_repeats_nothing(ranks):
     assert sorted(ranks[0]["even"] + ranks[1]["even"]) == list(range(8))
     assert all("accelerate is sharding" in results[case] for results in ranks for case in ("odd", "twice"))

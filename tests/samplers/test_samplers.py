@@ -200,6 +200,7 @@ print([*zip(*torch.utils.data.DataLoader(table, batch_sampler=sampler, collate_f
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_workers_private_memory_does_not_grow():
     """In a new process: workers of this one would dirty the gaps that earlier tests left in its heap."""
     rows, sizes = ast.literal_eval(run_python("-c", WORKERS_MEMORY))

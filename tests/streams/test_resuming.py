@@ -160,6 +160,7 @@ def test_states_that_would_give_other_rows_are_refused():
         stream.state_dict()
 
 
+@pytest.mark.slow
 def test_tables_give_the_batches_that_rows_do_and_only_our_collators_get_arrays(tmp_path):
     rows = [row | {"labels": row["input_ids"][:2], "weight": 0.5, "note": None} for row in ROWS]
     datasets.Dataset.from_list(rows).to_parquet(tmp_path / "a.parquet", batch_size=50)

@@ -132,6 +132,7 @@ def test_a_mixture_inside_another_source_is_shared_without_repeats(wrap):
         assert sorted(row for batch in loader for row in names_in(batch)) == list(range(100))
 
 
+@pytest.mark.slow
 def test_mixed_sources_that_would_lose_rows_are_refused():
     once = fb.MixtureStream({"a": iter("ab")}, {"a": 1})
     with pytest.raises(ValueError, match="read only once"):

@@ -126,6 +126,7 @@ def test_precompute_gets_decoded_images_and_sees_their_files_change(tmp_path):
             assert table[0]["pixels"].tolist() == [[shade] * size] * size
 
 
+@pytest.mark.slow
 def test_precompute_sees_weights_and_finds_a_tokenizers_results_again(tmp_path):
     script = """
 import sys, torch, transformers, fastbatch as fb

@@ -22,6 +22,7 @@ def two_ranks(tmp_path_factory):
     return run_on_two_ranks("loader_runs.py", tmp_path_factory.mktemp("ranks"))
 
 
+@pytest.mark.slow
 def test_each_row_comes_once_an_epoch_without_naming_the_rank_also_after_prepare(results_of):
     epochs, lengths = zip(*results_of(runs.prepared), strict=True)
     for shares in zip(*epochs, strict=True):
