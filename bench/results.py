@@ -24,14 +24,15 @@ _PACKAGES = "torch", "transformers", "datasets", "trl", "sentence-transformers",
 # The README's rows: the results that they are from, and how they are named there.
 _HEADLINES = [
     ("training", "MiniLM on Banking77, batch 32", "stock Trainer", "fine-tuning MiniLM, batch 32"),
-    ("training", "MiniLM on Banking77, batch 8", "stock Trainer", "the same, batch 8"),
+    ("training", "MiniLM on Banking77, batch 8", "stock Trainer", "fine-tuning MiniLM, batch 8"),
     ("trainers", "SFT on Dolly", "stock SFTTrainer", "SFT of a small Llama"),
-    ("trainers", "SFT on Dolly", "TRL's packing", "the same"),
+    ("trainers", "SFT on Dolly", "TRL's padding_free", "SFT of a small Llama"),
+    ("trainers", "SFT on Dolly", "TRL's packing", "SFT of a small Llama"),
     ("trainers", "DPO on OpenAssistant", "stock DPOTrainer", "DPO"),
     ("trainers", "GRPO's update on GSM8K", "stock GRPOTrainer", "GRPO's update"),
     ("trainers", "embeddings on QNLI", "stock SentenceTransformerTrainer", "training embeddings"),
-    ("micro", "pad from lists: QNLI", "DataCollatorWithPadding", "padding a batch"),
-    ("micro", "plan an epoch of 1M rows", "LengthGroupedSampler", "grouping 1M rows by length"),
+    ("micro", "pad from lists: QNLI", "DataCollatorWithPadding", "the collator alone"),
+    ("micro", "sample an epoch of 1M rows", "LengthGroupedSampler", "the sampler alone"),
 ]
 
 
@@ -143,8 +144,8 @@ def _machines(results: dict[str, Any]) -> str:
 def with_tables(page: str) -> str:
     results = json.loads(RESULTS.read_text("utf-8"))
 
-    def table(found: re.Match[str]) -> str:
-        if (name := found[1]) in results:
+    def table(marked: re.Match[str]) -> str:
+        if (name := marked[1]) in results:
             run = results[name]
             text = tables((Ratio(**row) for row in run["ratios"]), (Figure(**row) for row in run["figures"]))
         else:

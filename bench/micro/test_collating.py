@@ -1,7 +1,7 @@
 """From rows to tensors. Every contender's batches are checked against the stock collator's, and a time is for one."""
 
 from collections import deque
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -79,13 +79,13 @@ def test_pad_from_a_table(timed, name, contender):
 
 @pytest.mark.parametrize("contender", [OURS, "DataLoader with DataCollatorWithPadding"])
 def test_an_epoch(timed, contender):
-    """Ours plans the epoch too, and the peer is given that plan."""
+    """Both begin with the dataset. Ours plans the epoch too, and the peer is given that plan."""
     dataset, numbers, batches = batches_of("QNLI")
-    ours = fb.Loader(fb.Table(dataset), fb.Collator(tokenizer()), BATCH_SIZES["QNLI"], strategy="random")
-    stock = DataLoader(dataset, batch_sampler=numbers, collate_fn=transformers.DataCollatorWithPadding(tokenizer()))
-    loader = ours if contender == OURS else stock
-    assert_padded_as_stock(loader, batches)
-    timed("load an epoch of 2,048 rows: QNLI", contender, lambda batches: deque(batches, 0), [loader], rounds=21)
+    ours = partial(fb.Loader, dataset, fb.Collator(tokenizer()), BATCH_SIZES["QNLI"], strategy="random")
+    collator = transformers.DataCollatorWithPadding(tokenizer())
+    loader = ours if contender == OURS else partial(DataLoader, dataset, batch_sampler=numbers, collate_fn=collator)
+    assert_padded_as_stock(loader(), batches)
+    timed("load an epoch of 2,048 rows: QNLI", contender, lambda make: deque(make(), 0), [loader], rounds=21)
 
 
 MASKERS = {OURS: fb.MaskedLMCollator, "DataCollatorForLanguageModeling": transformers.DataCollatorForLanguageModeling}
@@ -97,6 +97,8 @@ def test_mask(timed, contender):
     collate, batches = MASKERS[contender](tokenizer()), without(batches_of("QNLI")[2], "label")
     found = [*map(collate, batches)]
     hidden = [batch.pop("labels") for batch in found]
+    shown = torch.cat([batch["input_ids"][labels != -100] for batch, labels in zip(found, hidden, strict=True)])
+    assert (shown == tokenizer().mask_token_id).float().mean() == pytest.approx(0.8, abs=0.02)
     for batch, labels in zip(found, hidden, strict=True):
         batch["input_ids"] = torch.where(labels == -100, batch["input_ids"], labels)
     assert_padded_as_stock(found, batches)
