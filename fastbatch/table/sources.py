@@ -50,13 +50,13 @@ class ColumnSource:
         self.columns, self.names, self._size = columns, list(columns), size
 
     @cached_property
-    def _buffers(self) -> dict[str, Chunks] | None:
+    def _buffer_columns(self) -> dict[str, Chunks] | None:
         """If every column has them."""
         buffers = {name: column.chunks for name, column in self.columns.items() if column.chunks}
         return buffers if len(buffers) == len(self.names) else None
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "_buffers"}
+        return {name: value for name, value in vars(self).items() if name != "_buffer_columns"}
 
     def __len__(self) -> int:
         return self._size
