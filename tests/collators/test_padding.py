@@ -210,3 +210,9 @@ def test_batches_can_be_pinned():
     (batch,) = DataLoader(rows, collate_fn=fb.Collator(pad_token_id=0), pin_memory=True)
     assert all(value.is_pinned() for name, value in batch.items() if name != "id")
     assert batch.to("cuda", non_blocking=True)["input_ids"].is_cuda
+
+
+def test_a_table_that_has_given_batches_still_pickles():
+    table, collator = fb.Table({"input_ids": [[1], [2, 3]]}), fb.Collator(pad_token_id=0, return_tensors="np")
+    batch = collator(table.__getitems__([0, 1]))["input_ids"]
+    assert np.array_equal(collator(pickle.loads(pickle.dumps(table)).__getitems__([0, 1]))["input_ids"], batch)
