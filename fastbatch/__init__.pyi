@@ -4,9 +4,9 @@ from fastbatch.collators.kinds import Collator as Collator
 from fastbatch.collators.kinds import MaskedLMCollator as MaskedLMCollator
 from fastbatch.comparing.comparison import compare as compare
 from fastbatch.mixing.mixture import Mixture as Mixture
-from fastbatch.models.packing import PackingCollator as PackingCollator
+from fastbatch.models.packing.collator import PackingCollator as PackingCollator
+from fastbatch.models.packing.verify import verify_packing as verify_packing
 from fastbatch.models.unpad import unpad as unpad
-from fastbatch.models.verify import verify_packing as verify_packing
 from fastbatch.planning.buckets import aspect_buckets as aspect_buckets
 from fastbatch.planning.packs import pack as pack
 from fastbatch.planning.plan import Plan as Plan

@@ -11,7 +11,7 @@ import torch
 import transformers
 from races.models import bert, large_llama, minilm, quiet_trainer, small_llama, wait_for_device
 
-from fastbatch.models.prices import pass_cost
+from fastbatch.models.layout.prices import pass_cost
 
 CUDA = torch.cuda.is_available()
 

@@ -58,7 +58,7 @@ def copies_for_kernels(seconds):
     library.impl(f"{FUSED}_backward", backward, "CPU")
     with (
         plain_kernels.registered(notes=False, flash_forward=forward, flash_backward=backward),
-        mock.patch("fastbatch.models.varlen._passes_trial", return_value=True),
+        mock.patch("fastbatch.models.attention.varlen._passes_trial", return_value=True),
     ):
         try:
             yield

@@ -12,9 +12,13 @@ def attach(
     *,
     column: Measure = "input_ids",
     balance_ranks: bool = False,
+    force: bool = False,
     **sampler_options: object,
 ) -> None:
     """Makes a `Trainer`, or a subclass, compute no padding. Its batches, losses and weights stay as they were.
+
+    Where code that fastbatch does not know is inside a model, or gets an output for each place, the model keeps its
+    padding and says so. `force=True` says that your own layers, hooks and losses ignore the padding.
 
     `strategy="unpadded"` says the same. For other batches, pass one of our samplers, or options for `BatchSampler`
     (for an iterable dataset, `BatchStream`), such as `strategy="uniform"` or `max_tokens`. The batch size, seed and
@@ -33,6 +37,7 @@ def attach(
         raise ValueError(f"Pass a sampler or options for one, not both: give {list(sampler_options)} to the sampler.")
     if not callable(column):
         names_in(column)
+    one_of("force", force, True, False)
     if one_of("balance_ranks", balance_ranks, True, False):
         strategy = sampler_options.setdefault("strategy", "unpadded")
         if sampler is not None or strategy != "unpadded" or sampler_options.get("max_tokens") is not None:
@@ -45,4 +50,4 @@ def attach(
 
     assert isinstance(trainer, Trainer)
     planner = None if sampler is None else planner_of(sampler)
-    attach_to(trainer, Choice(sampler_options, planner, column, balance_ranks))
+    attach_to(trainer, Choice(sampler_options, planner, column, balance_ranks, force))

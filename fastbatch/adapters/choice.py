@@ -18,6 +18,7 @@ class Choice:
     planner: Planner | None = None
     column: Measure = "input_ids"
     balance_ranks: bool = False
+    force: bool = False
 
     @property
     def is_default(self) -> bool:

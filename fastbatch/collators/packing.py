@@ -1,4 +1,4 @@
-"""Laying rows end to end. What keeps them apart in a given model is in `fastbatch.models.packing`."""
+"""Laying rows end to end. What keeps them apart in a given model is in `fastbatch.models.packing.collator`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

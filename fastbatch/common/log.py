@@ -34,8 +34,8 @@ def silenced() -> Iterator[None]:
 
 
 def warn(message: str) -> None:
-    """The warning points to the nearest line outside this package, however deep in it the cause was found."""
+    """Warns at the nearest line outside this package and torch, however deep in them the cause was found."""
     frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "fastbatch":
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in ("fastbatch", "torch"):
         frame, level = frame.f_back, level + 1
     warnings.warn(f"fastbatch: {message}", stacklevel=level)

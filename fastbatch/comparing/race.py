@@ -27,9 +27,8 @@ from fastbatch.comparing.distance import Gradient, distance, rounding_limit
 from fastbatch.comparing.new_shapes import Shape
 from fastbatch.comparing.stepping import Stepper
 from fastbatch.comparing.strategy_run import StrategyRun
-from fastbatch.models.kinds import shifts_labels, with_head
-from fastbatch.models.packing import PackingCollator
-from fastbatch.models.unpad import unpadded_backbones
+from fastbatch.models.known.kinds import shifts_labels, with_head
+from fastbatch.models.packing.collator import PackingCollator
 from fastbatch.planning.cost import padding_of
 from fastbatch.planning.steps import SplitPlanner
 from fastbatch.streams.upstream import is_streaming_dataset
@@ -43,8 +42,6 @@ STOCK, OUT_OF_MEMORY = "stock", "out of memory"
 _ROWS_OF_A_STREAM = 4096
 # The first strategies: stock, "unpadded" and "split".
 _KEEPING = 3
-# Without dropout, a model's first passes are stock ones again.
-_PASSES_TO_UNPAD = 3
 
 
 @dataclass
@@ -129,9 +126,7 @@ class _Race:
 
     def _distance_of(self, run: StrategyRun, stock_step: list[object], expected: Gradient) -> float | None:
         if (loaders := run.stepper.loaders) is None:  # It has the stock batches.
-            for _ in range(_PASSES_TO_UNPAD if unpadded_backbones(run.stepper.trainer.model) else 1):
-                gradient = run.stepper.gradient_of(stock_step)
-            return distance(gradient, expected)
+            return distance(run.stepper.gradient_of(stock_step), expected)
         if loaders.batches is not None and isinstance(planner := loaders.batches.planner, SplitPlanner):
             return self._distance_of_split(planner, loaders.choice.options)
         return distance(run.stepper.gradient_of(run.typical_step), expected)

@@ -9,10 +9,9 @@ from torch import nn
 
 from fastbatch.common.nested import tensors_in
 from fastbatch.comparing.new_shapes import Shapes
-from fastbatch.models.backbone import UnpaddedBackbone
-from fastbatch.models.kinds import backbones_of, with_head
-from fastbatch.models.logits import implied_mask
-from fastbatch.models.unpad import unpadded_backbones
+from fastbatch.models.forward.backbone import UnpaddedBackbone
+from fastbatch.models.forward.logits import implied_mask
+from fastbatch.models.known.kinds import backbones_of, with_head
 from fastbatch.training.tokens import input_masks
 from fastbatch.training.weights import micro_batches_of
 
@@ -38,11 +37,9 @@ class Step:
 class TokenCounter:
     """It goes by the method of the model's latest pass."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, patches: list[UnpaddedBackbone]) -> None:
         self._has_decoder = getattr(getattr(with_head(model), "config", None), "is_encoder_decoder", False)
         decoders = backbones_of(model)[-1:] if self._has_decoder else []
-        patches = unpadded_backbones(model)
-        self.is_unpadded = bool(patches)
         self._of_inputs = next((patch for patch in patches if patch.module not in decoders), None)
         self._of_decoder = next((patch for patch in patches if patch.module in decoders), None)
 
@@ -67,7 +64,7 @@ class TokenCounter:
     def _computed(self, step: Step, mask: torch.Tensor, patch: UnpaddedBackbone | None, ids: Any = None) -> int:
         """The step is given the shape, and the shared tokens."""
         tokens = mask.numel()
-        if patch is not None and not patch.was_declined:
+        if patch is not None:
             ids = ids.cpu().numpy() if isinstance(ids, torch.Tensor) and ids.shape == mask.shape else None
             counted = patch.tokens_computed(mask.reshape(-1, mask.shape[-1]).numpy(), ids)
             tokens, step.shared = counted.computed, step.shared + counted.shared

@@ -21,9 +21,10 @@ from fastbatch.adapters.trainer.upstream import AUTOCAST_MARK, Trainer, apply_li
 from fastbatch.common.nested import mapped
 from fastbatch.common.overriding import all_overridden, overridden
 from fastbatch.comparing.distance import Gradient
-from fastbatch.models.kinds import has_compiled_parts, without_wrappers
-from fastbatch.models.scratch import random_state_kept
-from fastbatch.models.view import rebound
+from fastbatch.models.forward.backbone import UnpaddedBackbone
+from fastbatch.models.known.kinds import has_compiled_parts, without_wrappers
+from fastbatch.models.patching.scratch import random_state_kept
+from fastbatch.models.patching.view import rebound
 
 Autocast = Callable[[], AbstractContextManager[object]]
 
@@ -39,9 +40,6 @@ class Stepper:
             trainer.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 0.0)
         apply_liger_as_train_does(trainer)
         _enable_checkpointing(trainer)
-        for callback in trainer.callback_handler.callbacks:
-            if isinstance(callback, Unpadding):
-                callback.unpad_models()
         self.model: nn.Module = nn.DataParallel(trainer.model) if args.n_gpu > 1 else trainer.model
         # Trainer leaves compiling and mixed precision to accelerate, which prepares no model under nn.DataParallel.
         self._as_trained = _compiled_if_asked(trainer) if args.n_gpu <= 1 else self.model
@@ -54,6 +52,12 @@ class Stepper:
         """None where the trainer has its own."""
         callbacks = self.trainer.callback_handler.callbacks
         return next((callback.loaders for callback in callbacks if isinstance(callback, Resuming)), None)
+
+    @property
+    def backbones(self) -> list[UnpaddedBackbone]:
+        """The trained model's patches, if it is unpadded."""
+        callbacks = self.trainer.callback_handler.callbacks
+        return next((callback.backbones()[0] for callback in callbacks if isinstance(callback, Unpadding)), [])
 
     @property
     def is_half(self) -> bool:

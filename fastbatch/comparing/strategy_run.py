@@ -23,16 +23,15 @@ class StrategyRun:
     def __init__(self, stepper: Stepper, steps: int) -> None:
         self.stepper, trainer = stepper, stepper.trainer
         loaded, self._epoch_steps, self._seconds_to_load = _load(stepper, steps)
-        counter = TokenCounter(trainer.model)
+        counter = TokenCounter(trainer.model, stepper.backbones)
         if not any(counter.step_of(batches).real for batches in loaded):
             raise ValueError(
                 "compare counts tokens, and this trainer's batches have no input_ids or attention_mask with any. "
                 "It cannot serve a trainer that makes its own inputs, such as GRPO's, or a model of images alone."
             )
-        # Any run pays to start. An unpadded model's first passes also show whether it may stay so.
+        # Any run pays to start. An unpadded model's first pass also runs the check.
         with torch.compiler.set_stance("force_eager"):
-            for _ in range(2 if counter.is_unpadded else 1):
-                stepper.train_on(loaded[0])
+            stepper.train_on(loaded[0])
         # These two have seconds by a step's number, of its first run and of a later one.
         self._cold: dict[int, float] = {}
         self._warm: dict[int, float] = {}

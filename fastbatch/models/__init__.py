@@ -1,8 +1,5 @@
-"""What we know of transformers' models: unpadding, attention over rows, and the check of both."""
-
-import sys
+"""Taking the padding out inside transformers' models. docs/architecture.md gives the order of the folders."""
 
 from fastbatch.models import restore
 
-# Models that were pickled in format 1 name these two modules.
-sys.modules[f"{__name__}.outer"] = sys.modules[f"{__name__}.state"] = restore
+restore.provide_old_names()

@@ -3,16 +3,24 @@
 Format 2 is the stock model, and a call of `patch_on_load` for each patched module. Format 1 held the patches.
 """
 
+import sys
 from importlib import import_module
+from pkgutil import resolve_name
 from types import MethodType
 from typing import Any
 
-# The attribute of a module that holds its patch.
-PATCH = "fastbatch_patch"
+# The class that patches each role. They are imported on loading, since this file must not need transformers.
+_ROLES = {
+    "backbone": "forward.backbone:UnpaddedBackbone",
+    "head": "forward.head:StockHead",
+    "attention": "attention.attend:PatchedAttention",
+    "mixer": "attention.mixers:PatchedMixer",
+}
+_PATCH_ATTRIBUTES = "fastbatch_patch", "_replicate_for_data_parallel"
 
 
 def patch_on_load(module: Any, role: str, options: dict[str, object], earlier: object) -> None:
-    """Pickle calls this while the module is still empty, and then looks `__setstate__` up on the module itself."""
+    """Has the module patched once it is filled. Pickle calls this first, and then looks `__setstate__` up on it."""
 
     def set_state(state: dict[str, Any]) -> None:
         del vars(module)["__setstate__"]
@@ -22,15 +30,19 @@ def patch_on_load(module: Any, role: str, options: dict[str, object], earlier: o
             is_stock = isinstance(value, MethodType) and value == stock
             if is_stock or isinstance(getattr(value, "__self__", value), Format1Patch):
                 state[name] = earlier or stock
-        module.__setstate__(state)
-        import_module("fastbatch.models.unpad").patch_loaded(module, role, options)
+        if state.get("forward") == stock:
+            del state["forward"]
+        module.__setstate__({name: value for name, value in state.items() if name not in _PATCH_ATTRIBUTES})
+        if role in _ROLES:
+            given = [resolve_name("fastbatch.models.forward.needs:Options")(**options)] if options else []
+            resolve_name(f"fastbatch.models.{_ROLES[role]}")(module, *given)
 
     vars(module)["__setstate__"] = set_state
 
 
 class Format1Patch:
     def __call__(self) -> None:
-        """The file looks this up under both names, for attributes that are replaced as the module is loaded."""
+        """Does nothing. The file looks it up under both names, for attributes that are replaced on loading."""
 
     replica = __call__
 
@@ -49,4 +61,19 @@ class Format1Record:
     """Takes whatever attributes the file has for it."""
 
 
-OuterPatch, State = Format1Patch, Format1Record
+_OLD_NAMES: dict[str, dict[str, type]] = {
+    "attention": {"AttentionPatch": Format1Patch},
+    "backbone": {"BackbonePatch": Format1Patch},
+    "head": {"Answers": Format1Record, "TokenLabels": Format1Record},
+    "outer": {"OuterPatch": Format1Patch},
+    "patch": {"Patch": Format1Patch},
+    "reading": {"ReadingTrial": Format1Record},
+    "state": {"State": Format1Record},
+}
+
+
+def provide_old_names() -> None:
+    """Lets pickle find the classes of format 1 in the modules that it names. Only `attention` still exists."""
+    import_module("fastbatch.models.attention")
+    for name, classes in _OLD_NAMES.items():
+        vars(sys.modules.setdefault(f"fastbatch.models.{name}", sys.modules[__name__])).update(classes)

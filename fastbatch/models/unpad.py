@@ -1,30 +1,44 @@
-"""Taking the padding out inside a model."""
+"""Taking the padding out inside a model: for good, or for a trainer's passes."""
 
-from types import MethodType
-from typing import Any, Literal, TypeVar, cast
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Literal, TypeVar
+from weakref import WeakSet
 
+import torch
 from torch import nn
 
 from fastbatch._core.arguments import one_of
 from fastbatch.common.log import warn
-from fastbatch.models.attention import PatchedAttention
-from fastbatch.models.backbone import UnpaddedBackbone
-from fastbatch.models.head import StockHead
-from fastbatch.models.head_rules import rule_of
-from fastbatch.models.kinds import backbones_of, parameters_of, without_wrappers
-from fastbatch.models.mixers import PatchedMixer
-from fastbatch.models.patch import ForwardPatch, needs_patch, patch_of, patches_in
-from fastbatch.models.restore import PATCH
-from fastbatch.models.upstream import REPLICATE
+from fastbatch.common.overriding import all_overridden
+from fastbatch.models.forward.backbone import UnpaddedBackbone
+from fastbatch.models.forward.head import StockHead
+from fastbatch.models.forward.needs import Caller, Options
+from fastbatch.models.forward.readers import CalledPatch, Readers, let_readers_speak
+from fastbatch.models.known.call import call_of
+from fastbatch.models.known.head_rules import rule_of
+from fastbatch.models.known.kinds import backbones_of, parameters_of, token_embeddings, without_wrappers
+from fastbatch.models.patching.patch import ForwardPatch, needs_patch, patch_of, patches_in
 
 Model = TypeVar("Model", bound=nn.Module)
 MethodName = Literal["auto", "flat", "groups", "off"]
+# Models whose unpadding was turned off since they were last attached.
+_TURNED_OFF: WeakSet[nn.Module] = WeakSet()
 
 
-def unpad(model: Model, *, method: MethodName = "auto", keep_logits: bool = True, share_prefixes: bool = True) -> Model:
+def unpad(
+    model: Model,
+    *,
+    method: MethodName = "auto",
+    keep_logits: bool = True,
+    share_prefixes: bool = True,
+    force: bool = False,
+) -> Model:
     """Makes a model skip its padding, in place, and returns it. Inputs, outputs and gradients stay as they were.
-    Code that reads the outputs at padded places is noticed, and gets the stock model's.
 
+    Where code that fastbatch does not know is inside the model, or gets an output for each place, the model keeps its
+    padding and says so. `force=True` says that your own layers, hooks and losses ignore the padding.
     "flat" runs all real tokens as one line, and "groups" runs a few groups of like length. "auto" checks the model
     and takes the fastest that is right, or warns and leaves it as it is. "off" undoes the change.
     With `keep_logits=False`, a language model that trains with labels computes only their logits, and returns none.
@@ -33,17 +47,21 @@ def unpad(model: Model, *, method: MethodName = "auto", keep_logits: bool = True
     if not isinstance(model, nn.Module):
         raise TypeError(f"unpad takes a torch.nn.Module, not {type(model).__name__}. For a Trainer, see fb.attach.")
     one_of("method", method, "auto", "flat", "groups", "off")
-    one_of("keep_logits", keep_logits, True, False)
-    one_of("share_prefixes", share_prefixes, True, False)
+    switches = {"keep_logits": keep_logits, "share_prefixes": share_prefixes, "force": force}
+    options = Options(method, **{name: one_of(name, value, True, False) for name, value in switches.items()})
     root = without_wrappers(model)
-    if any(backbone.wanted != method for backbone in unpadded_backbones(root)) or method == "off":
+    if method == "off" or any(backbone.options.method != method for backbone in unpadded_backbones(root)):
         _remove(root)
-    if method != "off":
-        try:
-            _install(root, method, keep_logits, share_prefixes)
-        except BaseException:
-            _remove(root)
-            raise
+    if method == "off":
+        _TURNED_OFF.add(root)
+        return model
+    _TURNED_OFF.discard(root)
+    try:
+        for backbone in [patch for patch in _install(root, options) if isinstance(patch, UnpaddedBackbone)][:1]:
+            _check_at_once(backbone)
+    except BaseException:
+        _remove(root)
+        raise
     return model
 
 
@@ -52,28 +70,49 @@ def can_unpad(model: nn.Module) -> bool:
     return any("attention_mask" in parameters_of(backbone) for backbone in backbones_of(without_wrappers(model)))
 
 
-def method_of(model: nn.Module) -> MethodName:
-    """The method that `unpad` was last asked for."""
-    return cast(MethodName, next((backbone.wanted for backbone in unpadded_backbones(model)), "off"))
-
-
 def unpadded_backbones(model: nn.Module) -> list[UnpaddedBackbone]:
     return patches_in(model, UnpaddedBackbone)
 
 
-def language_heads(model: nn.Module) -> list[StockHead]:
-    return [head for head in patches_in(model, StockHead) if head.has_vocabulary]
+class TrainerPatches:
+    """The patches of one of a trainer's models. They are on it only in `applied`, unless `unpad` has put them there."""
 
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self._readers, self._is_applied = without_wrappers(model), Readers(model), False
+        self.patches: list[CalledPatch] | None = None
+        _TURNED_OFF.discard(self.model)
 
-def patch_loaded(module: nn.Module, role: str, options: dict[str, Any]) -> None:
-    """For a module that pickle has just filled."""
-    attributes = vars(module)
-    del attributes[PATCH], attributes[REPLICATE]
-    if attributes.get("forward") == MethodType(type(module).forward, module):
-        del attributes["forward"]
-    for kind in (UnpaddedBackbone, StockHead, PatchedAttention, PatchedMixer):
-        if kind.role == role:
-            kind(module, **options)
+    @property
+    def backbones(self) -> list[UnpaddedBackbone]:
+        return [patch for patch in self.patches or () if isinstance(patch, UnpaddedBackbone)]
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        if self._is_applied or self.model in _TURNED_OFF:
+            yield
+            return
+        called = self.model.modules() if self.patches is None else (patch.module for patch in self.patches)
+        by_user = next(filter(None, (patch_of(module, CalledPatch) for module in called)), None)
+        if by_user is not None:
+            if not self.patches or by_user not in self.patches or any(patch.is_bypassed() for patch in self.patches):
+                self.patches = _install(self.model, by_user.options, explains=False)
+        elif self.patches is None or not all([patch.put_on() for patch in self.patches]):
+            self.patches = _install(self.model, Options(), explains=self.patches is None)
+        self._is_applied = True
+        try:
+            yield
+        finally:
+            self._is_applied = False
+            for patch in self.patches if by_user is None else ():
+                patch.remove()
+
+    @contextmanager
+    def called_by(self, caller: Caller) -> Iterator[None]:
+        """Tells the patches who gets the model's outputs, or what unknown code stands in between."""
+        if not caller.unknown and (between := self._readers.unknown()):
+            caller = replace(caller, unknown=between, takes_loss_only=False)
+        with all_overridden(self.patches or (), trainer=caller):
+            yield
 
 
 def _remove(root: nn.Module) -> None:
@@ -81,26 +120,52 @@ def _remove(root: nn.Module) -> None:
         patch.remove()
 
 
-def _install(root: nn.Module, method: str, keep_logits: bool, share_prefixes: bool) -> None:
-    """Leaves the patches that are in working order, with what they have learnt."""
+def _install(root: nn.Module, options: Options, explains: bool = True) -> list[CalledPatch]:
+    """Patches the backbones and their stock heads. Patches that are in working order stay, with their verdicts."""
     backbones = [backbone for backbone in backbones_of(root) if "attention_mask" in parameters_of(backbone)]
-    if not backbones:
+    if not backbones and explains:
         reason = "it has no transformers backbone that takes input_ids and an attention_mask"
         if backbones_of(root):
             reason = "it takes no attention_mask, so its outputs at real tokens depend on the padding"
-        if method != "auto":
-            raise ValueError(f'method="{method}" cannot serve {type(root).__name__}: {reason}.')
+        if options.method != "auto":
+            raise ValueError(f'method="{options.method}" cannot serve {type(root).__name__}: {reason}.')
         warn(f"{type(root).__name__} keeps its padding, because {reason}.")
-        return
+    for module in filter(needs_patch, root.modules()):
+        if module in backbones:
+            UnpaddedBackbone(module, options)
+        elif (rule := rule_of(module)) and backbones_of(module)[-1] in backbones:
+            StockHead(module, options)
+            if rule == "answers" and explains:
+                _explain_answers(type(module).__name__, options.method)
+    let_readers_speak()
+    patches = patches_in(root, CalledPatch)  # type: ignore[type-abstract]
+    for patch in patches:
+        patch.options = options
+    return patches
 
-    for backbone in filter(needs_patch, backbones):
-        UnpaddedBackbone(backbone, method)
-    for number, patch in enumerate(unpadded_backbones(root)):
-        patch.share_prefixes = share_prefixes
-        patch.refresh(check=not number)
-    for module in root.modules():
-        if module not in backbones and rule_of(module) and backbones_of(module)[-1] in backbones:
-            head = None if needs_patch(module) else patch_of(module, StockHead)
-            head = head or StockHead(module, method, keep_logits)
-            head.keep_logits = keep_logits
-            head.explain()
+
+def _explain_answers(name: str, method: str) -> None:
+    warn(
+        f'{name} keeps its padding, because its softmax reads padded places. fb.unpad(model, method="flat") or '
+        '"groups" leaves them out, which changes the loss to what each row has alone.'
+        if method == "auto"
+        else f"{name} now leaves padded places out of its softmax. Each row has the loss that it has alone, "
+        "which is lower than the stock model's on a padded batch."
+    )
+
+
+def _check_at_once(patch: UnpaddedBackbone) -> None:
+    """Checks a plain call, so that a verdict comes early, if the model can run and is likely to stay where it is."""
+    module, structure, weight = patch.module, patch.structure(), next(patch.module.parameters(), None)
+    if structure.is_sharded or token_embeddings(module) is None or (structure.unknown() and not patch.options.force):
+        return
+    if weight is None or type(weight.data) is not torch.Tensor or weight.is_meta:
+        return
+    ones = torch.ones(1, 1, dtype=torch.long, device=weight.device)
+    call = call_of({"input_ids": ones, "attention_mask": ones}, module.config)
+    if call is None or (weight.is_cpu and torch.accelerator.is_available()):
+        return
+    # One that could not be checked needs other inputs, which its first call will bring.
+    was_checked = structure.support(module, patch.stock, call, patch.options.method).was_checked
+    if was_checked and (support := patch.check(module, structure, call)).method is None:
+        patch.warn_once(f"{patch.name} keeps its padding, because {support.reason}.")

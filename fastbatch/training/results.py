@@ -107,8 +107,6 @@ def joined(results: Sequence[Result], per_token: bool | None) -> Any:
 def _form(value: object) -> str:
     if isinstance(value, dict):
         return f"a dict of {sorted(map(str, value))}"
-    if isinstance(value, torch.Tensor):  # An unpadded model gives a subclass for the batches that it watches.
-        return "a Tensor"
     return f"a tuple of {len(value)}" if isinstance(value, tuple) else f"a {type(value).__name__}"
 
 

@@ -14,7 +14,7 @@ from toys import Stream
 from trainer_runs import VERSION_5, task_rows, tiny, trainer_of, weights_of
 
 import fastbatch as fb
-from fastbatch.models.layout import Layout
+from fastbatch.models.layout.line import Layout
 from fastbatch.models.unpad import method_of
 
 ROWS = task_rows("classification", 48)

@@ -16,9 +16,9 @@ from same_runs import against_stock, assert_same_run, trainer_for
 
 import fastbatch as fb
 from fastbatch._core.layout import KEEP_NONE
-from fastbatch.models import varlen
-from fastbatch.models.ladder import line_size, on_ladder
-from fastbatch.models.layout import ONE_GROUP, Margin, group_rows
+from fastbatch.models.attention import varlen
+from fastbatch.models.layout.ladder import line_size, on_ladder
+from fastbatch.models.layout.line import ONE_GROUP, Margin, group_rows
 
 pytestmark = pytest.mark.filterwarnings("error:fastbatch")
 needs_version_5 = pytest.mark.skipif(not VERSION_5, reason="encoders run flat only under transformers 5")

@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy, normalize
 from torchcrf import CRF
 
 import fastbatch as fb
-from fastbatch.models.head_rules import FIRST_TOKEN, LAST_TOKEN
+from fastbatch.models.known.head_rules import FIRST_TOKEN, LAST_TOKEN
 
 pytestmark = pytest.mark.filterwarnings("error:fastbatch")
 both_methods = pytest.mark.parametrize("method", ["auto", "groups"])

@@ -15,11 +15,12 @@ from host_work import Operators, Waits, attention_shapes
 
 import fastbatch as fb
 from fastbatch._core.layout import KEEP_NONE
-from fastbatch.models import cudnn, prices
-from fastbatch.models.flat import Flat
-from fastbatch.models.groups import Grouped
-from fastbatch.models.layout import Margin
-from fastbatch.models.method import Setting
+from fastbatch.models.attention import cudnn
+from fastbatch.models.layout import prices
+from fastbatch.models.layout.line import Margin
+from fastbatch.models.running.flat import Flat
+from fastbatch.models.running.groups import Grouped
+from fastbatch.models.running.method import Setting
 
 pytestmark = pytest.mark.filterwarnings("error:fastbatch")
 needs_version_5 = pytest.mark.skipif(not VERSION_5, reason="encoders run flat only under transformers 5")

@@ -6,7 +6,7 @@ import transformers
 from trainer_runs import VERSION_5, task_rows, tiny, trainer_of
 
 import fastbatch as fb
-from fastbatch.models.packing import DECODERS, ENCODERS
+from fastbatch.models.packing.collator import DECODERS, ENCODERS
 
 ROWS = [row | {"attention_mask": [1] * len(row["input_ids"])} for row in task_rows("packed", 7)]
 

@@ -28,11 +28,11 @@ from trainer_runs import task_rows, tiny, trainer_of
 from transformers import modeling_flash_attention_utils as flash_utils
 
 import fastbatch as fb
-from fastbatch.models.attention import attend
-from fastbatch.models.layout import Layout
-from fastbatch.models.line_mask import LineMask
-from fastbatch.models.view import View
-from fastbatch.models.window import UNLIMITED, Window
+from fastbatch.models.attention.attend import attend
+from fastbatch.models.attention.line_mask import LineMask
+from fastbatch.models.layout.line import Layout
+from fastbatch.models.layout.window import UNLIMITED, Window
+from fastbatch.models.patching.view import View
 
 pytestmark = pytest.mark.filterwarnings("error:fastbatch")
 needs_version_5 = pytest.mark.skipif(not VERSION_5, reason="the stand-in is for transformers 5's flash path")

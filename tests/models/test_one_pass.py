@@ -37,8 +37,8 @@ def is_one_line(model, batch, backbone):
 def test_mixers_get_whole_rows(monkeypatch, family, in_groups):
     """Biases let padding on the left into a mixer's state, which the stock model has too."""
     if not in_groups:
-        monkeypatch.setattr("fastbatch.models.mixers.has_shards", lambda _: True)
-    monkeypatch.setattr("fastbatch.models.mixers.Costs", lambda *_: (1, 1, 0))
+        monkeypatch.setattr("fastbatch.models.attention.mixers.has_shards", lambda _: True)
+    monkeypatch.setattr("fastbatch.models.attention.mixers.Costs", lambda *_: (1, 1, 0))
     stock, ours = pair(small(family, **{"conv_bias": True} if family == "lfm2" else {}), method="flat")
     for model in (stock, ours):
         for name, weight in model.named_parameters():

@@ -32,7 +32,7 @@ from torch import nn
 from torch.nn.parallel import scatter_gather
 
 import fastbatch as fb
-from fastbatch.models.ladder import line_size
+from fastbatch.models.layout.ladder import line_size
 
 pytestmark = [pytest.mark.filterwarnings("error:fastbatch"), pytest.mark.usefixtures("no_accelerator")]
 PADDED = len(LONG) * max(LONG)

@@ -28,8 +28,8 @@ from trees import distinct_in, grouped, padded, random_rows
 from unpadded_runs import logged_lines
 
 import fastbatch as fb
-from fastbatch.models import dense
-from fastbatch.models.flat import Flat
+from fastbatch.models.attention import dense
+from fastbatch.models.running.flat import Flat
 
 pytestmark = [pytest.mark.filterwarnings("error:fastbatch"), pytest.mark.usefixtures("no_accelerator")]
 needs_version_5 = pytest.mark.skipif(not VERSION_5, reason="it runs flat only under transformers 5")

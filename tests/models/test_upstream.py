@@ -6,7 +6,7 @@ import pytest
 import torch
 from families import VERSION_5, small
 
-from fastbatch.models import upstream
+from fastbatch.models.known import upstream
 
 
 def test_a_config_names_its_attention_where_we_look():

@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from fastbatch.models import varlen
+from fastbatch.models.attention import varlen
 
 HALF = torch.float16, torch.bfloat16
 

@@ -11,8 +11,8 @@ from processes import run_as_rank
 from toys import Recorder, Stream, named_rows
 
 import fastbatch as fb
-from fastbatch.models import support
-from fastbatch.models.prices import prices_of
+from fastbatch.models.checking import support
+from fastbatch.models.layout.prices import prices_of
 
 VERSION_5 = int(transformers.__version__.split(".")[0]) >= 5
 RANKS = int(os.environ.get("WORLD_SIZE", 1))

@@ -18,10 +18,10 @@ from fastbatch.adapters.trainer.profiles import (
 from fastbatch.adapters.trainer.stand_ins import set_by_user
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.common.log import log_line, warn
-from fastbatch.models.head_rules import is_changed_head, rule_of
-from fastbatch.models.kinds import has_head, is_sharded, unwrapped
-from fastbatch.models.packing import PackingCollator, can_run_now, fit
-from fastbatch.models.verify import verify_packing
+from fastbatch.models.known.head_rules import is_changed_head, rule_of
+from fastbatch.models.known.kinds import has_head, is_sharded, unwrapped
+from fastbatch.models.packing.collator import PackingCollator, can_run_now, fit
+from fastbatch.models.packing.verify import verify_packing
 from fastbatch.table.columns import has_items
 from fastbatch.table.parts import sampled_rows
 from fastbatch.table.sources import source_of

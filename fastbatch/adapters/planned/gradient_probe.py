@@ -10,10 +10,9 @@ from torch import nn
 
 from fastbatch.common.nested import mapped_by_name
 from fastbatch.common.overriding import overridden
-from fastbatch.models.kinds import backbones_of
-from fastbatch.models.unpad import unpadded_backbones
-from fastbatch.models.upstream import Forward
-from fastbatch.models.view import rebound
+from fastbatch.models.known.kinds import backbones_of
+from fastbatch.models.known.upstream import Forward
+from fastbatch.models.patching.view import rebound
 
 # Of a model without a backbone, the last few weights of up to this size are used.
 _LAST_WEIGHTS, _LARGEST_WEIGHT = 4, 1 << 22
@@ -26,15 +25,13 @@ class GradientProbe:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._backbones, self._unpadded = backbones_of(model), unpadded_backbones(model)
+        self._backbones = backbones_of(model)
         small = [weight for weight in model.parameters() if weight.requires_grad and weight.numel() <= _LARGEST_WEIGHT]
         self._weights: dict[object, torch.Tensor] = {} if self._backbones else dict(enumerate(small[-_LAST_WEIGHTS:]))
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for patch in self._unpadded:  # These passes say nothing of the code that reads a real evaluation.
-                stack.callback(patch.forget_evaluations)
             for backbone in self._backbones:
                 frozen = MethodType(partial(self._frozen, backbone, backbone.forward), backbone)
                 stack.enter_context(overridden(backbone, forward=frozen))

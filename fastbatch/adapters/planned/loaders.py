@@ -18,9 +18,9 @@ from fastbatch.adapters.trainer.profiles import datasets_of
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.collators.kinds import parts_of
 from fastbatch.common.log import log_line
-from fastbatch.models.kinds import has_head, is_seq2seq
-from fastbatch.models.packing import PackingCollator, fit
-from fastbatch.models.prices import pass_cost
+from fastbatch.models.known.kinds import has_head, is_seq2seq
+from fastbatch.models.layout.prices import pass_cost
+from fastbatch.models.packing.collator import PackingCollator, fit
 from fastbatch.planning.interleaved import InterleavedPlanner
 from fastbatch.planning.planner import Planner
 from fastbatch.planning.spec import PLAN_VERSIONS

@@ -31,9 +31,9 @@ from fastbatch.adapters.trainer.upstream import AUTOCAST_MARK, Trainer, as_input
 from fastbatch.collators.kinds import parts_of
 from fastbatch.common.nested import mapped
 from fastbatch.common.overriding import overridden
-from fastbatch.models import upstream
-from fastbatch.models.kinds import backbones_of, rounding_of, takes_any_backward_for_a_step
-from fastbatch.models.outputs import agree
+from fastbatch.models.known import upstream
+from fastbatch.models.known.kinds import backbones_of, backward_has_side_effects, rounding_of
+from fastbatch.models.known.outputs import agree
 from fastbatch.planning.interleaved import InterleavedPlanner
 from fastbatch.planning.planner import Planner
 from fastbatch.table.row_source import Row
@@ -61,7 +61,7 @@ class LossKind:
 
 def try_loss(trainer: Trainer, batches: PlannedBatches | None) -> LossKind:
     """What all ranks find, on each training set. There are no `batches` of a stream."""
-    if batches is None or takes_any_backward_for_a_step(trainer.model):
+    if batches is None or backward_has_side_effects(trainer.model):
         return LossKind()
     datasets = (datasets_of(trainer) or {"": trainer.train_dataset}).values()
     planners = batches.planner.planners if isinstance(batches.planner, InterleavedPlanner) else [batches.planner]

@@ -13,7 +13,7 @@ from fastbatch.adapters.trainer import upstream
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.common.nested import Nested, mapped
 from fastbatch.common.overriding import overridden
-from fastbatch.models.kinds import has_head, is_sharded, shifts_labels, with_head
+from fastbatch.models.known.kinds import has_head, is_sharded, shifts_labels, with_head
 from fastbatch.training.ranks import uneven_parts
 from fastbatch.training.tokens import rows_in
 from fastbatch.training.weights import (

@@ -38,9 +38,9 @@ def attach_to(trainer: Trainer, choice: Choice) -> None:
     else:
         methods |= planned.start() | {upstream.RUNS_TRAINING: partial(planned.run, run)}
     if unpads:
-        methods["compute_loss"] = Unpadding(trainer).start()
+        methods |= (unpadding := Unpadding(trainer, choice)).start(methods)
     if unpads and planned is None and can_regroup(trainer):
-        trainer.callback_handler.callbacks.append(regrouping := Regrouping(trainer))
+        trainer.callback_handler.callbacks.append(regrouping := Regrouping(trainer, unpadding.backbones))
         methods[upstream.PREPARES_INPUTS] = regrouping.stand_in(getattr(trainer, upstream.PREPARES_INPUTS))
     put_on(trainer, methods)
 
@@ -58,7 +58,6 @@ def _run_or_finish_plan(trainer: Trainer, run: Callable[..., object], *arguments
 def detach(trainer: Trainer) -> None:
     take_off(trainer)
     callbacks = trainer.callback_handler.callbacks
-    for callback in [callback for callback in callbacks if type(callback).__module__.startswith("fastbatch.adapters")]:
-        callbacks.remove(callback)
-        if isinstance(callback, Unpadding):
-            callback.stop()
+    callbacks[:] = [
+        callback for callback in callbacks if not type(callback).__module__.startswith("fastbatch.adapters")
+    ]

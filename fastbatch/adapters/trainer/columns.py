@@ -7,7 +7,7 @@ from fastbatch.adapters.trainer import upstream
 from fastbatch.adapters.trainer.profiles import profile_of
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.collators.kinds import parts_of
-from fastbatch.models.kinds import with_head
+from fastbatch.models.known.kinds import with_head
 
 # A packer makes bounds of these names, which a model takes without naming them.
 _MADE_BY_PACKER = "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx", "position_ids"

@@ -5,7 +5,7 @@ from importlib import metadata
 from fastbatch.adapters.choice import KEEP_BATCHES
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.collators.kinds import parts_of
-from fastbatch.models.kinds import is_sharded
+from fastbatch.models.known.kinds import is_sharded
 from fastbatch.training.agreement import capacity_of
 
 # Before this, ZeRO's offload keeps only the last of several backward passes that it was not told of.

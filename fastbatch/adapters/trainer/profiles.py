@@ -10,7 +10,9 @@ from torch import nn
 from fastbatch.adapters.trainer import upstream
 from fastbatch.adapters.trainer.stand_ins import set_by_user
 from fastbatch.adapters.trainer.upstream import Trainer
-from fastbatch.models.kinds import is_pretrained, is_stock_head, unwrapped
+from fastbatch.models.known import table
+from fastbatch.models.known.code import is_known_class, is_listed, name_of
+from fastbatch.models.known.kinds import is_pretrained, is_stock_head, unwrapped
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,34 @@ def has_users_loss_code(trainer: Trainer) -> bool:
     losses = [] if profile_of(trainer).has_head_loss else modules_in(getattr(trainer, "loss", None))
     parts = *losses, trainer.compute_loss_func, *_users_methods(trainer, "compute_loss")
     return any(part is not None and _package_of(part) not in _LIBRARIES for part in parts)
+
+
+def unknown_methods(trainer: Trainer) -> list[str]:
+    """Names the methods of a known trainer that have been replaced by others, which may see a model's outputs."""
+    classes = type(trainer).__mro__[:-1]
+    known = [kind for kind in classes if is_listed(kind, table.TRAINERS)]
+    own = [name for kind in classes if kind not in known for name, x in vars(kind).items() if callable(x)]
+    own += [name for name, x in vars(trainer).items() if callable(x) and set_by_user(trainer, name)]
+    replaced = (name for name in own if any(inspect.isfunction(vars(kind).get(name)) for kind in known))
+    harmful = (name for name in replaced if not any(word in name for word in table.HARMLESS_METHODS))
+    return [name for name in harmful if name not in table.HARMLESS_METHOD_NAMES]
+
+
+def unknown_loss(trainer: Trainer) -> str:
+    """Names a part of the loss, outside the models and the trainer's methods, that is not in the table."""
+    if trainer.compute_loss_func is not None:
+        return "compute_loss_func"
+    if trainer.label_smoother is not None and not is_listed(trainer.label_smoother, table.LAYERS):
+        return "the trainer's own label_smoother"
+    return next((f"the loss {name_of(loss)}" for loss in losses_of(trainer) if not is_known_class(loss)), "")
+
+
+def losses_of(trainer: Trainer) -> list[nn.Module]:
+    """Gives the modules of sentence-transformers' loss, with those that they wrap, but not the models."""
+    losses = [] if profile_of(trainer).has_head_loss else modules_in(getattr(trainer, "loss", None))
+    for loss in losses:
+        losses += [part for name, part in loss.named_children() if "loss" in name and part not in losses]
+    return losses
 
 
 def has_users_loss(trainer: Trainer) -> bool:

@@ -10,7 +10,7 @@ from transformers import TrainerCallback
 
 from fastbatch.adapters.trainer import upstream
 from fastbatch.adapters.trainer.stand_ins import set_by_user
-from fastbatch.models.unpad import unpadded_backbones
+from fastbatch.models.forward.backbone import UnpaddedBackbone
 
 Batch = dict[str, Any]
 _TRAINERS = "trl.trainer.grpo_trainer", "trl.trainer.rloo_trainer"
@@ -37,8 +37,8 @@ def can_regroup(trainer: Any) -> bool:
 class Regrouping(TrainerCallback):
     """Rows move only among micro-batches that are about to make one update. TRL's own buffer stays as it is."""
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer, self._left, self._coming = trainer, 0, deque[Batch]()
+    def __init__(self, trainer: Any, backbones: Callable[[], list[list[UnpaddedBackbone]]]) -> None:
+        self._trainer, self._backbones, self._left, self._coming = trainer, backbones, 0, deque[Batch]()
 
     def on_step_begin(self, *_: object, **__: object) -> None:
         self._left = getattr(self._trainer, "current_gradient_accumulation_steps", 0)
@@ -58,7 +58,7 @@ class Regrouping(TrainerCallback):
         return prepared
 
     def _gains(self, batches: list[Batch]) -> bool:
-        backbones = unpadded_backbones(self._trainer.model)
+        backbones = self._backbones()[0]
         is_known = batches[0].keys() <= {*_COMMON, *_BY_ROW, *_BY_TOKEN, "completion_ids"}
         return len(batches) > 1 and is_known and any(backbone.may_share() for backbone in backbones)
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from fastbatch.models.kinds import backbones_of, is_sharded, is_stock_head
-from fastbatch.models.scratch import no_gradients, random_state_kept
+from fastbatch.models.known.kinds import backbones_of, is_sharded, is_stock_head
+from fastbatch.models.patching.scratch import no_gradients, random_state_kept
 
 # The length of a run that has not begun, for a loss that changes as training goes on.
 ASSUMED_STEPS = 1000

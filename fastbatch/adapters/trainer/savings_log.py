@@ -1,6 +1,7 @@
 """The line that says what unpadding has saved, as counted in the real passes."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,11 +9,10 @@ import torch
 from transformers import TrainerCallback
 
 from fastbatch.adapters.trainer.engines import why_not_split
-from fastbatch.adapters.trainer.profiles import datasets_of, other_models, own_sampler, own_steps
+from fastbatch.adapters.trainer.profiles import datasets_of, own_sampler, own_steps
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.common.log import log_line
-from fastbatch.models.backbone import PassTokens, UnpaddedBackbone
-from fastbatch.models.unpad import unpadded_backbones
+from fastbatch.models.forward.backbone import PassTokens, UnpaddedBackbone
 from fastbatch.planning.batches import USUAL_PIECES, BatchSpec
 from fastbatch.planning.cost import Padded
 from fastbatch.training.collation import is_stream
@@ -62,15 +62,15 @@ class Tokens:
 
 
 class SavingsLog(TrainerCallback):
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._is_in_step = trainer, False
+    def __init__(self, trainer: Trainer, backbones: Callable[[], list[list[UnpaddedBackbone]]]) -> None:
+        self._trainer, self._backbones, self._is_in_step = trainer, backbones, False
         self.tokens, self._of_others, self._steps = Tokens(), Tokens(), 0
         # For each batch: its lengths as (rows, parts), still on the device, and its padded size.
         self._batches: list[tuple[torch.Tensor, int]] = []
 
     def on_train_begin(self, *_: object, **__: object) -> None:
-        others = [backbone for model in other_models(self._trainer) for backbone in unpadded_backbones(model)]
-        self.tokens, self._of_others = Tokens(unpadded_backbones(self._trainer.model)), Tokens(others)
+        trained, *others = self._backbones()
+        self.tokens, self._of_others = Tokens(trained), Tokens([patch for model in others for patch in model])
         self._steps, self._batches = 0, []
 
     def on_step_begin(self, *_: object, **__: object) -> None:
@@ -116,7 +116,8 @@ class SavingsLog(TrainerCallback):
             return
         parts = [f"fastbatch: {steps}, the model {tokens}"]
         if tokens.saving > 0:
-            methods = dict.fromkeys(f'"{patch.method.name}"' for patch in tokens.backbones if patch.method is not None)
+            used = filter(None, (patch.support and patch.support.method for patch in tokens.backbones))
+            methods = dict.fromkeys(f'"{method.name}"' for method in used)
             parts += [f"unpadded by {' and '.join(methods)}"] if methods else []
         advice = self._advice() if tokens.saving < _LEAST_SAVING else None
         if 2 * tokens.kept.total() > tokens.padded and advice != _NO_PADDING:

@@ -8,20 +8,24 @@ _ATTRIBUTE = "fastbatch_replaced"
 
 class _Replaced(NamedTuple):
     stand_in: object
-    # What the user had set on the object, if anything.
+    # What was set on the object before, if anything, and its record if that too is ours.
     earlier: object
+    under: "_Replaced | None"
 
 
 def put_on(trainer: object, methods: Mapping[str, object]) -> None:
-    replaced = {name: _Replaced(method, vars(trainer).get(name)) for name, method in methods.items()}
-    vars(trainer).update(methods, **{_ATTRIBUTE: _replaced(trainer) | replaced})
+    before = _replaced(trainer)
+    replaced = {name: _Replaced(method, vars(trainer).get(name), before.get(name)) for name, method in methods.items()}
+    vars(trainer).update(methods, **{_ATTRIBUTE: before | replaced})
 
 
 def take_off(trainer: object, names: Iterable[str] | None = None) -> None:
-    """These, or all. A method that the user has set since stays."""
+    """Takes these off, or all. A method that the user has set since stays."""
     replaced = dict(_replaced(trainer))
     for name in list(replaced if names is None else names):
-        stand_in, earlier = replaced.pop(name)
+        stand_in, earlier, under = replaced.pop(name)
+        if under is not None:
+            replaced[name] = under
         if vars(trainer).get(name) is stand_in:
             del vars(trainer)[name]
             if earlier is not None:
@@ -30,9 +34,11 @@ def take_off(trainer: object, names: Iterable[str] | None = None) -> None:
 
 
 def set_by_user(trainer: object, name: str) -> Any:
-    """The method that the user has set on the object itself, before `attach` or after it."""
+    """Gives the method that the user has set on the object itself, before `attach` or after it."""
     method, replaced = vars(trainer).get(name), _replaced(trainer).get(name)
-    return replaced.earlier if replaced is not None and method is replaced.stand_in else method
+    while replaced is not None and method is replaced.stand_in:
+        method, replaced = replaced.earlier, replaced.under
+    return method
 
 
 def _replaced(trainer: object) -> dict[str, _Replaced]:

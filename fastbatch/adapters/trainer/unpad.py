@@ -1,79 +1,127 @@
-"""Keeping a trainer's models unpadded."""
+"""Unpadding a trainer's models for its own passes, and telling them who gets their outputs."""
 
-from collections.abc import Callable, Mapping
-from functools import wraps
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial, wraps
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from torch import nn
 from transformers import Trainer as StockTrainer
 from transformers import TrainerCallback
 
-from fastbatch.adapters.trainer.profiles import other_models
+from fastbatch.adapters.choice import Choice
+from fastbatch.adapters.trainer import upstream
+from fastbatch.adapters.trainer.profiles import other_models, profile_of, unknown_loss, unknown_methods
 from fastbatch.adapters.trainer.savings_log import SavingsLog
 from fastbatch.adapters.trainer.upstream import Trainer
-from fastbatch.models.head import StockHead
-from fastbatch.models.head_rules import is_called_unseen
-from fastbatch.models.kinds import unwrapped
-from fastbatch.models.patch import patch_of
-from fastbatch.models.reading import LOSS_ONLY
-from fastbatch.models.unpad import can_unpad, language_heads, method_of, unpad, unpadded_backbones
+from fastbatch.common.overriding import overridden
+from fastbatch.models.forward.backbone import UnpaddedBackbone
+from fastbatch.models.forward.needs import Caller
+from fastbatch.models.known.kinds import without_wrappers
+from fastbatch.models.unpad import TrainerPatches, can_unpad
+
+Method = Callable[..., Any]
+_STEPS = "training_step", "prediction_step"
 
 
 class Unpadding(TrainerCallback):
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._log = trainer, SavingsLog(trainer)
-        # For each model, whether it was unpadded here. `model_init` makes one for each run, which must not stay alive.
-        self._models: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
+    """Outside the methods that it stands in for, the models are the stock ones."""
 
-    def start(self) -> Callable[..., Any]:
-        """Unpads the models, and returns what stands in for `compute_loss`."""
-        trainer, compute_loss = self._trainer, self._trainer.compute_loss
-        is_stock = getattr(compute_loss, "__func__", None) is StockTrainer.compute_loss
+    def __init__(self, trainer: Trainer, choice: Choice) -> None:
+        self._trainer, self._log = trainer, SavingsLog(trainer, self.backbones)
+        self._trainer_itself = Caller("", is_trainer=True, force=choice.force)
+        # The trained model first. `model_init` makes one for each run.
+        self._trained, self._models = trainer.model, list[TrainerPatches]()
+        # Those of the step that is under way.
+        self._caller: Caller | None = None
+        self._unknown_loss = ""
+        self._find_models()
 
-        @wraps(compute_loss)
-        def stand_in(model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> object:
-            self._log.note_lengths(inputs)
-            wants_outputs = args[0] if args else kwargs.get("return_outputs")
-            if is_stock and not wants_outputs and isinstance(inputs, Mapping) and self._takes_only_the_loss(model):
-                inputs = {**inputs, LOSS_ONLY: True}
-            return compute_loss(model, inputs, *args, **kwargs)
-
-        self.unpad_models()
+    def start(self, methods: Mapping[str, Any]) -> dict[str, Method]:
+        """Adds the callbacks, and returns the stand-ins. They go around the trainer's methods, or those given."""
+        trainer = self._trainer
+        around: dict[str, Method] = {
+            "training_step": self._training_step,
+            "prediction_step": self._prediction_step,
+            "compute_loss": self._compute_loss,
+        }
+        if getattr(trainer, "evaluator", None) is not None:  # sentence-transformers' own, which calls `encode`.
+            around["evaluation_loop"] = partial(self._called_by, replace(self._trainer_itself, unknown="the evaluator"))
+        if hasattr(trainer, upstream.SCORES_ROLLOUTS):
+            by_rewards = replace(self._trainer_itself, unknown="the reward function")
+            around[upstream.SCORES_ROLLOUTS] = partial(self._called_by, by_rewards)
         trainer.callback_handler.callbacks += [self, self._log]
-        return stand_in
+        inner = {name: methods.get(name) or getattr(trainer, name) for name in around}
+        return {name: _around(method, inner[name]) for name, method in around.items()}
 
-    def stop(self) -> None:
-        for model, was_unpadded_here in self._models.items():
-            if was_unpadded_here:
-                unpad(model, method="off")
-
-    def unpad_models(self) -> None:
-        for model in (self._trainer.model, *filter(can_unpad, other_models(self._trainer))):
-            if (method := method_of(model)) != "off":
-                keeps = all(head.keep_logits for head in language_heads(model))
-                shares = all(backbone.share_prefixes for backbone in unpadded_backbones(model))
-                unpad(model, method=method, keep_logits=keeps, share_prefixes=shares)
-            elif model not in self._models:  # Otherwise the user has turned it off since.
-                unpad(model)
-            self._models.setdefault(model, method == "off")
+    def backbones(self) -> list[list[UnpaddedBackbone]]:
+        """Gives the patches of each model, the trained one first."""
+        with self._applied():
+            return [model.backbones for model in self._models]
 
     def on_train_begin(self, *_: object, **__: object) -> None:
-        """Since `attach`, a model may have been made anew, sharded, or given Liger's `forward`."""
-        self.unpad_models()
+        self._find_models()
 
-    def on_evaluate(self, *_: object, **__: object) -> None:
-        for model in (self._trainer.model, *other_models(self._trainer)):
-            for backbone in unpadded_backbones(model):
-                backbone.forget_evaluations()
+    def _find_models(self) -> None:
+        known, self._trained = {model.model: model for model in self._models}, self._trainer.model
+        models = self._trained, *filter(can_unpad, other_models(self._trainer))
+        self._models = [known.get(without_wrappers(model)) or TrainerPatches(model) for model in models]
 
-    on_predict = on_evaluate
+    @contextmanager
+    def _applied(self) -> Iterator[None]:
+        if self._trained is not self._trainer.model:
+            self._find_models()
+        with ExitStack() as stack:
+            for model in self._models:
+                stack.enter_context(model.applied())
+            yield
 
-    def _takes_only_the_loss(self, model: nn.Module) -> bool:
-        """Trainer's own `compute_loss` takes nothing else from a stock head, which then needs no logits."""
-        trainer = self._trainer
-        head = patch_of(unwrapped(trainer.model), StockHead)
-        reads_logits = trainer.compute_loss_func is not None or trainer.label_smoother is not None
-        if head is None or reads_logits or head.is_bypassed():
-            return False
-        return is_called_unseen(head.module, model)
+    def _called_by(self, caller: Caller, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            stack.enter_context(self._applied())
+            for model in self._models:
+                stack.enter_context(model.called_by(caller))
+            stack.enter_context(overridden(self, _caller=caller))
+            return method(*args, **kwargs)
+
+    def _step_caller(self, step: str) -> Caller:
+        """Says who gets the outputs in a training or a prediction step."""
+        own = unknown_methods(self._trainer)
+        of_loss = [f"the trainer's own {name}" for name in own if name not in _STEPS]
+        self._unknown_loss = next(iter(of_loss), "") or unknown_loss(self._trainer)
+        unknown = self._unknown_loss or (f"the trainer's own {step}" if step in own else "")
+        return replace(self._trainer_itself, unknown=unknown)
+
+    def _training_step(self, step: Method, /, *args: Any, **kwargs: Any) -> Any:
+        return self._called_by(self._step_caller("training_step"), step, *args, **kwargs)
+
+    def _prediction_step(
+        self, step: Method, /, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+    ) -> Any:
+        caller = self._step_caller("prediction_step")
+        if not prediction_loss_only:  # Whoever asks for predictions gets those of the padded places too.
+            caller = replace(caller, unknown="the code that gets the predictions", is_worth_a_warning=False)
+        return self._called_by(caller, step, model, inputs, prediction_loss_only, *args, **kwargs)
+
+    def _compute_loss(self, compute_loss: Method, /, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        trainer, caller = self._trainer, self._caller
+        self._log.note_lengths(inputs)
+        # A cached loss of sentence-transformers runs its passes again in the backward pass, and they must be the same.
+        if caller is None or not profile_of(trainer).has_head_loss:
+            return compute_loss(model, inputs, *args, **kwargs)
+        if not (args[0] if args else kwargs.get("return_outputs")):
+            caller = replace(caller, unknown=self._unknown_loss)
+        if trainer.label_smoother is not None and isinstance(inputs, Mapping):
+            caller = replace(caller, labels=inputs.get("labels"))
+        elif not caller.unknown and type(trainer).compute_loss is StockTrainer.compute_loss:
+            caller = replace(caller, takes_loss_only=True)
+        return self._called_by(caller, compute_loss, model, inputs, *args, **kwargs)
+
+
+def _around(outer: Method, inner: Method) -> Method:
+    @wraps(inner)
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        return outer(inner, *args, **kwargs)
+
+    return stand_in

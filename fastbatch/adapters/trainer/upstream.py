@@ -26,6 +26,8 @@ SAVES_CHECKPOINT = "_save_checkpoint"
 REMOVE_COLUMNS, PREPARES_INPUTS = ("_remove_unused_columns", "_get_collator_with_removed_columns"), "_prepare_inputs"
 # The methods of TRL's GRPO and RLOO that make micro-batches of generated answers, and their loss.
 OF_ROLLOUTS = PREPARES_INPUTS, "training_step", "compute_loss", "_compute_loss", "_get_per_token_logps_and_entropies"
+# And the one that calls the user's reward functions.
+SCORES_ROLLOUTS = "_calculate_rewards"
 # accelerate leaves this on a model whose `forward` it has put under autocast.
 AUTOCAST_MARK = "_original_forward"
 

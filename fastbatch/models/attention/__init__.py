@@ -1,0 +1,1 @@
+"""Attention, and other layers that mix tokens, over a line of rows."""

@@ -1,0 +1,1 @@
+"""The check that a method is right for a model."""

@@ -1,0 +1,1 @@
+"""One unpadded pass, from the head to the backbone and back. Start with `backbone.py`."""

@@ -1,0 +1,94 @@
+"""How one batch is laid out, or why it keeps its padding. These functions change nothing and keep nothing."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fastbatch._core.arguments import Array
+from fastbatch._core.layout import KEEP_NONE
+from fastbatch.models.forward.needs import Needs
+from fastbatch.models.layout.line import HostMask, Layout
+from fastbatch.models.layout.tree import Tree, tree_of
+from fastbatch.models.running.flat import Flat
+from fastbatch.models.running.method import Method, Setting
+from fastbatch.planning.prefixes import LEAST_SHARED
+
+# Below this share of the tokens, moving them costs what skipping them saves.
+LEAST_SAVING = 0.05
+_SHIFTED = "they stand at other positions in each row. Pad on the right, or pass position_ids"
+_OTHER_INPUTS = "their other inputs, such as positions, differ"
+
+
+class Rows(NamedTuple):
+    """A batch on the host: its mask, and its other inputs that are whole numbers for each place, by name."""
+
+    mask: HostMask
+    inputs: dict[str, Array]
+
+
+class Kept(NamedTuple):
+    """A batch that keeps its padding. `why` ends the sentence "It keeps its padding"."""
+
+    why: str
+    warns: bool = False
+
+
+class Plan(NamedTuple):
+    layout: Layout
+    # The tokens that go through the backbone.
+    computed: int
+    # Where rows share tokens: each place's token, and how many real tokens are spared.
+    tokens: Array | None = None
+    shared: int = 0
+
+
+TOO_LITTLE = Kept(" in batches where skipping it would cost more time than it saves")
+
+
+def refusal(rows: Rows, needs: Needs, method: Method, steady_width: float) -> Kept | None:
+    """Says why no layout would be right for this batch."""
+    padded = ~rows.mask
+    padded[:, 0] &= method.margin.lead == KEEP_NONE
+    if needs.places is not None and (needs.places.shape != padded.shape or (needs.places & padded).any()):
+        return Kept(f" in batches whose loss reads a padded place. {needs.remedy}", warns=True)
+    if padded.shape[1] > steady_width and (method.name != "flat" or not rows.mask[:, -1].any()):
+        return Kept(" in batches so wide that its rotary frequencies depend on it", warns=True)
+    return None
+
+
+def plan(rows: Rows, method: Method, setting: Setting) -> Plan | None:
+    """Lays the batch out as a prefix tree, or else as a line. None if neither would pay."""
+    tree = _tree(rows, method) if setting.may_share else None
+    if tree is not None and (layout := method.lay_out_tree(tree, rows.mask, setting)) is not None:
+        repeats = method.spared(int(rows.mask.sum()) - tree.tokens)
+        # Padding gets numbers of its own, so that its logits lead back to a padded place, where the guard looks.
+        tokens = tree.arrays[3].reshape(rows.mask.shape)
+        return Plan(layout, method.computed(layout), np.where(rows.mask, tokens, -1 - tokens), repeats)
+    if (layout := method.lay_out(rows.mask, setting)) is None:
+        return None
+    saving = 1 - method.computed(layout) / rows.mask.size
+    return Plan(layout, method.computed(layout)) if saving > (LEAST_SAVING if setting.is_auto else 0) else None
+
+
+def missed_sharing(rows: Rows, method: Method, obstacle: str) -> tuple[float, str] | None:
+    """Gives the share of the tokens whose ids repeat a prefix and that are computed all the same, and why."""
+    if "input_ids" not in rows.inputs or (tree := _tree_with_repeats(rows.mask, rows.inputs["input_ids"])) is None:
+        return None
+    if not obstacle and _tree(rows, method) is not None:
+        return None
+    return 1 - tree.tokens / rows.mask.sum(), obstacle or (_OTHER_INPUTS if len(rows.inputs) > 1 else _SHIFTED)
+
+
+def _tree(rows: Rows, method: Method) -> Tree | None:
+    """Joins two tokens only if all that leads to them is equal."""
+    (mask, inputs), values = rows, list(rows.inputs.values())
+    # Without positions most models count the padding on the left, and a mixer runs over it.
+    counts_columns = "position_ids" not in inputs or (isinstance(method, Flat) and method.mixers is not None)
+    if counts_columns and not mask[:, 0].all():
+        values.append(np.broadcast_to(np.arange(mask.shape[1]), mask.shape))
+    return _tree_with_repeats(mask, *values) if "input_ids" in inputs else None
+
+
+def _tree_with_repeats(mask: HostMask, *values: Array) -> Tree | None:
+    tree = tree_of(mask, *values)
+    return tree if tree is not None and tree.tokens <= (1 - LEAST_SHARED) * np.count_nonzero(mask) else None

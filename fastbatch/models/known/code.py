@@ -1,0 +1,82 @@
+"""Looking layers, functions and hooks up in the table of known code, by where they were written."""
+
+from collections.abc import Iterator
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
+
+from torch import nn
+
+from fastbatch.models.known import table, upstream
+from fastbatch.models.known.kinds import is_pretrained
+
+# A patch's `forward` keeps itself, and the one that it replaced, under this name.
+REPLACED = "fastbatch_replaced"
+
+
+def source_of(code: Any) -> str:
+    """Gives the dotted name of a class, a function or a callable object's class, whatever it says that it wraps."""
+    while isinstance(code, (partial, MethodType)):
+        code = code.func if isinstance(code, partial) else code.__func__
+    if isinstance(code, FunctionType):
+        return f"{code.__globals__.get('__name__')}.{code.__qualname__}"
+    kind = code if isinstance(code, type) else type(code)
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def is_listed(code: object, entries: tuple[str, ...]) -> bool:
+    source = f"{source_of(code)}."
+    return source.startswith(entries) and any(source.startswith(f"{entry}.") for entry in entries)
+
+
+def name_of(code: object) -> str:
+    return source_of(code).rpartition(".")[2]
+
+
+def wrapped_functions(function: Any) -> Iterator[Any]:
+    """Yields the function, and each that it says it wraps."""
+    while function is not None:
+        yield function.func if isinstance(function, partial) else getattr(function, "__func__", function)
+        patch, replaced = getattr(function, REPLACED, (None, None))  # `functools.wraps` copies this to wrappers.
+        is_patch = patch is getattr(function, "__func__", function)
+        function = replaced if is_patch else getattr(function, "__wrapped__", None)
+
+
+def is_known_function(function: object) -> bool:
+    return all(is_listed(part, table.FUNCTIONS) for part in wrapped_functions(function))
+
+
+def is_known_class(module: nn.Module, is_in_library_layer: bool = True) -> bool:
+    for kind in type(module).__mro__:
+        if kind.__module__.startswith("torch.nn.modules.") and not is_listed(kind, table.LAYERS):
+            return is_in_library_layer or kind.__name__ in table.TORCH_LAYERS
+        if issubclass(kind, nn.Module) and not is_listed(kind, table.LAYERS):
+            return False
+    return True
+
+
+def unknown_layer(module: nn.Module, is_in_library_layer: bool = True) -> str:
+    """Names what is unknown of the module's class, or of the functions that it runs. Empty if all is known."""
+    name, attributes = type(module).__name__, vars(module)
+    if not is_known_class(module, is_in_library_layer):
+        return f"the layer {name}"
+    functions = {"forward": type(module).forward}, {"forward": attributes.get("forward")}
+    if is_pretrained(module):
+        of_class = getattr(type(module), "loss_function", None)
+        losses = attributes.get(upstream.LOSS_FUNCTION), getattr(of_class, "fget", of_class)
+        if not all(map(is_known_function, losses)):
+            return f"the loss_function of {name}"
+    elif source_of(type(module)).startswith("transformers."):  # Such as an activation.
+        functions = functions[0], {key: x for key, x in attributes.items() if key == "forward" or _is_function(x)}
+    unknown = (key for held in functions for key, function in held.items() if not is_known_function(function))
+    return next((f"the {key} that {name} was given" for key in unknown), "")
+
+
+def _is_function(value: object) -> bool:
+    return isinstance(value, (FunctionType, MethodType, partial))
+
+
+def unknown_attention(config: object) -> str:
+    name = upstream.attention_name(config)
+    is_known = any(word in name for word in table.ATTENTIONS) and is_known_function(upstream.attention_function(name))
+    return "" if is_known or name == "None" else f'the attention "{name}"'

@@ -1,0 +1,1 @@
+"""Keeping packed rows apart."""

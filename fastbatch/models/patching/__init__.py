@@ -1,0 +1,1 @@
+"""Changing a module for one call, or for a while, so that nobody else notices."""

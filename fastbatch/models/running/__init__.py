@@ -1,0 +1,1 @@
+"""Running a backbone on a layout."""
