@@ -1,11 +1,16 @@
 """Small models of any family, padded batches for them, and how far an unpadded copy is from the stock one."""
 
 import copy
+from contextlib import contextmanager
+from unittest import mock
 
 import torch
 import transformers
 
 import fastbatch as fb
+from fastbatch.common.overriding import all_overridden
+from fastbatch.models.forward.plan import TOO_LITTLE
+from fastbatch.models.unpad import unpadded_backbones
 
 VERSION_5 = int(transformers.__version__.split(".")[0]) >= 5
 LENGTHS = (21, 4, 13, 2, 9, 13)
@@ -93,20 +98,35 @@ def relative(found, expected):
     return float((found - expected).detach().norm() / expected.detach().norm())
 
 
-def error_of(stock, ours, batch, loss=own_loss):
-    """The largest relative error of the loss and the gradient, in a first step, which may be watched, and a second."""
-    results = []
-    for model in (stock, ours, ours):
+@contextmanager
+def expecting(model, unpadded=True):
+    """Asserts that a pass in the block skips tokens, or that none does. A model that keeps them agrees with stock."""
+    with all_overridden(unpadded_backbones(model), passes=(passes := [])):
+        yield
+    skips = any(own.computed < own.padded or own.shared for own in passes)
+    # On a GPU, a test's batch may be too small to pay.
+    is_too_small = not next(model.parameters()).is_cpu and any(own.why == TOO_LITTLE.why for own in passes)
+    assert skips == unpadded or is_too_small, passes
+
+
+def error_of(stock, ours, batch, loss=own_loss, unpadded=True):
+    """The largest relative error of the loss and the gradient, in a first step, which has the check, and a second."""
+
+    def step(model):
         model.zero_grad()
         value = loss(model, batch)
         value.backward()
-        results.append((value, gradient_of(model)))
-    expected, *steps = results
-    return float(torch.tensor([relative(*pair) for step in steps for pair in zip(step, expected, strict=True)]).max())
+        return value, gradient_of(model)
+
+    expected, errors = step(stock), []
+    for _ in range(2):
+        with expecting(ours, unpadded):
+            errors += map(relative, step(ours), expected)
+    return float(torch.tensor(errors).max())
 
 
-def gradient(model, batch, dtype=None, steps=2):
-    """That of the last step, since a model's first may be a stock one."""
+def gradient(model, batch, dtype=None, steps=1):
+    """That of the last step."""
     for _ in range(steps):
         model.zero_grad()
         with torch.autocast(batch["input_ids"].device.type, dtype, enabled=dtype is not None):
@@ -117,32 +137,47 @@ def gradient(model, batch, dtype=None, steps=2):
 
 def rounds_no_worse_than_stock(stock, ours, batch, dtype=torch.bfloat16):
     exact = gradient(stock, batch)
-    return relative(gradient(ours, batch, dtype), exact) < 1.5 * relative(gradient(stock, batch, dtype), exact) < 0.1
+    with expecting(ours):
+        found = gradient(ours, batch, dtype)
+    return relative(found, exact) < 1.5 * relative(gradient(stock, batch, dtype), exact) < 0.1
 
 
 def pair(model, **options):
-    return model, fb.unpad(copy.deepcopy(model), **options)
+    """The model, and an unpadded copy. A bare backbone is forced, since the test that reads it is unknown code."""
+    is_bare = isinstance(model, transformers.PreTrainedModel) and type(model).__name__.endswith(("Model", "Stack"))
+    if "force" in options or not is_bare or type(model).__name__.endswith("HeadModel"):
+        return model, fb.unpad(copy.deepcopy(model), **options)
+    ours = fb.unpad(copy.deepcopy(model), force=True, **options)
+    assert not any(patch.structure().unknown() for patch in unpadded_backbones(ours))
+    return model, ours
+
+
+@contextmanager
+def calls_of(layer):
+    """Gives a list that gets the module and first input's shape of each call of the layer, or of a check's copy of it.
+
+    A hook would be unknown code, and so change what it counts.
+    """
+    calls, call, mark = [], torch.nn.Module._call_impl, object()
+
+    def noting(module, /, *args, **kwargs):
+        if vars(module).get("counted_by") is mark:
+            calls.append((module, tuple(args[0].shape[:-1])))
+        return call(module, *args, **kwargs)
+
+    with mock.patch.object(torch.nn.Module, "_call_impl", noting), all_overridden([layer], counted_by=mark):
+        yield calls
 
 
 def passes_of(model, run, layer=None, of_checks=False):
     """The (rows, width) of each pass through a layer: by default, the first linear one. A check runs a copy of it."""
     layer = layer or next(m for m in model.modules() if type(m).__name__.endswith(("Linear", "Conv1D")))
-    with layer.register_forward_pre_hook(note_pass):
-        PASSES.clear()
+    with calls_of(layer) as calls:
         run()
-    return [shape for module, shape in PASSES if (module is layer) != of_checks]
-
-
-PASSES = []
-
-
-def note_pass(module, args):
-    """One function for all calls, as each new hook is checked. A check would skip one that gives nothing back."""
-    PASSES.append((module, tuple(args[0].shape[:-1])))
-    return args
+    return [shape for module, shape in calls if (module is layer) != of_checks]
 
 
 def tokens_of(model, batch, layer=None):
-    """How many tokens a call computes, once the first look at its readers is over."""
-    *_, shapes = (passes_of(model, lambda: model(**batch), layer) for _ in range(3))
-    return sum(torch.Size(shape).numel() for shape in shapes)
+    """How many tokens a call computes. A model that no copy can stand for is checked itself, in the first call."""
+    model(**batch)
+    return sum(torch.Size(shape).numel() for shape in passes_of(model, lambda: model(**batch), layer))
