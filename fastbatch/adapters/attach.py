@@ -1,6 +1,6 @@
 """The one line that puts fastbatch into a trainer."""
 
-from fastbatch._core.arguments import one_of
+from fastbatch._core.arguments import one_of, whole_number
 from fastbatch.adapters.choice import Choice
 from fastbatch.samplers.base import PlannedSampler, planner_of
 from fastbatch.table.lengths import Measure, names_in
@@ -13,12 +13,16 @@ def attach(
     column: Measure = "input_ids",
     balance_ranks: bool = False,
     force: bool = False,
+    pass_tokens: int | None = None,
+    cuda_graphs: bool = False,
     **sampler_options: object,
 ) -> None:
     """Makes a `Trainer`, or a subclass, compute no padding. Its batches, losses and weights stay as they were.
 
     Where code that fastbatch does not know is inside a model, or gets an output for each place, the model keeps its
     padding and says so. `force=True` says that your own layers, hooks and losses ignore the padding.
+    A step's micro-batches run in as few passes as fit. A pass holds at most `pass_tokens` tokens, by default as many
+    as the largest padded micro-batch so far, and 0 keeps them apart. `cuda_graphs=True` replays short passes.
 
     `strategy="unpadded"` says the same. For other batches, pass one of our samplers, or options for `BatchSampler`
     (for an iterable dataset, `BatchStream`), such as `strategy="uniform"` or `max_tokens`. The batch size, seed and
@@ -38,6 +42,8 @@ def attach(
     if not callable(column):
         names_in(column)
     one_of("force", force, True, False)
+    one_of("cuda_graphs", cuda_graphs, True, False)
+    pass_tokens = None if pass_tokens is None else whole_number("pass_tokens", pass_tokens, 0)
     if one_of("balance_ranks", balance_ranks, True, False):
         strategy = sampler_options.setdefault("strategy", "unpadded")
         if sampler is not None or strategy != "unpadded" or sampler_options.get("max_tokens") is not None:
@@ -50,4 +56,4 @@ def attach(
 
     assert isinstance(trainer, Trainer)
     planner = None if sampler is None else planner_of(sampler)
-    attach_to(trainer, Choice(sampler_options, planner, column, balance_ranks, force))
+    attach_to(trainer, Choice(sampler_options, planner, column, balance_ranks, force, pass_tokens, cuda_graphs))

@@ -19,6 +19,8 @@ class Choice:
     column: Measure = "input_ids"
     balance_ranks: bool = False
     force: bool = False
+    pass_tokens: int | None = None
+    cuda_graphs: bool = False
 
     @property
     def is_default(self) -> bool:

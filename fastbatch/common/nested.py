@@ -22,6 +22,16 @@ def tensors_in(value: object, name: str = "", skip: str | None = None) -> Iterat
             yield from tensors_in(item, name)
 
 
+def distinct_tensors(value: object) -> list[torch.Tensor]:
+    return list({id(tensor): tensor for _, tensor in tensors_in(value)}.values())
+
+
+def with_tensors(value: Nested, old: Sequence[torch.Tensor], new: Sequence[torch.Tensor]) -> Nested:
+    """Makes a copy of the same kind that has the new tensors wherever this has the old ones."""
+    replacing = dict(zip(map(id, old), new, strict=True))
+    return mapped(value, lambda tensor: replacing.get(id(tensor), tensor))
+
+
 def merged(
     values: Sequence[Any], merge: Callable[[str, list[Any]], object], leaf: type = torch.Tensor, name: str = ""
 ) -> Any:

@@ -34,6 +34,7 @@ def unpad(
     keep_logits: bool = True,
     share_prefixes: bool = True,
     force: bool = False,
+    cuda_graphs: bool = False,
 ) -> Model:
     """Makes a model skip its padding, in place, and returns it. Inputs, outputs and gradients stay as they were.
 
@@ -43,11 +44,17 @@ def unpad(
     and takes the fastest that is right, or warns and leaves it as it is. "off" undoes the change.
     With `keep_logits=False`, a language model that trains with labels computes only their logits, and returns none.
     With `share_prefixes`, a causal model computes the tokens that rows begin with once, where that is exact.
+    With `cuda_graphs=True`, short passes are replayed from CUDA graphs, which spares the host most of its work.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"unpad takes a torch.nn.Module, not {type(model).__name__}. For a Trainer, see fb.attach.")
     one_of("method", method, "auto", "flat", "groups", "off")
-    switches = {"keep_logits": keep_logits, "share_prefixes": share_prefixes, "force": force}
+    switches = {
+        "keep_logits": keep_logits,
+        "share_prefixes": share_prefixes,
+        "force": force,
+        "cuda_graphs": cuda_graphs,
+    }
     options = Options(method, **{name: one_of(name, value, True, False) for name, value in switches.items()})
     root = without_wrappers(model)
     if method == "off" or any(backbone.options.method != method for backbone in unpadded_backbones(root)):
@@ -78,7 +85,7 @@ class TrainerPatches:
     """The patches of one of a trainer's models. They are on it only in `applied`, unless `unpad` has put them there."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model, self._readers, self._is_applied = without_wrappers(model), Readers(model), False
+        self.model, self.readers, self._is_applied = without_wrappers(model), Readers(model), False
         self.patches: list[CalledPatch] | None = None
         _TURNED_OFF.discard(self.model)
 
@@ -109,13 +116,15 @@ class TrainerPatches:
     @contextmanager
     def called_by(self, caller: Caller) -> Iterator[None]:
         """Tells the patches who gets the model's outputs, or what unknown code stands in between."""
-        if not caller.unknown and (between := self._readers.unknown()):
+        if not caller.unknown and (between := self.readers.unknown()):
             caller = replace(caller, unknown=between, takes_loss_only=False)
         with all_overridden(self.patches or (), trainer=caller):
             yield
 
 
 def _remove(root: nn.Module) -> None:
+    for backbone in unpadded_backbones(root):
+        backbone.free_graphs()
     for patch in patches_in(root, ForwardPatch):
         patch.remove()
 

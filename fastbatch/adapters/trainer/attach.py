@@ -9,7 +9,7 @@ from fastbatch.adapters.trainer import upstream
 from fastbatch.adapters.trainer.checkpoints import saved_plan
 from fastbatch.adapters.trainer.columns import column_stand_ins
 from fastbatch.adapters.trainer.engines import refuse_for_unpadding
-from fastbatch.adapters.trainer.regrouping import Regrouping, can_regroup
+from fastbatch.adapters.trainer.rollouts import Rollouts, makes_rollouts
 from fastbatch.adapters.trainer.stand_ins import put_on, take_off
 from fastbatch.adapters.trainer.unpad import Unpadding
 from fastbatch.adapters.trainer.upstream import Trainer
@@ -39,9 +39,9 @@ def attach_to(trainer: Trainer, choice: Choice) -> None:
         methods |= planned.start() | {upstream.RUNS_TRAINING: partial(planned.run, run)}
     if unpads:
         methods |= (unpadding := Unpadding(trainer, choice)).start(methods)
-    if unpads and planned is None and can_regroup(trainer):
-        trainer.callback_handler.callbacks.append(regrouping := Regrouping(trainer, unpadding.backbones))
-        methods[upstream.PREPARES_INPUTS] = regrouping.stand_in(getattr(trainer, upstream.PREPARES_INPUTS))
+    if unpads and planned is None and makes_rollouts(trainer):
+        trainer.callback_handler.callbacks.append(rollouts := Rollouts(trainer, unpadding))
+        methods[upstream.PREPARES_INPUTS] = rollouts.stand_in(getattr(trainer, upstream.PREPARES_INPUTS))
     put_on(trainer, methods)
 
 

@@ -5,7 +5,7 @@ from importlib import metadata
 from fastbatch.adapters.choice import KEEP_BATCHES
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.collators.kinds import parts_of
-from fastbatch.models.known.kinds import is_sharded
+from fastbatch.models.known.kinds import has_head, is_sharded
 from fastbatch.training.agreement import capacity_of
 
 # Before this, ZeRO's offload keeps only the last of several backward passes that it was not told of.
@@ -51,6 +51,23 @@ def why_not_split(trainer: Trainer) -> str | None:
     if _offload_loses_passes(trainer):
         return "DeepSpeed before 0.19 gets a split step wrong when it offloads the optimizer"
     return None
+
+
+def merging_obstacle(trainer: Trainer) -> str:
+    """Names what needs each micro-batch to make its own pass through the model."""
+    args, accelerator, model = trainer.args, trainer.accelerator, trainer.model_wrapped
+    syncs = args.world_size > 1 and accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
+    mode = getattr(accelerator.state.dynamo_plugin, "mode", None)
+    obstacles = {
+        "nn.DataParallel cuts each of them among the GPUs. Launch with torchrun": args.n_gpu > 1,
+        "DeepSpeed reduces the gradients of each": trainer.is_deepspeed_enabled,
+        "FSDP 1 needs a backward pass for each forward pass": has_head(model, "FullyShardedDataParallel"),
+        "sync_each_batch reduces the gradients of each": syncs,
+        "DDP's static_graph needs the same passes in each": getattr(model, "static_graph", False),
+        "activation_offloading keeps activations for only one": getattr(args, "activation_offloading", False),
+        f"torch.compile reuses the memory of each under {mode!r}": mode in ("reduce-overhead", "max-autotune"),
+    }
+    return next((text for text, holds in obstacles.items() if holds), "")
 
 
 def is_prepared_later(trainer: Trainer) -> bool:

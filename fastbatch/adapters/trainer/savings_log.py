@@ -9,10 +9,12 @@ import torch
 from transformers import TrainerCallback
 
 from fastbatch.adapters.trainer.engines import why_not_split
+from fastbatch.adapters.trainer.merging import Merging
 from fastbatch.adapters.trainer.profiles import datasets_of, own_sampler, own_steps
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.common.log import log_line
 from fastbatch.models.forward.backbone import PassTokens, UnpaddedBackbone
+from fastbatch.models.running.replay import Captured
 from fastbatch.planning.batches import USUAL_PIECES, BatchSpec
 from fastbatch.planning.cost import Padded
 from fastbatch.training.collation import is_stream
@@ -35,16 +37,21 @@ class Tokens:
     computed: int = 0
     shared: int = 0
     kept: Counter[str] = field(default_factory=Counter)
+    # Those with gradients. An encoder's and its decoder's count as one.
+    passes: int = 0
 
     def begin_step(self) -> None:
         for backbone in self.backbones:
             backbone.passes = []
 
     def end_step(self) -> None:
+        counts = [0]
         for backbone in self.backbones:
             passes, backbone.passes = backbone.passes or [], None
+            counts.append(sum(counted.has_gradients and counted.computed > 0 for counted in passes))
             for counted in passes:
                 self.add(counted)
+        self.passes += max(counts)
 
     def add(self, counted: PassTokens) -> None:
         self.padded, self.computed = self.padded + counted.padded, self.computed + counted.computed
@@ -58,12 +65,16 @@ class Tokens:
 
     def __str__(self) -> str:
         shared = f" ({self.shared:,} were repeats of a prefix)" if self.shared else ""
-        return f"computed {self.computed:,} tokens for {self.padded:,} padded ones, {self.saving:.1%} fewer{shared}"
+        change = f"{self.saving:.1%} fewer" if self.saving >= 0 else f"{-self.saving:.1%} more, with a graph's filler"
+        return f"computed {self.computed:,} tokens for {self.padded:,} padded ones, {change}{shared}"
 
 
 class SavingsLog(TrainerCallback):
-    def __init__(self, trainer: Trainer, backbones: Callable[[], list[list[UnpaddedBackbone]]]) -> None:
-        self._trainer, self._backbones, self._is_in_step = trainer, backbones, False
+    def __init__(
+        self, trainer: Trainer, backbones: Callable[[], list[list[UnpaddedBackbone]]], merging: Merging
+    ) -> None:
+        self._trainer, self._backbones, self._merging = trainer, backbones, merging
+        self._is_in_step, self.micro_batches = False, 0
         self.tokens, self._of_others, self._steps = Tokens(), Tokens(), 0
         # For each batch: its lengths as (rows, parts), still on the device, and its padded size.
         self._batches: list[tuple[torch.Tensor, int]] = []
@@ -71,7 +82,7 @@ class SavingsLog(TrainerCallback):
     def on_train_begin(self, *_: object, **__: object) -> None:
         trained, *others = self._backbones()
         self.tokens, self._of_others = Tokens(trained), Tokens([patch for model in others for patch in model])
-        self._steps, self._batches = 0, []
+        self._steps, self.micro_batches, self._batches = 0, 0, []
 
     def on_step_begin(self, *_: object, **__: object) -> None:
         self._is_in_step = True
@@ -119,12 +130,34 @@ class SavingsLog(TrainerCallback):
             used = filter(None, (patch.support and patch.support.method for patch in tokens.backbones))
             methods = dict.fromkeys(f'"{method.name}"' for method in used)
             parts += [f"unpadded by {' and '.join(methods)}"] if methods else []
-        advice = self._advice() if tokens.saving < _LEAST_SAVING else None
+        graphs = self._graphs()
+        has_gained = tokens.saving >= _LEAST_SAVING or graphs or 0 < tokens.passes < self.micro_batches
+        advice = None if has_gained else self._advice()
         if 2 * tokens.kept.total() > tokens.padded and advice != _NO_PADDING:
             parts.append(f"it kept its padding{tokens.kept.most_common(1)[0][0]}")
         if self._of_others.padded:
             parts.append(f"the models beside it {self._of_others}")
-        log_line("; ".join([*parts, advice] if advice else parts))
+        log_line("; ".join(filter(None, [*parts, self._passes(), graphs, advice])))
+
+    def _passes(self) -> str:
+        """Says how many passes the micro-batches took, and what would make them fewer."""
+        passes, merging = self.tokens.passes, self._merging
+        if not passes or (self.micro_batches == self._steps == passes and not merging.step.was_found):
+            return ""
+        counted = _passes_for(passes, self.micro_batches)
+        if merging.why_apart:
+            return f"{counted}: micro-batches stayed apart, because {merging.why_apart}"
+        if merging.step.wanted_bound and len(self.tokens.backbones) == 1:  # A decoder's calls cannot be known ahead.
+            return f"{counted}, and pass_tokens={merging.step.wanted_bound} would make it one for each step"
+        if not merging.step.was_found and 2 * self.tokens.kept.total() <= self.tokens.padded:
+            return f"{counted}: micro-batches stayed apart, because the backbone does not get their ids as they are"
+        return counted
+
+    def _graphs(self) -> str:
+        replayers = filter(None, (patch.replayer for patch in (*self.tokens.backbones, *self._of_others.backbones)))
+        graphs, seconds, held = map(sum, zip(Captured(), *(replayer.captured() for replayer in replayers), strict=True))
+        counted = "1 graph" if graphs == 1 else f"{graphs} graphs"
+        return f"{counted}, captured in {seconds:.1f} s, with {held / 1e9:.2f} GB held" if graphs else ""
 
     def _advice(self) -> str:
         """What other batches of the rows seen so far would have saved."""
@@ -150,6 +183,11 @@ class SavingsLog(TrainerCallback):
             saving = 1 - Padded().of_batches(sizes[plan.indices], plan.offsets).sum() / padded
             savings.append(f"{name} would save {max(saving, 0):.0%}")
         return f"on these {len(sizes):,} rows, {', and '.join(savings)}"
+
+
+def _passes_for(passes: int, micro_batches: int) -> str:
+    counted = "1 pass" if passes == 1 else f"{passes:,} passes"
+    return f"{counted} for {micro_batches:,} micro-batch{'' if micro_batches == 1 else 'es'}"
 
 
 def _can_split(trainer: Trainer) -> bool:

@@ -12,6 +12,7 @@ from transformers import TrainerCallback
 
 from fastbatch.adapters.choice import Choice
 from fastbatch.adapters.trainer import upstream
+from fastbatch.adapters.trainer.merging import Merging
 from fastbatch.adapters.trainer.profiles import other_models, profile_of, unknown_loss, unknown_methods
 from fastbatch.adapters.trainer.savings_log import SavingsLog
 from fastbatch.adapters.trainer.upstream import Trainer
@@ -29,13 +30,14 @@ class Unpadding(TrainerCallback):
     """Outside the methods that it stands in for, the models are the stock ones."""
 
     def __init__(self, trainer: Trainer, choice: Choice) -> None:
-        self._trainer, self._log = trainer, SavingsLog(trainer, self.backbones)
-        self._trainer_itself = Caller("", is_trainer=True, force=choice.force)
+        self._trainer, self.merging = trainer, Merging(trainer, choice, lambda: self._models[0].readers.unknown())
+        self._log = SavingsLog(trainer, self.backbones, self.merging)
+        self._trainer_itself = Caller("", is_trainer=True, force=choice.force, cuda_graphs=choice.cuda_graphs)
         # The trained model first. `model_init` makes one for each run.
         self._trained, self._models = trainer.model, list[TrainerPatches]()
         # Those of the step that is under way.
         self._caller: Caller | None = None
-        self._unknown_loss = ""
+        self._unknown_loss, self._is_running = "", False
         self._find_models()
 
     def start(self, methods: Mapping[str, Any]) -> dict[str, Method]:
@@ -45,13 +47,16 @@ class Unpadding(TrainerCallback):
             "training_step": self._training_step,
             "prediction_step": self._prediction_step,
             "compute_loss": self._compute_loss,
+            "get_batch_samples": self.merging.get_batch_samples,
+            upstream.SAVES_CHECKPOINT: self.merging.save_checkpoint,
+            **dict.fromkeys((upstream.RUNS_TRAINING, "evaluate", "predict"), self._freeing_graphs),
         }
         if getattr(trainer, "evaluator", None) is not None:  # sentence-transformers' own, which calls `encode`.
             around["evaluation_loop"] = partial(self._called_by, replace(self._trainer_itself, unknown="the evaluator"))
         if hasattr(trainer, upstream.SCORES_ROLLOUTS):
             by_rewards = replace(self._trainer_itself, unknown="the reward function")
             around[upstream.SCORES_ROLLOUTS] = partial(self._called_by, by_rewards)
-        trainer.callback_handler.callbacks += [self, self._log]
+        trainer.callback_handler.callbacks += [self, self.merging, self._log]
         inner = {name: methods.get(name) or getattr(trainer, name) for name in around}
         return {name: _around(method, inner[name]) for name, method in around.items()}
 
@@ -94,7 +99,24 @@ class Unpadding(TrainerCallback):
         return replace(self._trainer_itself, unknown=unknown)
 
     def _training_step(self, step: Method, /, *args: Any, **kwargs: Any) -> Any:
-        return self._called_by(self._step_caller("training_step"), step, *args, **kwargs)
+        caller = replace(self._step_caller("training_step"), step=self.merging.step)
+        with self._applied():
+            try:
+                return self._called_by(caller, step, *args, **kwargs)
+            finally:
+                self._log.micro_batches += 1
+                self.merging.advance()
+
+    def _freeing_graphs(self, run: Method, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs `train`, `evaluate` or `predict`. Graphs live until the outermost of those ends."""
+        try:
+            with overridden(self, _is_running=True):
+                return run(*args, **kwargs)
+        finally:
+            if not self._is_running:
+                self.merging.step.expect([], 0)
+                for backbone in (backbone for model in self._models for backbone in model.backbones):
+                    backbone.free_graphs()
 
     def _prediction_step(
         self, step: Method, /, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any

@@ -81,6 +81,8 @@ def attend(
     if mask.use_kernel and not eager and (kernel := _kernel_of(parts, mask, dropout > 0)) is not None:
         return kernel.attend(_with_own_keys(parts, layout), options.get("scaling"), dropout).unsqueeze(0), None
 
+    if layout.is_replayed:
+        raise Unsupported("no variable-length kernel serves its attention")
     function = partial(dense.eager, module, options) if eager else partial(dense.sdpa, options)
     attended = dense.over_rows(function, parts, mask)
     if "flash" in stock and layout.has_gaps:  # It leaves masked queries out, as well as masked keys.

@@ -92,7 +92,9 @@ def kernel_for(parts: list[torch.Tensor], layout: Layout, window: Window, has_dr
     if (kind := device.type) not in DEVICES or dtype == torch.float64:
         return None
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else dtype
-    if window.left != UNLIMITED and not torch.compiler.is_compiling() and not window.limits(layout.max_seqlen_k):
+    # Graphs keep the window, so that no size of line needs another trial.
+    is_graph = layout.is_replayed or torch.compiler.is_compiling()
+    if window.left != UNLIMITED and not is_graph and not window.limits(layout.max_seqlen_k):
         window = Window(UNLIMITED, 0) if window.causal else FULL
     heads, sizes = (int(query.size(1)), int(key.size(1))), (int(query.size(3)), int(value.size(3)))
     sides = min(window.left, _TRIAL_WINDOW), min(window.right, _TRIAL_WINDOW)

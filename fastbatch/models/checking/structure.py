@@ -1,16 +1,19 @@
 """What a backbone is made of, and what the check has found for it. Both hold until its layers change."""
 
-import torch
+from collections.abc import Callable, Hashable
+from typing import Any
+
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from fastbatch.models.attention import cudnn
 from fastbatch.models.attention.attend import PatchedAttention, patch_attention
 from fastbatch.models.attention.mixers import patch_mixers
 from fastbatch.models.checking.support import Support, find_support
 from fastbatch.models.known import table, upstream
-from fastbatch.models.known.call import Call
-from fastbatch.models.known.code import is_known_class, is_listed, source_of, unknown_attention, unknown_layer
-from fastbatch.models.known.kinds import is_sharded, layer_stack, steady_width, token_embeddings
+from fastbatch.models.known.call import Call, autocast_of
+from fastbatch.models.known.code import is_known_class, is_listed, name_of, source_of, unknown_attention, unknown_layer
+from fastbatch.models.known.kinds import has_shards, is_sharded, layer_stack, steady_width, token_embeddings
 from fastbatch.models.known.upstream import Forward
 from fastbatch.models.patching.patch import ForwardPatch, patches_in
 from fastbatch.models.patching.snapshot import Snapshot
@@ -29,10 +32,14 @@ class Structure(Snapshot):
         super().__init__((part, unknown_layer(part)) for part in backbone.modules())
         self.inner_patches = [patch for patch in patches_in(backbone, ForwardPatch) if patch.module is not backbone]
         self.is_sharded, self.steady_width = is_sharded(backbone), steady_width(backbone.config)
+        self._has_shards = has_shards(backbone)
         self.has_unknown_classes = not all(map(is_known_class, self.modules))
         self._embeddings, self._stack = token_embeddings(backbone), layer_stack(backbone)
         self._checkpointers = [part for part in self.modules if hasattr(part, "gradient_checkpointing")]
         self._rates = [(part, name) for part in self.modules for name in vars(part) if _is_rate(part, name)]
+        held = [*map(vars, self.modules), vars(backbone.config)]
+        self._numbers = _places(held, lambda _, value: type(value) in (bool, int, float))
+        self._adapters = _places(held, lambda name, x: name in upstream.ADAPTER_SETTINGS and type(x) is not float)
         weights = ((part, name) for part in self.modules for name, _ in part.named_parameters(recurse=False))
         self._first_weight = next(weights, (None, ""))
         # A `forward` may have been wrapped on one rank alone, where a new check would wait for ever.
@@ -59,8 +66,33 @@ class Structure(Snapshot):
                 return type(part).__name__ if name in _OF_NOISE_LAYERS else name
         return None
 
+    def settings(self) -> Hashable:
+        """Gives what the modules' Python decides by: their modes, rates and other numbers, adapters, and hooks."""
+        numbers, adapters = (tuple(map(dict.get, *places)) for places in (self._numbers, self._adapters))
+        attention = upstream.attention_name(self.modules[0].config)
+        return numbers, repr(adapters), attention, tuple(map(id, self.unknown_hooks()))
+
     def checkpoints_reentrantly(self) -> bool:
-        return upstream.checkpoints_reentrantly(self._checkpointers)
+        functions = upstream.checkpoint_functions(self._checkpointers)
+        return any(getattr(function, "keywords", {}).get("use_reentrant") is not False for function in functions)
+
+    def replay_obstacle(self, has_gradients: bool) -> str:
+        """Names what a graph could not follow in a pass of this backbone."""
+        if unknown := self.unknown():
+            return f"fastbatch does not know {unknown}"
+        if self._has_shards:
+            return "its weights are sharded"
+        hooks = {getattr(hook, "__code__", id(hook)): hook for hook in self.hooks()}  # TRL adds one again and again.
+        if hook := next((x for x in hooks.values() if not is_listed(x, table.HOOKS_IN_GRAPHS)), None):
+            return f"the hook {name_of(hook)} must run in every pass"
+        if not self.modules[0].training:
+            return ""
+        if any("layerdrop" in name and vars(part)[name] for part, name in self._rates):
+            return "its LayerDrop draws on the host"
+        functions = upstream.checkpoint_functions(self._checkpointers) if has_gradients else []
+        if functions and self.checkpoints_reentrantly():
+            return "its checkpointing is reentrant. Pass use_reentrant=False"
+        return "" if all(getattr(x, "func", x) is checkpoint for x in functions) else "its checkpointing offloads"
 
     def has_compiled_layers(self, module: nn.Module) -> bool:
         """Looks at `module`, the backbone or the copy that accelerate makes when it compiles the layers one by one."""
@@ -72,7 +104,7 @@ class Structure(Snapshot):
         kind = (
             device,
             getattr(getattr(owner, name, None), "dtype", None),
-            torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
+            autocast_of(device),
             upstream.attention_name(module.config),
             self.adds_noise,
             () if self.is_sharded else tuple(map(source_of, self.unknown_hooks())),
@@ -84,6 +116,12 @@ class Structure(Snapshot):
                 for patch in patches_in(module, PatchedAttention):
                     patch.avoids_cudnn = True
         return self._supports[kind]
+
+
+def _places(tables: list[dict[str, Any]], is_wanted: Callable[[str, object], bool]) -> tuple[list[Any], list[str]]:
+    """Gives the tables and the names of some attributes, so that one `map` can read them all."""
+    places = [(held, name) for held in tables for name, value in held.items() if is_wanted(name, value)]
+    return [held for held, _ in places], [name for _, name in places]
 
 
 def _is_rate(module: nn.Module, name: str) -> bool:

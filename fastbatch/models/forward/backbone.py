@@ -1,5 +1,6 @@
 """A backbone that takes padded inputs and gives padded outputs, and computes no padding in between."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,15 +14,28 @@ from fastbatch.models.attention.attend import NOT_CAUSAL
 from fastbatch.models.checking.structure import Structure
 from fastbatch.models.checking.support import Support
 from fastbatch.models.forward.needs import NEEDS, Caller, Needs, fetch
-from fastbatch.models.forward.plan import LEAST_SAVING, TOO_LITTLE, Kept, Plan, Rows, missed_sharing, plan, refusal
+from fastbatch.models.forward.plan import (
+    LEAST_SAVING,
+    TOO_LITTLE,
+    Admitted,
+    Kept,
+    Plan,
+    Rows,
+    missed_sharing,
+    plan,
+    refusal,
+)
 from fastbatch.models.forward.readers import CalledPatch, guarded
 from fastbatch.models.known import upstream
-from fastbatch.models.known.call import Arguments, Call, call_of, tokens_in
+from fastbatch.models.known.call import Arguments, Call, autocast_of, call_of, tokens_in
 from fastbatch.models.known.outputs import NoCache, with_fields
 from fastbatch.models.layout.line import HostMask
 from fastbatch.models.patching.compiling import VaryingSizes, run_under
 from fastbatch.models.patching.scratch import is_scratch
+from fastbatch.models.running import cuda
+from fastbatch.models.running.flat import Flat
 from fastbatch.models.running.method import Line, Method, Setting
+from fastbatch.models.running.replay import Replayer
 from fastbatch.models.running.runner import CompiledRunner, Job, Runner
 
 _OTHER_INPUTS = Kept(" in calls that have no 2D attention_mask, or that ask for a cache or attentions")
@@ -29,25 +43,13 @@ _OVERRIDE = "If it ignores the padding, pass force=True to fb.attach or fb.unpad
 
 
 class PassTokens(NamedTuple):
-    """The tokens of one call's padded batch, those that were computed, `Kept.why`, and `Plan.shared`."""
+    """The tokens of a call's padded batch, those that a pass computed, `Kept.why`, and `Plan.shared`."""
 
     padded: int
     computed: int
     why: str = ""
     shared: int = 0
-
-
-class _Batch(NamedTuple):
-    """A call that may be unpadded, with all that was found out on the way."""
-
-    call: Call
-    rows: Rows
-    context_mask: HostMask | None
-    support: Support
-    method: Method
-    setting: Setting
-    # The unknown code that it reaches all the same, which the guard names.
-    unknown: str
+    has_gradients: bool = False
 
 
 class UnpaddedBackbone(CalledPatch):
@@ -56,6 +58,7 @@ class UnpaddedBackbone(CalledPatch):
     def forget(self) -> None:
         super().forget()
         self._structure: Structure | None = None
+        self.replayer: Replayer | None = None
         self._sizes = VaryingSizes()
         # For reports: the check's verdict on the latest call, and its setting unless it had to keep its padding.
         self.support: Support | None = None
@@ -66,16 +69,18 @@ class UnpaddedBackbone(CalledPatch):
     def forward(self, module: nn.Module, arguments: Arguments, caller: Caller, compiler: object) -> Any:
         """Runs one call. `module` is the patched backbone, or a replica of it."""
         needs = (NEEDS.get() or {}).get(self) or Needs(caller.unknown, is_worth_a_warning=caller.is_worth_a_warning)
-        batch = self._admit(module, arguments, needs, caller, compiler)
-        planned = None if isinstance(batch, Kept) else plan(batch.rows, batch.method, batch.setting)
-        if isinstance(batch, Kept) or planned is None:
-            output = self._run_padded(module, arguments, batch if isinstance(batch, Kept) else TOO_LITTLE, compiler)
+        verdict = self._admit(module, arguments, needs, caller, compiler)
+        batch, kept = (verdict, TOO_LITTLE) if isinstance(verdict, Admitted) else (None, verdict)
+        run = partial(self._run_line, module, compiler)
+        part = caller.step.part_for(batch, partial(self._kind, batch), run) if caller.step else None
+        if batch and not part and (planned := plan(batch.rows, batch.method, batch.setting)):
+            part = run(batch, planned), planned.tokens
+        if batch is None or part is None:
+            output = self._run_padded(module, arguments, kept, compiler)
             return needs.pick(output, None) if needs.pick else output
-        runner = CompiledRunner(compiler) if batch.setting.is_compiled else Runner()
-        line = runner.run(Job(module, self.stock, batch.method, batch.call, planned.layout, batch.context_mask))
-        self._count(module, PassTokens(batch.rows.mask.size, planned.computed, shared=planned.shared))
+        line, tokens = part
         output = self._scatter(module, line, batch)
-        output = needs.pick(output, planned.tokens) if needs.pick else output
+        output = needs.pick(output, tokens) if needs.pick else output
         if compiler is not None:
             self._sizes.mark(output)
         return output.to_tuple() if batch.call.wants_tuple else output
@@ -83,15 +88,25 @@ class UnpaddedBackbone(CalledPatch):
     def structure(self) -> Structure:
         if self._structure is None or self._structure.has_changed():
             self._structure = Structure(self.module, self._structure)
+            self.free_graphs()
         return self._structure
+
+    def free_graphs(self) -> None:
+        if self.replayer is not None:
+            self.replayer.close()
+        self.replayer = None
 
     def _admit(
         self, module: Any, arguments: Arguments, needs: Needs, caller: Caller, compiler: object
-    ) -> _Batch | Kept:
+    ) -> Admitted | Kept:
         """Applies the rule of known code, the check, and what the head needs."""
-        structure, self._latest_setting = self.structure(), None
-        if needs.implied_mask is not None and arguments.get("attention_mask") is None:
-            arguments = arguments | {"attention_mask": needs.implied_mask}
+        structure, self._latest_setting, implied = self.structure(), None, needs.implied_mask
+        # Rows that fill their batch can still join other micro-batches, unless positions part them into documents.
+        may_join = bool(caller.step) and all(arguments.get(x) is None for x in ("attention_mask", "position_ids"))
+        if is_full := may_join and implied is None and isinstance(arguments.get("input_ids"), torch.Tensor):
+            implied = torch.ones_like(arguments["input_ids"])
+        if implied is not None and arguments.get("attention_mask") is None:
+            arguments = arguments | {"attention_mask": implied}
         wants_cache = arguments.get("use_cache") if needs.wants_cache is None else needs.wants_cache
         if (call := call_of(arguments, self.module.config)) is None or wants_cache:
             return _OTHER_INPUTS
@@ -106,13 +121,15 @@ class UnpaddedBackbone(CalledPatch):
         if not (self.options.force or caller.force) and (inside or (needs.unknown and not needs.is_admitted)):
             return self._keep_for(inside or needs.unknown, call, bool(inside) or needs.is_worth_a_warning)
         support = self.check(module, structure, call)
+        if is_full and support.unshared:  # Only a causal model is sure not to make a mask of its ids.
+            return _OTHER_INPUTS
         if (method := support.method) is None:
             return Kept(f", because {support.reason}", warns=True)
 
         rows, context_mask = _on_host(call, needs)
         if (kept := refusal(rows, needs, method, structure.steady_width)) is not None:
             return kept
-        setting = self._latest_setting = Setting(
+        setting = Setting(
             call.inputs.device,
             module.training,
             is_auto=self.options.method == "auto",
@@ -121,8 +138,11 @@ class UnpaddedBackbone(CalledPatch):
             may_cut=method.name != "groups" or not is_in_group() or not structure.checkpoints_reentrantly(),
             may_share=not is_scratch(module) and self._may_share(structure, support, call, rows, bool(inside)),
         )
-        call = call.without_cache() if support.cache else call
-        return _Batch(call, rows, context_mask, support, method, setting, needs.unknown or inside)
+        if self.options.cuda_graphs or caller.cuda_graphs:
+            setting = setting._replace(may_replay=self._may_replay(module, structure, call, method, setting))
+        call, self._latest_setting = call.without_cache() if support.cache else call, setting
+        unknown = needs.unknown or inside
+        return Admitted(call, rows, context_mask, method, setting, support.cache, structure.steady_width, unknown)
 
     def check(self, module: nn.Module, structure: Structure, call: Call) -> Support:
         """Gives the check's verdict. It raises if the user has named a method that cannot serve."""
@@ -161,6 +181,43 @@ class UnpaddedBackbone(CalledPatch):
                 log_line(f"fastbatch: {tokens}. {self.name} computes them for each row, because {missed[1]}.")
         return not obstacle
 
+    def _may_replay(self, module: Any, structure: Structure, call: Call, method: Method, setting: Setting) -> bool:
+        """Whether graphs may run such calls. If not, it says why."""
+        has_gradients = torch.is_grad_enabled()
+        needs_gradient = has_gradients and (method.embeds_padded or any(x.requires_grad for x in call.tokens.values()))
+        flat = method if isinstance(method, Flat) and method.mixers is None else None
+        obstacles = {
+            "it is not on a CUDA device": setting.device.type not in cuda.DEVICES,
+            "it is compiled": setting.is_compiled,
+            "nn.DataParallel spreads it over several devices": upstream.is_replica(module),
+            'it runs in "groups", or has layers that need whole rows': flat is None,
+            "no variable-length kernel serves its attention": flat and not flat.has_kernel(1, setting.training),
+            "its inputs need a gradient": needs_gradient,
+        }
+        obstacle = next((text for text, holds in obstacles.items() if holds), "")
+        if obstacle := obstacle or structure.replay_obstacle(has_gradients):
+            self._say_eager(obstacle)
+            return False
+        self.replayer = self.replayer or Replayer(structure.modules, structure.settings, self._say_eager)
+        return not self.replayer.ending and not is_scratch(module)
+
+    def _say_eager(self, reason: str) -> None:
+        self.warn_once(f"{self.name} runs eagerly, and not from CUDA graphs, because {reason}.")
+
+    def _kind(self, batch: Admitted | None) -> tuple[object, ...]:
+        """Gives all that a pass's outputs depend on, but for its rows and the weights."""
+        if batch is None or self._structure is None:
+            return (self,)
+        call, state = batch.call, (torch.is_grad_enabled(), self._structure.settings())
+        return self, state, call.kind, repr(call.options), autocast_of(call.inputs.device)
+
+    def _run_line(self, module: nn.Module, compiler: object, batch: Admitted, planned: Plan) -> Line:
+        runner = CompiledRunner(compiler) if batch.setting.is_compiled else Runner()
+        if planned.layout.is_replayed and self.replayer is not None:
+            runner = self.replayer
+        self._count(module, PassTokens(0, planned.computed, shared=planned.shared))
+        return runner.run(Job(module, self.stock, batch.method, batch.call, planned.layout, batch.context_mask))
+
     def _run_padded(self, module: nn.Module, arguments: Arguments, kept: Kept, compiler: object) -> Any:
         if kept.warns:
             self.warn_once(f"{self.name} keeps its padding{kept.why}.")
@@ -169,17 +226,18 @@ class UnpaddedBackbone(CalledPatch):
             self._sizes.mark(arguments)
         return run_under(compiler, self.stock, module, **arguments)
 
-    def _scatter(self, module: nn.Module, line: Line, batch: _Batch) -> Any:
+    def _scatter(self, module: nn.Module, line: Line, batch: Admitted) -> Any:
         """Gives the outputs their padded shapes and, if unknown code gets them, the guard."""
         guard = guarded(batch.call.mask, batch.method.margin, self.name, batch.unknown) if batch.unknown else None
+        self._count(module, PassTokens(batch.rows.mask.size, 0))
         output = batch.method.scatter(module, line, guard)
-        if batch.support.cache and not upstream.is_replica(module):  # nn.DataParallel cannot join the stand-ins.
-            output = with_fields(output, **{batch.support.cache: NoCache()})
+        if batch.cache and not upstream.is_replica(module):  # nn.DataParallel cannot join the stand-ins.
+            output = with_fields(output, **{batch.cache: NoCache()})
         return output
 
     def _count(self, module: nn.Module, tokens: PassTokens) -> None:
         if self.passes is not None and not is_scratch(module):
-            self.passes.append(tokens)
+            self.passes.append(tokens._replace(has_gradients=torch.is_grad_enabled()))
 
     def put_on(self) -> bool:
         for patch in self._structure.inner_patches if self._structure else ():

@@ -4,12 +4,15 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
 from fastbatch._core.arguments import Array
 from fastbatch.models.layout.line import HostMask, to_host
+
+if TYPE_CHECKING:
+    from fastbatch.models.forward.step import Step
 
 Value = TypeVar("Value")
 Fetched = tuple[tuple[torch.Tensor, Array], ...]
@@ -23,6 +26,7 @@ class Options:
     keep_logits: bool = True
     share_prefixes: bool = True
     force: bool = False
+    cuda_graphs: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,11 @@ class Caller:
     takes_loss_only: bool = False
     # The labels by which it reads the logits, if the head is not given them.
     labels: torch.Tensor | None = None
+    # What the user gave `attach`.
     force: bool = False
+    cuda_graphs: bool = False
+    # The micro-batches that a trainer is about to run.
+    step: "Step | None" = None
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import numpy as np
 from fastbatch._core.arguments import Array
 from fastbatch._core.layout import KEEP_NONE
 from fastbatch.models.forward.needs import Needs
+from fastbatch.models.known.call import Call
 from fastbatch.models.layout.line import HostMask, Layout
 from fastbatch.models.layout.tree import Tree, tree_of
 from fastbatch.models.running.flat import Flat
@@ -26,6 +27,21 @@ class Rows(NamedTuple):
     inputs: dict[str, Array]
 
 
+class Admitted(NamedTuple):
+    """A call that may be unpadded, with all that was found out on the way."""
+
+    call: Call
+    rows: Rows
+    context_mask: HostMask | None
+    method: Method
+    setting: Setting
+    # As in `Support` and `Structure`.
+    cache: str | None
+    steady_width: float
+    # The unknown code that it reaches all the same, which the guard names.
+    unknown: str
+
+
 class Kept(NamedTuple):
     """A batch that keeps its padding. `why` ends the sentence "It keeps its padding"."""
 
@@ -35,8 +51,9 @@ class Kept(NamedTuple):
 
 class Plan(NamedTuple):
     layout: Layout
-    # The tokens that go through the backbone.
+    # The tokens that go through the backbone, and those whose activations take memory.
     computed: int
+    held: int
     # Where rows share tokens: each place's token, and how many real tokens are spared.
     tokens: Array | None = None
     shared: int = 0
@@ -63,11 +80,13 @@ def plan(rows: Rows, method: Method, setting: Setting) -> Plan | None:
         repeats = method.spared(int(rows.mask.sum()) - tree.tokens)
         # Padding gets numbers of its own, so that its logits lead back to a padded place, where the guard looks.
         tokens = tree.arrays[3].reshape(rows.mask.shape)
-        return Plan(layout, method.computed(layout), np.where(rows.mask, tokens, -1 - tokens), repeats)
+        tokens = np.where(rows.mask, tokens, -1 - tokens)
+        return Plan(layout, method.computed(layout), method.held(layout, setting), tokens, repeats)
     if (layout := method.lay_out(rows.mask, setting)) is None:
         return None
     saving = 1 - method.computed(layout) / rows.mask.size
-    return Plan(layout, method.computed(layout)) if saving > (LEAST_SAVING if setting.is_auto else 0) else None
+    pays = saving > (LEAST_SAVING if setting.is_auto else 0) or setting.is_joined or layout.is_replayed
+    return Plan(layout, method.computed(layout), method.held(layout, setting)) if pays else None
 
 
 def missed_sharing(rows: Rows, method: Method, obstacle: str) -> tuple[float, str] | None:

@@ -4,7 +4,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial, wraps
 from typing import Any
 
@@ -73,7 +73,7 @@ class CalledPatch(ForwardPatch, ABC):
                 value.refuse()
         caller, readers = self.trainer or _ANY_CALLER, _BEING_READ.get()
         if readers is not None and caller.unknown:
-            caller = Caller(readers.unknown(), force=caller.force)
+            caller = replace(caller, unknown=readers.unknown())
         # Dynamo stops compiling callees once the caller reaches its limit of recompilations. Ours have few sizes.
         self._compiler = compiler or self._compiler
         if compiler is False and self._compiler and not upstream.is_told_not_to_compile():

@@ -30,6 +30,8 @@ class Call:
     ready_masks: dict[str, Any] = field(default_factory=dict)
     # The call itself always asks for a dict.
     wants_tuple: bool = False
+    # The rows and the width of each micro-batch, if it joins several.
+    part_shapes: tuple[tuple[int, int], ...] = ()
 
     @property
     def kind(self) -> object:
@@ -57,6 +59,11 @@ class Call:
         if "position_ids" in self.tokens and self.tokens["position_ids"].ndim == 3:
             arguments["position_ids"] = self.tokens["position_ids"].movedim(2, 0)
         return arguments | {"attention_mask": self.ready_masks} if self.ready_masks else arguments
+
+
+def autocast_of(device: torch.device) -> tuple[str, torch.dtype, bool]:
+    """Gives the arguments of `torch.autocast` that are in force."""
+    return device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
 
 
 def setting_of(name: str, arguments: Arguments, config: object) -> object:

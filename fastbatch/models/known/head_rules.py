@@ -28,13 +28,14 @@ def rule_of(module: Any) -> Rule | None:
         return None
     if "start_positions" in names:
         return "answers"
+    if any(kind.__name__ in heads.READS_ALL_PLACES for kind in type(module).__mro__):
+        return None
     classifier = _family(module, "ForSequenceClassification")
     if classifier in heads.LAST_TOKEN or type(module).forward.__qualname__.startswith("GenericForSequence"):
         return "last token"
     if (classifier or _family(module, "ForMultipleChoice")) in heads.FIRST_TOKEN:
         return "first token"
-    reads_all = any(kind.__name__ in heads.READS_ALL_PLACES for kind in type(module).__mro__)
-    return "labels" if any(_family(module, suffix) for suffix in _FOR_EACH_TOKEN) and not reads_all else None
+    return "labels" if any(_family(module, suffix) for suffix in _FOR_EACH_TOKEN) else None
 
 
 def _family(module: nn.Module, suffix: str) -> str:

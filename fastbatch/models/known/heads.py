@@ -7,10 +7,11 @@ def _names(text: str) -> frozenset[str]:
 
 # Classifiers and heads for multiple choice that read only the first column and real tokens.
 FIRST_TOKEN = _names("""
-    Albert Bart Bert BigBird BigBirdPegasus Camembert Data2VecText Deberta DebertaV2 DistilBert Electra Ernie Esm Esmc
-    EuroBert Gte IBert JinaEmbeddingsV3 LayoutLM LayoutLMv3 LED Lilt Longformer Luke MarkupLM MBart MegatronBert
-    MobileBert ModernBert ModernVBert MPNet Mra MT5 Mvp NomicBert Nystromformer PLBart RemBert Roberta
-    RobertaPreLayerNorm RoCBert SqueezeBert T5 Tapas Ultrabert UltraVBert UMT5 XLMRoberta XLMRobertaXL Xmod Yoso
+    Albert Bart Bert BigBird BigBirdPegasus Camembert ConvBert Data2VecText Deberta DebertaV2 DistilBert Electra Ernie
+    Esm Esmc EuroBert Gte IBert JinaEmbeddingsV3 LayoutLM LayoutLMv3 LED Lilt Longformer Luke MarkupLM MBart
+    MegatronBert MobileBert ModernBert ModernVBert MPNet Mra MT5 Mvp NomicBert Nystromformer PLBart RemBert Roberta
+    RobertaPreLayerNorm RoCBert RoFormer SqueezeBert T5 Tapas Ultrabert UltraVBert UMT5 XLMRoberta XLMRobertaXL Xmod
+    Yoso
 """)
 # Classifiers that read the last id that is not the pad's. Those that run the generic `forward` need no entry.
 LAST_TOKEN = _names("""
@@ -45,8 +46,8 @@ SKIPS_LOGITS = {
         Mistral Mistral4 Mixtral Mllama ModernBertDecoder Mpt Mvp NanoChat Nemotron NemotronH Olmo Olmo2 Olmo3 Olmoe
         OlmoHybrid OPT Pegasus Persimmon Phi Phi3 Phi4Multimodal Phimoe PLBart Qwen2 Qwen2Moe Qwen3 Qwen3_5 Qwen3_5Moe
         Qwen3Moe Qwen3Next Qwen4 Qwen4Exp Qwen4Moe RecurrentGemma RemBert Roberta RobertaPreLayerNorm RoCBert RoFormer
-        Rwkv SeedOss SmolLM3 SolarOpen StableLm Starcoder2 TrOCR VaultGemma Whisper XGLM XLMRoberta XLMRobertaXL xLSTM
-        Xmod Youtu Zamba Zamba2 Zaya
+        Rwkv SeedOss SmolLM3 SolarOpen StableLm Starcoder2 TrOCR VaultGemma Whisper XGLM XLMRoberta XLMRobertaXL Xmod
+        Youtu Zamba Zamba2 Zaya
     """),
     "LMHeadModel": _names("Bert CTRL GPT2 OpenAIGPT"),
     "ForMaskedLM": _names("""
@@ -72,5 +73,5 @@ SKIPS_LOGITS = {
 # In transformers 4 these select logits by the attention mask, or leave the labels to other code.
 SKIPS_LOGITS_FROM_5 = {
     "ForMaskedLM": _names("ModernBert"),
-    "ForConditionalGeneration": _names("Gemma3 Gemma3n Llama4 Voxtral"),
+    "ForConditionalGeneration": _names("Gemma3 Gemma3n Voxtral"),
 }

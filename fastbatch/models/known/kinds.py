@@ -108,6 +108,7 @@ def has_pooler(backbone: nn.Module) -> bool:
 def rounding_of(backbone: nn.Module, device: torch.device) -> float:
     """The relative rounding error of one operation, as the backbone would run now."""
     dtypes = [weight.dtype for weight in backbone.parameters() if weight.is_floating_point()] or [torch.bfloat16]
+    dtypes += filter(None, (vars(part).get("compute_dtype") for part in backbone.modules()))  # Of 4-bit layers.
     if torch.is_autocast_enabled(device.type):
         dtypes.append(torch.get_autocast_dtype(device.type))
     if device.type != "cpu":

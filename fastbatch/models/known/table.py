@@ -35,6 +35,8 @@ HOOKS = (
     *("deepspeed", "torch.distributed", "torch.utils.module_tracker", "torch.nn.utils.prune", "fastbatch"),
     "torch.nn.utils.weight_norm",
 )
+# A graph may leave out these hooks' Python: they only mark a tensor as needing a gradient, or record outputs.
+HOOKS_IN_GRAPHS = "transformers.modeling_utils", "transformers.utils", "peft.utils", "peft.peft_model"
 # By these PEFT hands its layers an argument for each row of the batch. A line has no rows, so no override helps.
 ROW_HOOKS = ("peft.tuners",)
 # Parts of the names of transformers' own attention functions.
@@ -51,6 +53,8 @@ HARMLESS_METHODS = (
     *("decay", "save", "load", "checkpoint", "hub", "model_card", "evaluat", "callback", "floating_point_ops"),
 )
 HARMLESS_METHOD_NAMES = "train", "predict", "log", "log_metrics", "_prepare_inputs", "_prepare_input"
+# How the names of sentence-transformers' losses begin that do not give each text to one model as it is.
+LOSSES_WITH_OWN_PASSES = "Cached", "MegaBatch", "ContrastiveTensionLoss", "Denoising"
 # Methods that take a model's outputs and hand on only those of real tokens: module, class and method.
 READERS = (
     ("transformers.pipelines", "TokenClassificationPipeline", "forward"),

@@ -18,6 +18,8 @@ REPLICATE = "_replicate_for_data_parallel"
 COMPILED, COMPILED_CALL = "_orig_mod", "_compiled_call_impl"
 # A config's attention, by its name in transformers' registries.
 ATTENTION = "_attn_implementation"
+# The lists and dicts in which PEFT keeps which adapters a layer applies, and how strongly.
+ADAPTER_SETTINGS = "_active_adapter", "merged_adapters", "scaling"
 # Where a model keeps a loss function that was assigned to it.
 LOSS_FUNCTION = "_loss_function"
 # Where a module keeps its own tensors.
@@ -27,6 +29,8 @@ _HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_
 _EAGER: dict[type, Forward] = {}
 
 flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+# Each does its work for a list of tensors in one call.
+copy_all, views_like = torch._foreach_copy_, torch._utils._unflatten_dense_tensors
 # The kernels behind SDPA on CUDA. Only these take offsets and dropout together, or offsets in float32.
 flash_attention = torch.ops.aten._flash_attention_forward.default
 efficient_attention = torch.ops.aten._efficient_attention_forward.default
@@ -81,15 +85,31 @@ def hook_tables(modules: Iterable[nn.Module]) -> list[dict[int, Forward]]:
     return for_all + [getattr(module, name) for module in modules for name in _HOOK_TABLES]
 
 
+def hooks_of_weight(weight: torch.Tensor) -> list[Forward]:
+    tables: Any = weight._backward_hooks, weight._post_accumulate_grad_hooks
+    return [hook for table in tables if table for hook in table.values()]
+
+
+def tensor_places(modules: Iterable[nn.Module]) -> list[tuple[dict[str, Any], str]]:
+    """Gives the table and the name of each weight and buffer."""
+    tables = [vars(module)[name] for module in modules for name in TENSOR_TABLES]
+    return [(table, name) for table in tables for name in table]
+
+
+def matmul_precision() -> object:
+    """Gives the setting that allows TF32. torch 2.9 has a new one, and refuses to read the old once that is set."""
+    matmul = torch.backends.cuda.matmul
+    return getattr(matmul, "fp32_precision", None) or matmul.allow_tf32
+
+
 def is_replica(module: nn.Module) -> bool:
     return "_is_replica" in vars(module)
 
 
-def checkpoints_reentrantly(modules: Iterable[nn.Module]) -> bool:
-    """Whether one of them does. torch's function is reentrant unless the options bound to it say otherwise."""
-    parts = [part for part in modules if vars(part).get("gradient_checkpointing")]
-    functions = (vars(part).get("_gradient_checkpointing_func") for part in parts)
-    return any(getattr(function, "keywords", {}).get("use_reentrant") is not False for function in functions)
+def checkpoint_functions(modules: Iterable[nn.Module]) -> list[Any]:
+    """Gives what checkpoints each of these modules that has it on: a function with the user's options bound to it."""
+    attributes = filter(lambda held: held.get("gradient_checkpointing"), map(vars, modules))
+    return [held.get("_gradient_checkpointing_func") for held in attributes]
 
 
 def is_transforming() -> bool:

@@ -98,6 +98,14 @@ class Layout(NamedTuple):
     branches: tuple[tuple[int, int], ...] = ()
     # For layers that need whole rows: groups of them, or None for the padded batch.
     whole_rows: "Layout | None" = None
+    # Whether a graph runs the line. It sees new offsets and keys in each replay, but no other tensor of the layout.
+    is_replayed: bool = False
+
+    @property
+    def key(self) -> tuple[int, ...]:
+        """Is the same for two lines whose attention has the same shapes."""
+        keys = 0 if self.key_index is None else len(self.key_index)
+        return len(self.gather_index), keys, len(self.cu_seqlens_q), self.max_seqlen_q, self.max_seqlen_k
 
     def gather(self, padded: torch.Tensor) -> torch.Tensor:
         """From (rows, width, ...) to (tokens, ...)."""

@@ -33,6 +33,8 @@ from fastbatch.planning.prefixes import LEAST_SHARED
 _COPY_IN_GROUPS, _SLOT_IN_PAIRS = 2, 64
 # Rows of one length lie side by side in the line, so such groups need no copy.
 _EQUAL_ROWS = Costs(group=1, slot=2, pair=0)
+# A line is replayed if by the prices the device needs at most so many times the host's seconds for it.
+REPLAYED_OVER_HOST = 1.0
 
 
 @dataclass(frozen=True)
@@ -51,28 +53,30 @@ class Flat(Method):
         prices, device, has_groups = self.prices, setting.device, self._has_groups(setting)
         if (grouping := self._grouping(mask) if has_groups else group_rows(mask, self.margin, ONE_GROUP)) is None:
             return None
-        if setting.is_compiled:
-            return on_ladder(grouping, len(mask), device)
+        is_replayed = not grouping.has_gaps and self._replays(grouping.tokens, grouping.shapes[0].width, setting)
+        if setting.is_compiled or is_replayed:
+            return on_ladder(grouping, len(mask), device, is_replayed)
         is_short = has_groups and self._is_short(grouping.shapes, setting.training)
-        has_kernel = not grouping.has_gaps and self._has_kernel(grouping.shapes[0].width, setting.training)
-        if setting.is_auto and not is_short and not has_kernel:
+        has_kernel = not grouping.has_gaps and self.has_kernel(grouping.shapes[0].width, setting.training)
+        if setting.is_auto and not setting.is_joined and not is_short and not has_kernel:
             pairs, gathers = _attention_work(grouping.shapes) if has_groups else (mask.size * mask.shape[1], 1)
             if not prices.is_no_loss(prices.seconds(grouping.tokens, pairs, gathers=gathers), mask.shape):
                 return None
         return self._with_whole_rows(lay_out(grouping, device, has_groups), mask, device)
 
     def lay_out_tree(self, tree: Tree, mask: HostMask, setting: Setting) -> Layout | None:
-        if setting.is_compiled:
-            return on_ladder(tree, len(mask), setting.device)
+        is_replayed = self._replays(tree.tokens, mask.shape[1], setting)
+        if setting.is_compiled or is_replayed:
+            return on_ladder(tree, len(mask), setting.device, is_replayed)
         prices, lengths, branches, by_branch = self.prices, mask.sum(1), tree.branches, False
         # The pairs and the gathers of attention, on the plain line and on the tree.
         plain = shared = mask.size * mask.shape[1], 1
-        if self._has_kernel(int(lengths.max()), setting.training):
+        if self.has_kernel(int(lengths.max()), setting.training):
             plain, shared = (0, 0), (0, 1)
         elif self._has_groups(setting):
             plain, padded = (int(lengths @ lengths), 1), (shared[0], 1 + _COPY_IN_GROUPS)
             one_by_one = sum(queries * keys for queries, keys in branches), len(branches)
-            by_branch = self._price(*one_by_one) <= self._price(*padded)
+            by_branch = setting.is_joined or self._price(*one_by_one) <= self._price(*padded)
             shared = one_by_one if by_branch else padded
         real = int(lengths.sum())
         spared = self.spared(real - tree.tokens)
@@ -93,9 +97,14 @@ class Flat(Method):
         """Whether attention runs over groups. Off a CPU, a call costs far more than the padding that they spare."""
         return setting.device.type == "cpu" and not (setting.is_compiled or self.use_kernel or self.has_ready_masks)
 
-    def _has_kernel(self, longest: int, training: bool) -> bool:
+    def has_kernel(self, longest: int, training: bool) -> bool:
         fits = self.widest_by_kernel is None or longest <= self.widest_by_kernel
         return self.use_kernel and fits and (self.trains_by_kernel or not training)
+
+    def _replays(self, tokens: int, longest: int, setting: Setting) -> bool:
+        """Whether a graph runs the line: only one so short that the host would set the pace, so pools stay small."""
+        is_short = tokens * self.prices.token <= REPLAYED_OVER_HOST * self.prices.host
+        return setting.may_replay and is_short and self.has_kernel(longest, setting.training)
 
     def _grouping(self, mask: HostMask) -> Grouping | None:
         """Picks the cheaper of a few padded groups, and one for each length."""
@@ -121,6 +130,12 @@ class Flat(Method):
 
     def computed(self, layout: Layout) -> int:
         return len(layout.gather_index) if self.mixers is None else self.mixers.computed(layout)
+
+    def held(self, layout: Layout, setting: Setting) -> int:
+        has_kernel = not layout.has_gaps and self.has_kernel(layout.max_seqlen_k, setting.training)
+        attends_padded = not (has_kernel or layout.groups or layout.branches)
+        mixes_padded = self.mixers is not None and layout.whole_rows is None
+        return layout.scatter_index.numel() if attends_padded or mixes_padded else self.computed(layout)
 
     def gather(self, backbone: Any, call: Call, layout: Layout, context_mask: HostMask | None = None) -> Passes:
         line = {name: layout.gather(value)[None] for name, value in self.padded_inputs(backbone, call).items()}

@@ -41,7 +41,7 @@ class Grouped(Method):
             if (grouping := group_rows(mask, self.margin, costs)) is None:
                 return None
             seconds = prices.seconds(*slots_and_pairs(grouping.shapes), passes=len(grouping.shapes))
-            if not setting.is_auto or prices.is_no_loss(seconds, mask.shape):
+            if not setting.is_auto or setting.is_joined or prices.is_no_loss(seconds, mask.shape):
                 return lay_out(grouping, setting.device, with_groups=True)
         return None
 

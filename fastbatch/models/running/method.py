@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import torch
+from torch.nn import functional
 
 from fastbatch.common.nested import mapped_by_name, merged, tensors_in
 from fastbatch.models.known.call import Arguments, Call
@@ -64,6 +65,9 @@ class Setting(NamedTuple):
     # Whether the backbone may run more than once.
     may_cut: bool = True
     may_share: bool = False
+    # Whether the batch joins micro-batches, or a graph could run it. Both pay even if no token is saved.
+    is_joined: bool = False
+    may_replay: bool = False
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,10 @@ class Method(ABC):
     @abstractmethod
     def computed(self, layout: Layout) -> int:
         """Counts the tokens that go through the backbone."""
+
+    def held(self, layout: Layout, setting: Setting) -> int:
+        """Counts the tokens whose activations take memory."""
+        return self.computed(layout)
 
     @abstractmethod
     def gather(self, backbone: Any, call: Call, layout: Layout, context_mask: HostMask | None = None) -> Passes:
@@ -135,5 +143,8 @@ class Method(ABC):
             pad = getattr(backbone.config, "pad_token_id", None) or 0
             tokens["position_ids"] = POSITIONS[self.positions](call, pad)
         if self.embeds_padded:
-            tokens["inputs_embeds"] = token_embeddings(backbone)(tokens.pop("input_ids"))
+            ids, embed, width = tokens.pop("input_ids"), token_embeddings(backbone), call.mask.shape[1]
+            rows, widths = zip(*call.part_shapes or [ids.shape], strict=True)
+            parts = [embed(part[:, :own]) for part, own in zip(ids.split(list(rows)), widths, strict=True)]
+            tokens["inputs_embeds"] = torch.cat([functional.pad(x, (0, 0, 0, width - x.shape[1])) for x in parts])
         return tokens

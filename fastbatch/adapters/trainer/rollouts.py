@@ -1,4 +1,4 @@
-"""Putting the answers to one prompt back into one micro-batch. TRL's GRPO and RLOO scatter them over a step's."""
+"""The micro-batches of TRL's GRPO and RLOO: finding them ahead, and putting a prompt's answers back together."""
 
 from collections import deque
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from transformers import TrainerCallback
 
 from fastbatch.adapters.trainer import upstream
 from fastbatch.adapters.trainer.stand_ins import set_by_user
-from fastbatch.models.forward.backbone import UnpaddedBackbone
+from fastbatch.adapters.trainer.unpad import Unpadding
 
 Batch = dict[str, Any]
 _TRAINERS = "trl.trainer.grpo_trainer", "trl.trainer.rloo_trainer"
@@ -22,23 +22,31 @@ _BY_TOKEN = {"completion_mask": 0, "tool_mask": 0, "sampling_mask": -1}
 _BY_TOKEN |= dict.fromkeys(("old_per_token_logps", "sampling_per_token_logps", "ref_per_token_logps"), 0)
 
 
-def can_regroup(trainer: Any) -> bool:
-    """Whether TRL's own code makes the micro-batches and their loss, and no term of that is a mean over one."""
-    for name in upstream.OF_ROLLOUTS:
-        method = getattr(type(trainer), name, None)
-        if set_by_user(trainer, name) or getattr(method, "__module__", None) not in _TRAINERS:
-            return False
+def makes_rollouts(trainer: Any) -> bool:
+    """Whether TRL's own code makes the micro-batches."""
+    return _is_trls(trainer, upstream.PREPARES_INPUTS)
+
+
+def _is_trls(trainer: Any, name: str) -> bool:
+    method = getattr(type(trainer), name, None)
+    return not set_by_user(trainer, name) and getattr(method, "__module__", None) in _TRAINERS
+
+
+def _can_regroup(trainer: Any) -> bool:
+    """Whether TRL's own code makes the loss too, and no term of that is a mean over one micro-batch."""
+    if not all(_is_trls(trainer, name) for name in upstream.OF_ROLLOUTS):
+        return False
     args = trainer.args
     has_bonus = getattr(args, "entropy_coef", 0) or getattr(args, "use_adaptive_entropy", False)
     couples_rows = has_bonus or getattr(args, "top_entropy_quantile", 1) < 1 or getattr(trainer, "aux_loss_enabled", 0)
     return not couples_rows and getattr(trainer, "loss_type", "grpo") in _LOSSES_BY_ROW
 
 
-class Regrouping(TrainerCallback):
+class Rollouts(TrainerCallback):
     """Rows move only among micro-batches that are about to make one update. TRL's own buffer stays as it is."""
 
-    def __init__(self, trainer: Any, backbones: Callable[[], list[list[UnpaddedBackbone]]]) -> None:
-        self._trainer, self._backbones, self._left, self._coming = trainer, backbones, 0, deque[Batch]()
+    def __init__(self, trainer: Any, unpadding: Unpadding) -> None:
+        self._trainer, self._unpadding, self._left, self._coming = trainer, unpadding, 0, deque[Batch]()
 
     def on_step_begin(self, *_: object, **__: object) -> None:
         self._left = getattr(self._trainer, "current_gradient_accumulation_steps", 0)
@@ -52,15 +60,17 @@ class Regrouping(TrainerCallback):
             if not self._coming:
                 batches = upstream.micro_batches_from(trainer, batch)[: self._left]
                 self._coming.extend(self._regrouped(batches) if self._gains(batches) else batches)
+                self._unpadding.merging.expect([_as_the_model_gets(batch) for batch in self._coming])
             self._left -= 1
             return self._coming.popleft()
 
         return prepared
 
     def _gains(self, batches: list[Batch]) -> bool:
-        backbones = self._backbones()[0]
+        backbones = self._unpadding.backbones()[0]
         is_known = batches[0].keys() <= {*_COMMON, *_BY_ROW, *_BY_TOKEN, "completion_ids"}
-        return len(batches) > 1 and is_known and any(backbone.may_share() for backbone in backbones)
+        may_move = len(batches) > 1 and is_known and _can_regroup(self._trainer)
+        return may_move and any(backbone.may_share() for backbone in backbones)
 
     def _regrouped(self, batches: list[Batch]) -> list[Batch]:
         trainer, first = self._trainer, batches[0]
@@ -79,6 +89,11 @@ class Regrouping(TrainerCallback):
             end = -(-max(int(ends[rows].max()), 1) // multiple) * multiple
             regrouped.append(first | {name: x[rows, :end] if name in fillers else x[rows] for name, x in whole.items()})
         return regrouped
+
+
+def _as_the_model_gets(batch: Batch) -> Batch:
+    names = {"input_ids": "ids", "attention_mask": "mask"}
+    return {name: torch.cat([batch[f"prompt_{x}"], batch[f"completion_{x}"]], 1) for name, x in names.items()}
 
 
 def _padded(values: torch.Tensor, width: int, filler: int) -> torch.Tensor:
