@@ -16,7 +16,7 @@ from torch import nn
 from fastbatch.adapters.planned.loaders import TrainLoaders
 from fastbatch.adapters.planned.resume import Resuming
 from fastbatch.adapters.trainer.restoring import train_without_dropout
-from fastbatch.adapters.trainer.unpad import Unpadding
+from fastbatch.adapters.trainer.unpad import unpadding_of
 from fastbatch.adapters.trainer.upstream import AUTOCAST_MARK, Trainer, apply_liger_as_train_does
 from fastbatch.common.nested import mapped
 from fastbatch.common.overriding import all_overridden, overridden
@@ -56,8 +56,7 @@ class Stepper:
     @property
     def backbones(self) -> list[UnpaddedBackbone]:
         """The trained model's patches, if it is unpadded."""
-        callbacks = self.trainer.callback_handler.callbacks
-        return next((callback.backbones()[0] for callback in callbacks if isinstance(callback, Unpadding)), [])
+        return unpadding.backbones()[0] if (unpadding := unpadding_of(self.trainer)) else []
 
     @property
     def is_half(self) -> bool:

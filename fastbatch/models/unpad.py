@@ -84,9 +84,10 @@ def unpadded_backbones(model: nn.Module) -> list[UnpaddedBackbone]:
 class TrainerPatches:
     """The patches of one of a trainer's models. They are on it only in `applied`, unless `unpad` has put them there."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, explains: bool) -> None:
         self.model, self.readers, self._is_applied = without_wrappers(model), Readers(model), False
         self.patches: list[CalledPatch] | None = None
+        self._explains = explains
         _TURNED_OFF.discard(self.model)
 
     @property
@@ -104,7 +105,7 @@ class TrainerPatches:
             if not self.patches or by_user not in self.patches or any(patch.is_bypassed() for patch in self.patches):
                 self.patches = _install(self.model, by_user.options, explains=False)
         elif self.patches is None or not all([patch.put_on() for patch in self.patches]):
-            self.patches = _install(self.model, Options(), explains=self.patches is None)
+            self.patches = _install(self.model, Options(), explains=self._explains and self.patches is None)
         self._is_applied = True
         try:
             yield

@@ -10,6 +10,7 @@ from typing import Any, cast
 import torch
 
 from fastbatch.adapters.trainer import upstream
+from fastbatch.adapters.trainer.unpad import unpadding_of
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.common.nested import Nested, mapped
 from fastbatch.common.overriding import overridden
@@ -104,6 +105,10 @@ class WeightedSteps:
         self._waiting = deque(self.weights.weigh(step, device, items.sums))
         self._accumulated = len(self._waiting)
         self._reported.clear()
+        if (unpadding := unpadding_of(self._trainer)) is not None:
+            pieces = [piece for pieces in self._waiting for piece in pieces]
+            # A piece without weight has its gradients set to zero, which must not reach the others'.
+            unpadding.merging.expect([piece.batch if all(x.weight for x in pieces) else None for piece in pieces])
         return [*map(self._for_loop, self._waiting)], None
 
     def _needs_summary(self, pieces: list[WeightedBatch]) -> bool:

@@ -22,7 +22,8 @@ def attach_to(trainer: Trainer, choice: Choice) -> None:
     packs = parts_of(trainer.data_collator if stream is None else collator_of(stream)).packer is not None
     if packs and choice.strategy == "unpadded":
         raise ValueError("Packed batches have no padding to take out. Pass attach no strategy, or do not pack.")
-    unpads = choice.strategy == "unpadded" or (choice.is_default and not packs)
+    # Packs have no padding, and a sampler that is passed leaves the model alone.
+    unpads = choice.strategy == "unpadded" or (choice.planner is None and not packs)
     if unpads:
         refuse_for_unpadding(trainer)
     planned = None
@@ -32,17 +33,21 @@ def attach_to(trainer: Trainer, choice: Choice) -> None:
         planned = PlannedTraining(trainer, choice)  # Bad options fail here, before the trainer has been changed.
 
     detach(trainer)
-    methods, run = column_stand_ins(trainer), getattr(trainer, upstream.RUNS_TRAINING)
-    if planned is None:
-        methods[upstream.RUNS_TRAINING] = partial(_run_or_finish_plan, trainer, run)
-    else:
-        methods |= planned.start() | {upstream.RUNS_TRAINING: partial(planned.run, run)}
+    put_on(trainer, column_stand_ins(trainer))
     if unpads:
-        methods |= (unpadding := Unpadding(trainer, choice)).start(methods)
+        put_on(trainer, (unpadding := Unpadding(trainer, choice)).start())
     if unpads and planned is None and makes_rollouts(trainer):
         trainer.callback_handler.callbacks.append(rollouts := Rollouts(trainer, unpadding))
-        methods[upstream.PREPARES_INPUTS] = rollouts.stand_in(getattr(trainer, upstream.PREPARES_INPUTS))
-    put_on(trainer, methods)
+        put_on(trainer, {upstream.PREPARES_INPUTS: rollouts.stand_in(getattr(trainer, upstream.PREPARES_INPUTS))})
+    run = getattr(trainer, upstream.RUNS_TRAINING)
+    if planned is None:
+        put_on(trainer, {upstream.RUNS_TRAINING: partial(_run_or_finish_plan, trainer, run)})
+        return
+    try:
+        put_on(trainer, planned.start() | {upstream.RUNS_TRAINING: partial(planned.run, run)})
+    except BaseException:
+        detach(trainer)
+        raise
 
 
 def _run_or_finish_plan(trainer: Trainer, run: Callable[..., object], *arguments: object, **options: Any) -> object:

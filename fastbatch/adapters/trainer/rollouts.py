@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from importlib import metadata
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from fastbatch.adapters.trainer.unpad import Unpadding
 
 Batch = dict[str, Any]
 _TRAINERS = "trl.trainer.grpo_trainer", "trl.trainer.rloo_trainer"
+# Only in these do we know which losses weight each row alike.
+_VERSIONS_READ = (1, 20), (1, 21)
 # Each row has the same weight in these, whichever micro-batch it is in. RLOO has only one loss, which is such.
 _LOSSES_BY_ROW = "grpo", "sapo", "dr_grpo", "dapo", "cispo", "vespo", "luspo"
 # What a micro-batch may hold: for all its rows, for each row, and for each token of an answer, with its padding.
@@ -36,7 +39,10 @@ def _can_regroup(trainer: Any) -> bool:
     """Whether TRL's own code makes the loss too, and no term of that is a mean over one micro-batch."""
     if not all(_is_trls(trainer, name) for name in upstream.OF_ROLLOUTS):
         return False
-    args = trainer.args
+    args, version = trainer.args, tuple(map(int, metadata.version("trl").split(".")[:2]))
+    # Truncated answers would fill whole micro-batches, whose logged means are then 0.
+    if version not in _VERSIONS_READ or getattr(args, "mask_truncated_completions", False):
+        return False
     has_bonus = getattr(args, "entropy_coef", 0) or getattr(args, "use_adaptive_entropy", False)
     couples_rows = has_bonus or getattr(args, "top_entropy_quantile", 1) < 1 or getattr(trainer, "aux_loss_enabled", 0)
     return not couples_rows and getattr(trainer, "loss_type", "grpo") in _LOSSES_BY_ROW

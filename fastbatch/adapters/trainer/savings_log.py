@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from transformers import TrainerCallback
 
+from fastbatch.adapters.choice import Choice
 from fastbatch.adapters.trainer.engines import why_not_split
 from fastbatch.adapters.trainer.merging import Merging
 from fastbatch.adapters.trainer.profiles import datasets_of, own_sampler, own_steps
@@ -71,10 +72,11 @@ class Tokens:
 
 class SavingsLog(TrainerCallback):
     def __init__(
-        self, trainer: Trainer, backbones: Callable[[], list[list[UnpaddedBackbone]]], merging: Merging
+        self, trainer: Trainer, choice: Choice, backbones: Callable[[], list[list[UnpaddedBackbone]]], merging: Merging
     ) -> None:
         self._trainer, self._backbones, self._merging = trainer, backbones, merging
         self._is_in_step, self.micro_batches = False, 0
+        self._is_planned = not choice.is_default and choice.strategy != "unpadded"
         self.tokens, self._of_others, self._steps = Tokens(), Tokens(), 0
         # For each batch: its lengths as (rows, parts), still on the device, and its padded size.
         self._batches: list[tuple[torch.Tensor, int]] = []
@@ -119,7 +121,7 @@ class SavingsLog(TrainerCallback):
 
     def _log(self) -> None:
         args, tokens = self._trainer.args, self.tokens
-        if args.process_index:
+        if args.process_index or (self._is_planned and not tokens.backbones):
             return
         steps = f"in {self._steps:,} step{'s' * (self._steps > 1)}{' on rank 0' * (args.world_size > 1)}"
         if not tokens.padded:
@@ -132,7 +134,7 @@ class SavingsLog(TrainerCallback):
             parts += [f"unpadded by {' and '.join(methods)}"] if methods else []
         graphs = self._graphs()
         has_gained = tokens.saving >= _LEAST_SAVING or graphs or 0 < tokens.passes < self.micro_batches
-        advice = None if has_gained else self._advice()
+        advice = None if has_gained or self._is_planned else self._advice()
         if 2 * tokens.kept.total() > tokens.padded and advice != _NO_PADDING:
             parts.append(f"it kept its padding{tokens.kept.most_common(1)[0][0]}")
         if self._of_others.padded:

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from fastbatch.models.known.code import is_listed
+
 _ATTRIBUTE = "fastbatch_replaced"
 
 
@@ -22,10 +24,12 @@ def put_on(trainer: object, methods: Mapping[str, object]) -> None:
 def take_off(trainer: object, names: Iterable[str] | None = None) -> None:
     """Takes these off, or all. A method that the user has set since stays."""
     replaced = dict(_replaced(trainer))
-    for name in list(replaced if names is None else names):
+    waiting = list(replaced if names is None else names)
+    for name in waiting:
         stand_in, earlier, under = replaced.pop(name)
         if under is not None:
             replaced[name] = under
+            waiting += [name] if names is None else []
         if vars(trainer).get(name) is stand_in:
             del vars(trainer)[name]
             if earlier is not None:
@@ -36,8 +40,8 @@ def take_off(trainer: object, names: Iterable[str] | None = None) -> None:
 def set_by_user(trainer: object, name: str) -> Any:
     """Gives the method that the user has set on the object itself, before `attach` or after it."""
     method, replaced = vars(trainer).get(name), _replaced(trainer).get(name)
-    while replaced is not None and method is replaced.stand_in:
-        method, replaced = replaced.earlier, replaced.under
+    while method is not None and is_listed(method, ("fastbatch",)):
+        method, replaced = (replaced.earlier, replaced.under) if replaced else (None, None)
     return method
 
 

@@ -31,17 +31,19 @@ class Unpadding(TrainerCallback):
 
     def __init__(self, trainer: Trainer, choice: Choice) -> None:
         self._trainer, self.merging = trainer, Merging(trainer, choice, lambda: self._models[0].readers.unknown())
-        self._log = SavingsLog(trainer, self.backbones, self.merging)
+        self._log = SavingsLog(trainer, choice, self.backbones, self.merging)
         self._trainer_itself = Caller("", is_trainer=True, force=choice.force, cuda_graphs=choice.cuda_graphs)
         # The trained model first. `model_init` makes one for each run.
         self._trained, self._models = trainer.model, list[TrainerPatches]()
         # Those of the step that is under way.
         self._caller: Caller | None = None
         self._unknown_loss, self._is_running = "", False
+        # A user who has chosen other batches needs no word about a model that cannot be unpadded.
+        self._explains = choice.is_default or choice.strategy == "unpadded"
         self._find_models()
 
-    def start(self, methods: Mapping[str, Any]) -> dict[str, Method]:
-        """Adds the callbacks, and returns the stand-ins. They go around the trainer's methods, or those given."""
+    def start(self) -> dict[str, Method]:
+        """Adds the callbacks, and returns the stand-ins, which go around the trainer's own methods."""
         trainer = self._trainer
         around: dict[str, Method] = {
             "training_step": self._training_step,
@@ -57,8 +59,7 @@ class Unpadding(TrainerCallback):
             by_rewards = replace(self._trainer_itself, unknown="the reward function")
             around[upstream.SCORES_ROLLOUTS] = partial(self._called_by, by_rewards)
         trainer.callback_handler.callbacks += [self, self.merging, self._log]
-        inner = {name: methods.get(name) or getattr(trainer, name) for name in around}
-        return {name: _around(method, inner[name]) for name, method in around.items()}
+        return {name: _around(method, getattr(trainer, name)) for name, method in around.items()}
 
     def backbones(self) -> list[list[UnpaddedBackbone]]:
         """Gives the patches of each model, the trained one first."""
@@ -71,7 +72,7 @@ class Unpadding(TrainerCallback):
     def _find_models(self) -> None:
         known, self._trained = {model.model: model for model in self._models}, self._trainer.model
         models = self._trained, *filter(can_unpad, other_models(self._trainer))
-        self._models = [known.get(without_wrappers(model)) or TrainerPatches(model) for model in models]
+        self._models = [known.get(without_wrappers(model)) or TrainerPatches(model, self._explains) for model in models]
 
     @contextmanager
     def _applied(self) -> Iterator[None]:
@@ -139,6 +140,10 @@ class Unpadding(TrainerCallback):
         elif not caller.unknown and type(trainer).compute_loss is StockTrainer.compute_loss:
             caller = replace(caller, takes_loss_only=True)
         return self._called_by(caller, compute_loss, model, inputs, *args, **kwargs)
+
+
+def unpadding_of(trainer: Trainer) -> Unpadding | None:
+    return next((callback for callback in trainer.callback_handler.callbacks if isinstance(callback, Unpadding)), None)
 
 
 def _around(outer: Method, inner: Method) -> Method:

@@ -92,17 +92,17 @@ def _over_branches(dense: Attend, parts: list[torch.Tensor], mask: LineMask) -> 
             start = 0 if mask.window.left == UNLIMITED else max(end - mask.window.left, 0)
             end += block.shape[2]
             seen = [x if end - start == x.shape[2] else x[:, :, start:end] for x in (key, value)]
-            attended.append(dense([block, *seen], _block_mask(block, end - start, mask), False))
+            attended.append(dense([block.flip(2), *seen], _block_mask(block, end - start, mask), False).flip(1))
     return torch.cat(attended, 1)
 
 
 def _block_mask(block: torch.Tensor, keys: int, mask: LineMask) -> torch.Tensor:
-    """As scores to add, which SDPA would otherwise make and keep for each layer."""
+    """Gives the scores to add for a block whose queries are reversed. Each row of those is a view of one vector."""
     queries = block.shape[2]
     if (kind := (queries, keys, block.dtype)) not in mask.group_masks:
-        hidden = block.new_full((1, 1, queries, keys), torch.finfo(block.dtype).min)
-        scores, left = hidden.triu(keys - queries + 1), mask.window.left
-        mask.group_masks[kind] = scores if left == UNLIMITED else scores + hidden.tril(keys - queries - left - 1)
+        seen = mask.window.allows(torch.arange(1 - keys, queries, device=block.device))
+        scores = block.new_zeros(()).where(seen, torch.finfo(block.dtype).min)
+        mask.group_masks[kind] = scores.as_strided((1, 1, queries, keys), (0, 0, 1, 1))
     return mask.group_masks[kind]
 
 

@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy, pad
 
 from fastbatch.collators.settings import IGNORED_LABEL
 from fastbatch.models.forward.logits import LabelledOnly, OnceForEachToken, decoder_inputs, implied_mask, places_read
-from fastbatch.models.forward.needs import NEEDS, Caller, Needs, Options, fetch, holding
+from fastbatch.models.forward.needs import ANY_CODE, NEEDS, Caller, Needs, Options, fetch, holding
 from fastbatch.models.forward.readers import CalledPatch, Readers
 from fastbatch.models.known.call import Arguments, is_padding_mask, is_plain, setting_of
 from fastbatch.models.known.code import source_of, wrapped_functions
@@ -79,8 +79,11 @@ class StockHead(CalledPatch):
         has_states = setting_of("output_hidden_states", arguments, config)
         has_logits = self.rule in ("labels", "answers") and not skips and not self._is_fused(arguments)
         by_place = has_logits or has_states or setting_of("output_router_logits", arguments, config)
+        reader = caller.unknown if by_place and not self._is_fused(arguments) else ""
+        if reader == ANY_CODE and (has_states or has_logits):
+            reader = f"the code that gets its {'hidden states' if has_states else 'logits'}"
         needs = Needs(
-            unknown=inside or (caller.unknown if by_place and not self._is_fused(arguments) else ""),
+            unknown=inside or reader,
             is_admitted=not inside and not has_states and self._trains_in_own_loop(module, arguments, caller),
             is_worth_a_warning=bool(inside) or caller.is_worth_a_warning,
             wants_cache=bool(arguments.get("use_cache")),

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fastbatch.models.forward.step import Step
 
 Value = TypeVar("Value")
+ANY_CODE = "the code that gets its outputs"
 Fetched = tuple[tuple[torch.Tensor, Array], ...]
 
 
@@ -34,7 +35,7 @@ class Caller:
     """The code that gets a model's outputs."""
 
     # What is unknown of it, or nothing; and whether the user could do anything about that.
-    unknown: str = "the code that calls it"
+    unknown: str = ANY_CODE
     is_worth_a_warning: bool = True
     is_trainer: bool = False
     takes_loss_only: bool = False

@@ -60,6 +60,12 @@ def unknown_layer(module: nn.Module, is_in_library_layer: bool = True) -> str:
     name, attributes = type(module).__name__, vars(module)
     if not is_known_class(module, is_in_library_layer):
         return f"the layer {name}"
+    # accelerate's `forward` calls a hook of its own kind, which may hold others.
+    held = [attributes[upstream.ACCELERATE_HOOK]] if upstream.ACCELERATE_HOOK in attributes else []
+    for hook in held:
+        if not is_listed(hook, table.HOOKS):
+            return f"the hook {name_of(hook)}"
+        held += getattr(hook, "hooks", ())
     functions = {"forward": type(module).forward}, {"forward": attributes.get("forward")}
     if is_pretrained(module):
         of_class = getattr(type(module), "loss_function", None)
@@ -68,7 +74,7 @@ def unknown_layer(module: nn.Module, is_in_library_layer: bool = True) -> str:
             return f"the loss_function of {name}"
     elif source_of(type(module)).startswith("transformers."):  # Such as an activation.
         functions = functions[0], {key: x for key, x in attributes.items() if key == "forward" or _is_function(x)}
-    unknown = (key for held in functions for key, function in held.items() if not is_known_function(function))
+    unknown = (key for named in functions for key, function in named.items() if not is_known_function(function))
     return next((f"the {key} that {name} was given" for key in unknown), "")
 
 

@@ -20,6 +20,8 @@ COMPILED, COMPILED_CALL = "_orig_mod", "_compiled_call_impl"
 ATTENTION = "_attn_implementation"
 # The lists and dicts in which PEFT keeps which adapters a layer applies, and how strongly.
 ADAPTER_SETTINGS = "_active_adapter", "merged_adapters", "scaling"
+# Where accelerate keeps the hook that it has added to a module.
+ACCELERATE_HOOK = "_hf_hook"
 # Where a model keeps a loss function that was assigned to it.
 LOSS_FUNCTION = "_loss_function"
 # Where a module keeps its own tensors.

@@ -1,7 +1,7 @@
 """What a forward and backward pass costs. It is worked out and not timed, so that a run repeats exactly."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -105,11 +105,13 @@ def _slowness(device: torch.device, dtype: torch.dtype) -> float:
 
 def _sizes_of(model: nn.Module) -> tuple[int, int, int, int]:
     """Its modules, the weights that a pass touches, those that a token is multiplied by, and the values they give."""
-    modules = list(model.modules())
+    modules: list[Any] = list(model.modules())
     touched = multiplied = outputs = 0
     for module in modules:
         for weight in module.parameters(recurse=False):
             size = getattr(weight, "ds_numel", weight.numel())  # ZeRO-3 leaves a weight itself empty.
+            if getattr(weight, "quant_state", None) is not None:  # Two weights of 4 bits share a byte.
+                size = module.in_features * module.out_features
             is_looked_up = isinstance(module, nn.Embedding)
             touched += size if weight.requires_grad or not is_looked_up else 0
             multiplied += 0 if is_looked_up else size

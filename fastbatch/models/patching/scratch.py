@@ -47,6 +47,8 @@ def scratch(model: nn.Module, device: torch.device) -> Iterator[Any]:
         stack.enter_context(all_overridden(modules, training=False, **{_MARK: True}))
         in_training = [module for module in modules if is_listed(type(module), table.CHECKED_IN_TRAINING_MODE)]
         stack.enter_context(all_overridden(in_training, training=True))
+        # A lookup under `max_norm` writes to the rows that it reads.
+        stack.enter_context(all_overridden([x for x in modules if isinstance(x, nn.Embedding)], max_norm=None))
         for module in modules:
             if not is_known_class(module) and not is_sharded:
                 state = {name: _private(x, twins) for name, x in vars(module).items() if name not in _OF_EVERY_MODULE}
