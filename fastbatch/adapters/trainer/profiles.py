@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from torch import nn
@@ -11,7 +12,7 @@ from fastbatch.adapters.trainer import upstream
 from fastbatch.adapters.trainer.stand_ins import set_by_user
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.models.known import table
-from fastbatch.models.known.code import is_known_class, is_listed, name_of
+from fastbatch.models.known.code import is_known_class, is_known_function, is_listed, name_of
 from fastbatch.models.known.kinds import is_pretrained, is_stock_head, unwrapped
 
 
@@ -88,9 +89,16 @@ def unknown_methods(trainer: Trainer) -> list[str]:
     known = [kind for kind in classes if is_listed(kind, table.TRAINERS)]
     own = [name for kind in classes if kind not in known for name, x in vars(kind).items() if callable(x)]
     own += [name for name, x in vars(trainer).items() if callable(x) and set_by_user(trainer, name)]
+    own += _patched(tuple((name, x) for kind in known for name, x in vars(kind).items() if inspect.isfunction(x)))
     replaced = (name for name in own if any(inspect.isfunction(vars(kind).get(name)) for kind in known))
     harmful = (name for name in replaced if not any(word in name for word in table.HARMLESS_METHODS))
     return [name for name in harmful if name not in table.HARMLESS_METHOD_NAMES]
+
+
+@lru_cache(maxsize=4)
+def _patched(methods: tuple[tuple[str, object], ...]) -> list[str]:
+    """Names the methods that have been assigned to a known class itself."""
+    return [name for name, method in methods if not is_known_function(method)]
 
 
 def unknown_loss(trainer: Trainer) -> str:

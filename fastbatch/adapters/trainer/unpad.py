@@ -24,6 +24,7 @@ from fastbatch.models.unpad import TrainerPatches, can_unpad
 
 Method = Callable[..., Any]
 _STEPS = "training_step", "prediction_step"
+_AROUND_LOSS = *_STEPS, upstream.PREPARES_INPUTS, upstream.PREPARES_INPUTS.removesuffix("s")
 
 
 class Unpadding(TrainerCallback):
@@ -93,10 +94,11 @@ class Unpadding(TrainerCallback):
 
     def _step_caller(self, step: str) -> Caller:
         """Says who gets the outputs in a training or a prediction step."""
-        own = unknown_methods(self._trainer)
-        of_loss = [f"the trainer's own {name}" for name in own if name not in _STEPS]
-        self._unknown_loss = next(iter(of_loss), "") or unknown_loss(self._trainer)
-        unknown = self._unknown_loss or (f"the trainer's own {step}" if step in own else "")
+        names = unknown_methods(self._trainer)
+        own = {name: f"the trainer's own {name}" for name in names if name == step or name not in _STEPS}
+        of_loss = (text for name, text in own.items() if name not in _AROUND_LOSS)
+        self._unknown_loss = next(of_loss, "") or unknown_loss(self._trainer)
+        unknown = self._unknown_loss or next(iter(own.values()), "")
         return replace(self._trainer_itself, unknown=unknown)
 
     def _training_step(self, step: Method, /, *args: Any, **kwargs: Any) -> Any:

@@ -152,6 +152,8 @@ class _Search:
         if reads_right:
             raise Unsupported("its outputs at real tokens depend on the padding")
         may_embed = "input_ids" in self._call.tokens and "inputs_embeds" in self._parameters
+        # Gemma 3n looks its ids up again for each layer.
+        may_embed = may_embed and not hasattr(self._backbone, "embed_tokens_per_layer")
         embeds_once = [True, False] if may_embed and not self._embeds_padded else [False]
         grouped = partial(Grouped, embeds_padded=self._embeds_padded, prices=self._prices)
         if not reads_left and not _counts_columns(self._backbone):

@@ -8,6 +8,7 @@ from torch import nn
 
 from fastbatch._core.arguments import Array
 from fastbatch.common.log import log_line
+from fastbatch.common.nested import with_tensors
 from fastbatch.common.peers import is_in_group
 from fastbatch.common.sharing import SHAREABLE_PASSES
 from fastbatch.models.attention.attend import NOT_CAUSAL
@@ -79,7 +80,7 @@ class UnpaddedBackbone(CalledPatch):
             output = self._run_padded(module, arguments, kept, compiler)
             return needs.pick(output, None) if needs.pick else output
         line, tokens = part
-        output = self._scatter(module, line, batch)
+        output = self._scatter(module, line, batch, needs)
         output = needs.pick(output, tokens) if needs.pick else output
         if compiler is not None:
             self._sizes.mark(output)
@@ -226,9 +227,12 @@ class UnpaddedBackbone(CalledPatch):
             self._sizes.mark(arguments)
         return run_under(compiler, self.stock, module, **arguments)
 
-    def _scatter(self, module: nn.Module, line: Line, batch: Admitted) -> Any:
+    def _scatter(self, module: nn.Module, line: Line, batch: Admitted, needs: Needs) -> Any:
         """Gives the outputs their padded shapes and, if unknown code gets them, the guard."""
         guard = guarded(batch.call.mask, batch.method.margin, self.name, batch.unknown) if batch.unknown else None
+        if guard and needs.is_admitted and not line.output[0].requires_grad:  # Under a head that alone trains.
+            hidden = line.output[0]
+            line = line._replace(output=with_tensors(line.output, [hidden], [hidden.detach().requires_grad_()]))
         self._count(module, PassTokens(batch.rows.mask.size, 0))
         output = batch.method.scatter(module, line, guard)
         if batch.cache and not upstream.is_replica(module):  # nn.DataParallel cannot join the stand-ins.

@@ -59,7 +59,10 @@ def unknown_layer(module: nn.Module, is_in_library_layer: bool = True) -> str:
     """Names what is unknown of the module's class, or of the functions that it runs. Empty if all is known."""
     name, attributes = type(module).__name__, vars(module)
     if not is_known_class(module, is_in_library_layer):
-        return f"the layer {name}"
+        return f"the layer {source_of(type(module)) if type(module).__module__.startswith('peft.') else name}"
+    for variant in attributes.get("lora_variant", {}).values():
+        if not name_of(variant).startswith(table.LORA_VARIANTS):
+            return f"the kind of LoRA {name_of(variant)}"
     # accelerate's `forward` calls a hook of its own kind, which may hold others.
     held = [attributes[upstream.ACCELERATE_HOOK]] if upstream.ACCELERATE_HOOK in attributes else []
     for hook in held:
@@ -69,7 +72,7 @@ def unknown_layer(module: nn.Module, is_in_library_layer: bool = True) -> str:
     functions = {"forward": type(module).forward}, {"forward": attributes.get("forward")}
     if is_pretrained(module):
         of_class = getattr(type(module), "loss_function", None)
-        losses = attributes.get(upstream.LOSS_FUNCTION), getattr(of_class, "fget", of_class)
+        losses = attributes.get(upstream.LOSS_FUNCTION), getattr(of_class, "fget", of_class), upstream.loss_of(module)
         if not all(map(is_known_function, losses)):
             return f"the loss_function of {name}"
     elif source_of(type(module)).startswith("transformers."):  # Such as an activation.
@@ -84,5 +87,6 @@ def _is_function(value: object) -> bool:
 
 def unknown_attention(config: object) -> str:
     name = upstream.attention_name(config)
-    is_known = any(word in name for word in table.ATTENTIONS) and is_known_function(upstream.attention_function(name))
+    is_known = any(word in name for word in table.ATTENTIONS)
+    is_known = is_known and all(map(is_known_function, upstream.attention_functions(name)))
     return "" if is_known or name == "None" else f'the attention "{name}"'

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from torch import nn
 
-from fastbatch.models.known import heads
+from fastbatch.models.known import heads, upstream
 from fastbatch.models.known.code import source_of, unknown_layer
 from fastbatch.models.known.kinds import backbones_of, is_pretrained, is_stock_head, parameters_of
 
@@ -22,8 +22,6 @@ def rule_of(module: Any) -> Rule | None:
     if not is_stock_head(module) or not hasattr(module, "config"):
         return None
     names = parameters_of(module)
-    if names.keys().isdisjoint(("labels", "start_positions")):
-        return None
     if not 1 <= len(backbones_of(module)) <= 1 + is_encoder_decoder(module):
         return None
     if "start_positions" in names:
@@ -35,7 +33,7 @@ def rule_of(module: Any) -> Rule | None:
         return "last token"
     if (classifier or _family(module, "ForMultipleChoice")) in heads.FIRST_TOKEN:
         return "first token"
-    return "labels" if any(_family(module, suffix) for suffix in _FOR_EACH_TOKEN) else None
+    return "labels" if "labels" in names and any(_family(module, suffix) for suffix in _FOR_EACH_TOKEN) else None
 
 
 def _family(module: nn.Module, suffix: str) -> str:
@@ -54,22 +52,24 @@ def is_encoder_decoder(module: Any) -> bool:
     return bool(getattr(module.config, "is_encoder_decoder", False))
 
 
-def readers_in(module: nn.Module, backbones: list[nn.Module], is_inside: bool = False) -> Iterator[tuple[Any, str]]:
+def readers_in(
+    module: nn.Module, backbones: list[nn.Module], is_in_layer: bool = False, is_in_head: bool = False
+) -> Iterator[tuple[Any, str]]:
     """Yields each module that a backbone's outputs may pass on their way out, and what is unknown of it.
 
-    `is_inside` says whether the module is a part of a library's layer, which may use any of torch's.
+    A library's layer may hold any of torch's, and the models between a stock head and its backbone only hand on.
     """
-    holds_backbone = not set(backbones).isdisjoint(module.modules())
+    holds_backbone, source = not set(backbones).isdisjoint(module.modules()), source_of(type(module))
     if module in backbones or (is_pretrained(module) and not holds_backbone):  # A tower runs before the backbone.
         return
-    yield module, unknown_layer(module, is_inside) or _unknown_reading(module, holds_backbone)
-    source = source_of(type(module))
-    is_inside = is_inside if source.startswith("torch.") else not is_pretrained(module)
+    reading = "" if is_in_head and holds_backbone else _unknown_reading(module, holds_backbone)
+    yield module, unknown_layer(module, is_in_layer) or reading
+    is_in_layer, rule = is_in_layer if source.startswith("torch.") else not is_pretrained(module), rule_of(module)
     # Beside what they wrap, these have only parts that run before it, such as an image's projector or a soft prompt.
-    only_wraps = holds_backbone and (source.startswith("peft.") or (is_pretrained(module) and not rule_of(module)))
+    only_wraps = holds_backbone and (source.startswith("peft.") or (is_pretrained(module) and not rule))
     for child in module.children():
         if not only_wraps or not set(backbones).isdisjoint(child.modules()):
-            yield from readers_in(child, backbones, is_inside)
+            yield from readers_in(child, backbones, is_in_layer, is_in_head or rule is not None)
 
 
 def _unknown_reading(module: Any, holds_backbone: bool) -> str:
@@ -78,14 +78,16 @@ def _unknown_reading(module: Any, holds_backbone: bool) -> str:
     if not holds_backbone:
         return f"the layer {name}" if "Attention" in name else ""
     if not is_pretrained(module):
-        return ""
+        # A soft prompt makes the outputs wider than the mask, which a pooling then leaves out.
+        is_widened = "prompt_encoder" in upstream.children_of(module) and not any(map(rule_of, module.modules()))
+        return "a pooling over a soft prompt" if is_widened else ""
     if (rule := rule_of(module)) == "first token" and _family(module, "ForSequenceClassification"):
         of_family = {key for key in inspect.unwrap(type(module).forward).__globals__ if key.endswith(_POOLING_LAYERS)}
         present = {type(part).__name__ for part in module.modules()}
         return "" if of_family <= present else f"the classifier that {name} was given"
     is_bare = name.endswith("Model") and "labels" not in parameters_of(module)
     hands_on = name.endswith("EncoderModel") or is_encoder_decoder(module) or hasattr(module, "language_model")
-    return "" if rule or (is_bare and (hands_on or name.startswith("CLIP"))) else f"the head {name}"
+    return "" if rule or (is_bare and (hands_on or name.startswith(("CLIP", "OPT")))) else f"the head {name}"
 
 
 def is_changed_head(head: nn.Module) -> bool:

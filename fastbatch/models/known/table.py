@@ -19,12 +19,15 @@ LAYERS = (
     *("torch.distributed", "torch.nn.parallel", "torch._dynamo", "torch.nn.utils.parametrize"),
     *("torch.nn.utils.parametrizations._WeightNorm", "torch.nn.modules.module", "torch.nn.modules.container"),
 )
-FUNCTIONS = (*LAYERS, "torch", "contextlib", "functools", "builtins")
+FUNCTIONS = (*LAYERS, "torch", "contextlib", "functools", "builtins", "typing_extensions")
 # torch's own layers that take each place by itself. Its others are known only inside another library's layer.
 TORCH_LAYERS = frozenset(
     {"Linear", "LayerNorm", "RMSNorm", "Embedding", "Dropout", "Identity", "GELU", "ReLU", "SiLU", "Tanh", "Sigmoid"}
+    | {"LeakyReLU", "ELU", "SELU", "CELU", "Mish", "ReLU6", "Softplus", "Hardswish", "Hardtanh"}
     | {"CrossEntropyLoss", "BCEWithLogitsLoss", "MSELoss"}
 )
+# How the names of the kinds of LoRA begin that treat all tokens alike. PEFT keeps them in a layer, beside its modules.
+LORA_VARIANTS = "Dora", "Arrow", "QALora", "BdLora", "ALora"
 # These repack their weights when they evaluate on a CPU, so the check leaves them in training mode.
 CHECKED_IN_TRAINING_MODE = ("bitsandbytes",)
 
@@ -52,7 +55,7 @@ HARMLESS_METHODS = (
     *("__", "dataloader", "sampler", "dataset", "collator", "column", "batch_samples", "optimizer", "scheduler"),
     *("decay", "save", "load", "checkpoint", "hub", "model_card", "evaluat", "callback", "floating_point_ops"),
 )
-HARMLESS_METHOD_NAMES = "train", "predict", "log", "log_metrics", "_prepare_inputs", "_prepare_input"
+HARMLESS_METHOD_NAMES = "train", "predict", "log", "log_metrics"
 # How the names of sentence-transformers' losses begin that do not give each text to one model as it is.
 LOSSES_WITH_OWN_PASSES = "Cached", "MegaBatch", "ContrastiveTensionLoss", "Denoising"
 # Methods that take a model's outputs and hand on only those of real tokens: module, class and method.

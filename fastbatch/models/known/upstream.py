@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -44,9 +45,18 @@ def attention_name(config: object) -> str:
     return str(getattr(config, ATTENTION, None))
 
 
-def attention_function(name: str) -> Forward | None:
-    function: Forward | None = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS.get(name)
-    return function
+def attention_functions(name: str) -> list[Forward | None]:
+    """Gives what is registered under the name: the attention, and what makes its mask."""
+    attentions = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS
+    return [attentions.get(name), import_module("transformers.masking_utils").ALL_MASK_ATTENTION_FUNCTIONS.get(name)]
+
+
+def loss_of(model: nn.Module) -> Forward | None:
+    """Looks a head's loss up as its `loss_function` does, but without the warning for a model that names none."""
+    losses, kind = import_module("transformers.loss.loss_utils").LOSS_MAPPING, getattr(model, "loss_type", None)
+    is_language_head = type(model).__name__.endswith(("CausalLM", "LMHeadModel", "Generation"))
+    loss: Forward | None = losses.get(kind if kind in losses or not is_language_head else "ForCausalLM")
+    return loss
 
 
 def with_attention(config: object, name: str, **more: object) -> object:

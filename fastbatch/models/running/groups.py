@@ -54,6 +54,8 @@ class Grouped(Method):
         if self.embeds_once:
             by_slot["inputs_embeds"] = token_embeddings(backbone)(by_slot.pop("input_ids")[None]).squeeze(0)
         by_group = {name: groups.split(value) for name, value in by_slot.items()}
+        if self.embeds_once:  # Some models scale them in place, which a split forbids.
+            by_group["inputs_embeds"] = [part.clone() for part in by_group["inputs_embeds"]]
         arguments = [
             Call({name: parts[i] for name, parts in by_group.items()}, context, call.options).arguments()
             for i, context in enumerate(_contexts(call, groups, context_mask))
