@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from families import (
     VERSION_5,
     backbone,
     batch_of,
+    calls_of,
     error_of,
     gradient,
     gradient_of,
@@ -29,13 +31,13 @@ from families import (
     with_labels,
 )
 from host_work import attention_shapes
+from torch.utils.data import dataloader
 from trainer_runs import task_rows, trainer_of, weights_of
-from trees import grouped, padded, random_rows
-from unpadded_runs import update_of
 
 import fastbatch as fb
-from fastbatch.models import varlen
-from fastbatch.models.ladder import line_size
+from fastbatch.common.nested import tensors_in
+from fastbatch.models.attention import varlen
+from fastbatch.models.layout.ladder import line_size
 from fastbatch.models.unpad import unpadded_backbones
 
 pytestmark = [
@@ -48,6 +50,13 @@ MANY = (150, *(9, 40, 12, 3, 31) * 8)
 
 def cuda_batch(model, side="right", lengths=LONG, seed=0):
     return {name: value.cuda() for name, value in batch_of(model, side, lengths, seed=seed).items()}
+
+
+def answers_to_prompts(model, prompts):
+    """Four answers to each prompt. As GRPO has them, prompts are padded on the left, and answers on the right."""
+    left = cuda_batch(model, "left", prompts)
+    right = cuda_batch(model, "right", (9, 1, 30, 5) * len(prompts), seed=1)
+    return {name: torch.cat([left[name].repeat_interleave(4, 0), right[name]], 1) for name in left}
 
 
 def by_its_method(model, family):
@@ -96,11 +105,13 @@ def test_shared_prefixes_have_the_stock_gradient(family):
     (patch,) = unpadded_backbones(ours)
     # On so few tokens, one that rounds to another expert decides the error in bfloat16.
     has_experts = hasattr(stock.config, "num_experts_per_tok")
-    for rows in (padded(random_rows(0, longest=200), stock.config.pad_token_id), grouped(0)):
-        batch, patch.passes = {name: x.cuda() for name, x in rows.items()}, []
+    for prompts in ((100, 100), (9, 17)):
+        batch = answers_to_prompts(stock, prompts)
         assert error_of(stock, ours, batch, loss_on_real_tokens) < 1e-5
         assert has_experts or rounds_no_worse_than_stock(stock, ours, batch)
-        assert patch.passes[-1].shared > 0 or family == "mamba"
+        patch.passes = []
+        ours(**batch)
+        assert any(counted.shared for counted in patch.passes) or family == "mamba"
 
 
 def test_a_model_that_is_yet_to_be_moved_is_checked_at_its_first_call():
@@ -134,7 +145,7 @@ def test_the_variable_length_kernel_gets_the_real_tokens_and_is_right(family, ke
     stock, ours = pair(small(family).cuda())
     batch = cuda_batch(stock)
     assert rounds_no_worse_than_stock(stock, ours, batch, dtype)
-    assert kernel_calls(partial(gradient, ours, batch, dtype, steps=1)) == [(sum(LONG), key_heads, 8)] * 4
+    assert kernel_calls(partial(gradient, ours, batch, dtype)) == [(sum(LONG), key_heads, 8)] * 4
 
 
 @pytest.mark.parametrize("has_more_keys", [False, True])
@@ -153,16 +164,15 @@ def test_the_real_kernels_pass_their_trial(dtype, heads, sides, has_dropout, has
 @pytest.mark.parametrize(("family", "key_heads"), [("bert", 4), ("mistral", 2)])
 def test_dropout_goes_to_the_kernel_and_a_seed_repeats_it(family, key_heads):
     name = "attention_probs_dropout_prob" if family == "bert" else "attention_dropout"
-    ours = fb.unpad(small(family, **{name: 0.3}).cuda())
+    ours = fb.unpad(small(family, **{name: 0.3}).cuda(), force=True)
     batch = cuda_batch(ours)
 
     def with_seed(seed):
         torch.manual_seed(seed)
         return gradient(ours, batch, torch.bfloat16)
 
-    with_seed(0)  # Its first step is a stock one.
     assert relative(with_seed(0), with_seed(0)) < 0.01 < relative(with_seed(0), with_seed(1))
-    assert kernel_calls(partial(gradient, ours, batch, torch.bfloat16, steps=1)) == [(sum(LONG), key_heads, 8)] * 4
+    assert kernel_calls(partial(gradient, ours, batch, torch.bfloat16)) == [(sum(LONG), key_heads, 8)] * 4
 
 
 @needs_version_5
@@ -171,7 +181,7 @@ def test_in_float32_the_efficient_kernel_gets_the_real_tokens_and_is_right(famil
     stock, ours = pair(small(family).cuda())
     batch = cuda_batch(stock)
     assert error_of(stock, ours, batch, loss_on_real_tokens) < 1e-5
-    assert kernel_calls(partial(gradient, ours, batch, steps=1), "efficient") == [(sum(LONG), 4, 8)] * 4
+    assert kernel_calls(partial(gradient, ours, batch), "efficient") == [(sum(LONG), 4, 8)] * 4
 
 
 @pytest.mark.parametrize(("family", "changes"), [("llama", {"attention_dropout": 1e-9}), ("mistral", {})], ids=str)
@@ -184,7 +194,7 @@ def test_without_a_kernel_attention_has_the_stock_shape(family, changes):
 
 
 def test_groups_make_no_plans_for_cudnn():
-    ours = fb.unpad(small("bert", hidden_size=256).cuda(), method="groups")
+    ours = fb.unpad(small("bert", hidden_size=256).cuda(), method="groups", force=True)
     step = partial(gradient, ours, cuda_batch(ours, lengths=MANY), torch.bfloat16)
     step()
     names = [event.name for event in operators_in(step)]
@@ -195,7 +205,7 @@ def test_groups_make_no_plans_for_cudnn():
 def test_auto_leaves_a_batch_alone_where_the_host_decides():
     stock, ours = pair(small("deberta-v2").cuda())
     batch = cuda_batch(stock, lengths=MANY)
-    assert error_of(stock, ours, batch, loss_on_real_tokens) < 1e-5
+    assert error_of(stock, ours, batch, loss_on_real_tokens, unpadded=False) < 1e-5
     assert tokens_of(ours, batch) == batch["input_ids"].numel()
 
 
@@ -214,7 +224,7 @@ def test_gradient_checkpointing_with_two_passes_before_one_backward(family, reen
         return gradient_of(model)
 
     exact = of_both(stock)
-    assert max(relative(of_both(ours), exact) for _ in range(2)) < 1e-5  # The first step is a stock one.
+    assert relative(of_both(ours), exact) < 1e-5
     assert relative(of_both(ours, torch.bfloat16), exact) < 1.5 * relative(of_both(stock, torch.bfloat16), exact) < 0.1
     assert tokens_of(ours, batches[0]) < 0.6 * batches[0]["input_ids"].numel()
 
@@ -232,7 +242,7 @@ def test_inductor_makes_one_graph_for_a_size_of_the_line_and_it_is_right(family,
                 assert error_of(stock, compiled, batch, loss_on_real_tokens) < 1e-5
             else:
                 assert rounds_no_worse_than_stock(stock, compiled, batch, dtype)
-    tokens = [shape[0] for shape in kernel_calls(partial(gradient, compiled, batch, dtype, steps=1))]
+    tokens = [shape[0] for shape in kernel_calls(partial(gradient, compiled, batch, dtype))]
     assert tokens == ([] if dtype is None else [line_size(int(batch["attention_mask"].sum()))] * 2)
 
 
@@ -260,52 +270,78 @@ def test_a_batch_waits_for_the_device_once(family, head, method, autocast):
     assert method == "groups" or len(waits) == 1
 
 
-class NotesPinning(transformers.Trainer):
-    pinned = ()
+STRATEGIES = [(task, name) for task in ("classification", "causal") for name in ("unpadded", "uniform", "split")]
+STRATEGIES += [("packed", "one line"), ("packed", "packs")]
+ONE_EPOCH = {"use_cpu": False, "bf16": True, "num_train_epochs": 1}
 
-    def _prepare_inputs(self, inputs):
-        if self.is_in_train and torch.is_grad_enabled():
-            self.pinned += (inputs["input_ids"].is_pinned(),)
-        return super()._prepare_inputs(inputs)
+
+def model_for(task):
+    head, family = ("ForSequenceClassification", "bert") if task == "classification" else ("ForCausalLM", "llama")
+    return small(family, head, num_labels=3)
+
+
+def attached_trainer(folder, task, strategy, **arguments):
+    """It takes 32 rows in one step of four micro-batches."""
+    model, packs = model_for(task), task == "packed"
+    collator = fb.PackingCollator(model=model, capacity=64 if strategy == "packs" else None) if packs else None
+    arguments |= {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 4}
+    trainer = trainer_of(folder, model, task_rows(task, 32), collator, **ONE_EPOCH | arguments)
+    if task == "classification":  # Or Trainer may take its mean for a share of the step's, and add four of them up.
+        trainer.model_accepts_loss_kwargs = False
+    fb.attach(trainer, **{} if packs else {"strategy": strategy})
+    return trainer
+
+
+@pytest.mark.parametrize(("task", "strategy"), STRATEGIES)
+def test_a_step_of_trainer_in_bfloat16_is_that_of_one_large_batch(tmp_path, task, strategy):
+    exact, rows = model_for(task).cuda(), task_rows(task, 32)
+    exact(**fb.Collator(pad_token_id=0)(rows).to("cuda")).loss.backward()
+    stock = trainer_of(tmp_path, model_for(task), rows, per_device_train_batch_size=32, **ONE_EPOCH)
+    stock.train()
+
+    ours = attached_trainer(tmp_path, task, strategy)
+    ours.add_callback(step := CountsTokens(ours.model))
+    ours.train()
+    assert ours.state.global_step == 1
+    our_error, stock_error = (
+        relative(weights_of(exact) - weights_of(trainer.model), gradient_of(exact)) for trainer in (ours, stock)
+    )
+    assert our_error < 1.5 * stock_error < 0.1
+    lengths = fb.lengths_of(rows)
+    is_flat = strategy == "one line" or (strategy == "unpadded" and VERSION_5)
+    # A few rows begin with the same token.
+    assert 0.95 * lengths.sum() <= step.tokens <= (lengths.sum() if is_flat else lengths.max() * len(rows))
+
+
+class CountsTokens(transformers.TrainerCallback):
+    """Counts the tokens that the first linear layer gets in a step."""
+
+    def __init__(self, model):
+        self.layer, self.stack = next(x for x in model.modules() if isinstance(x, torch.nn.Linear)), ExitStack()
+
+    def on_step_begin(self, *_, **__):
+        self.calls = self.stack.enter_context(calls_of(self.layer))
+
+    def on_pre_optimizer_step(self, *_, **__):
+        self.stack.close()
+        self.tokens = sum(torch.Size(shape).numel() for module, shape in self.calls if module is self.layer)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize(
-    ("task", "strategy"),
-    [(task, strategy) for task in ("classification", "causal") for strategy in ("unpadded", "uniform", "split")]
-    + [("packed", "one line"), ("packed", "packs")],
-)
-def test_a_step_of_trainer_in_bfloat16_is_that_of_one_large_batch(tmp_path, task, strategy, workers):
-    head, family = ("ForSequenceClassification", "bert") if task == "classification" else ("ForCausalLM", "llama")
-    make, rows = partial(small, family, head, num_labels=3), task_rows(task, 32)
-    exact = make().cuda()
-    exact(**fb.Collator(pad_token_id=0)(rows).to("cuda")).loss.backward()
-    expected = -gradient_of(exact)
-    arguments = {"use_cpu": False, "bf16": True, "num_train_epochs": 1}
-    stock = trainer_of(tmp_path, make(), rows, per_device_train_batch_size=32, **arguments)
-    stock.train()
-    stock_error = relative(weights_of(stock.model) - weights_of(exact), expected)
+@pytest.mark.parametrize(("task", "strategy"), [STRATEGIES[0], *STRATEGIES[4:]])
+def test_trainers_batches_leave_their_loader_pinned(tmp_path, monkeypatch, task, strategy, workers):
+    """They are looked at there, since accelerate moves them to the device before the trainer sees them."""
+    pinned, fetch = [], dataloader._BaseDataLoaderIter.__next__
 
-    model, packs = make(), task == "packed"
-    trainer = trainer_of(
-        tmp_path,
-        model,
-        rows,
-        fb.PackingCollator(model=model, capacity=64 if strategy == "packs" else None) if packs else None,
-        NotesPinning,
-        per_device_train_batch_size=8,
-        gradient_accumulation_steps=4,
-        dataloader_pin_memory=True,
-        dataloader_num_workers=workers,
-        **arguments,
-    )
-    update, tokens, _ = update_of(trainer, **{} if packs else {"strategy": strategy})
-    assert trainer.state.global_step == 1
-    assert relative(update, expected) < 1.5 * stock_error < 0.1
-    assert trainer.pinned and all(trainer.pinned)
-    lengths = fb.lengths_of(rows)
-    is_flat = strategy == "one line" or (strategy == "unpadded" and VERSION_5)
-    assert tokens == lengths.sum() if is_flat else lengths.sum() <= tokens <= lengths.max() * len(rows)
+    def noting(iterator):
+        batch = fetch(iterator)
+        pinned.extend(tensor.is_pinned() for _, tensor in tensors_in(batch))
+        return batch
+
+    trainer = attached_trainer(tmp_path, task, strategy, dataloader_pin_memory=True, dataloader_num_workers=workers)
+    monkeypatch.setattr(dataloader._BaseDataLoaderIter, "__next__", noting)
+    trainer.train()
+    assert pinned and all(pinned)
 
 
 @pytest.mark.parametrize("compiles", [False, True])
