@@ -36,6 +36,10 @@ def patch_on_load(module: Any, role: str, options: dict[str, object], earlier: o
         if role in _ROLES:
             given = [resolve_name("fastbatch.models.forward.needs:Options")(**options)] if options else []
             resolve_name(f"fastbatch.models.{_ROLES[role]}")(module, *given)
+        elif role == "outer" and resolve_name("fastbatch.models.known.head_rules:rule_of")(module):
+            # Format 1 noted nothing of a classifier, whose backbone now needs it as its known reader.
+            for backbone in resolve_name("fastbatch.models.unpad:unpadded_backbones")(module)[-1:]:
+                resolve_name(f"fastbatch.models.{_ROLES['head']}")(module, backbone.options)
 
     vars(module)["__setstate__"] = set_state
 
@@ -53,7 +57,7 @@ class Format1Patch:
         elif head := state.get("head"):
             role, options = "head", {"method": head.backbone.wanted, "keep_logits": getattr(head, "keep_logits", True)}
         elif "head" in state:
-            role = "none"
+            role = "outer"
         patch_on_load(state["module"], role, options, state["_earlier"])
 
 

@@ -126,6 +126,8 @@ class UnpaddedBackbone(CalledPatch):
             return _OTHER_INPUTS
         if (method := support.method) is None:
             return Kept(f", because {support.reason}", warns=True)
+        if support.cache and not module.training and upstream.is_replica(module):  # It could give no stand-in.
+            return _OTHER_INPUTS
 
         rows, context_mask = _on_host(call, needs)
         if (kept := refusal(rows, needs, method, structure.steady_width)) is not None:
@@ -225,6 +227,8 @@ class UnpaddedBackbone(CalledPatch):
         self._count(module, PassTokens(padded := tokens_in(arguments), padded, kept.why))
         if kept is TOO_LITTLE and self._latest_setting and self._latest_setting.is_compiled:
             self._sizes.mark(arguments)
+        if kept.is_for_rows and self.support and self.support.cache and upstream.is_replica(module):
+            arguments = arguments | {"use_cache": False}  # nn.DataParallel needs the fields of an unpadded replica.
         return run_under(compiler, self.stock, module, **arguments)
 
     def _scatter(self, module: nn.Module, line: Line, batch: Admitted, needs: Needs) -> Any:

@@ -47,6 +47,8 @@ class Kept(NamedTuple):
 
     why: str
     warns: bool = False
+    # Whether other rows would have been unpadded in such a call.
+    is_for_rows: bool = False
 
 
 class Plan(NamedTuple):
@@ -59,7 +61,7 @@ class Plan(NamedTuple):
     shared: int = 0
 
 
-TOO_LITTLE = Kept(" in batches where skipping it would cost more time than it saves")
+TOO_LITTLE = Kept(" in batches where skipping it would cost more time than it saves", is_for_rows=True)
 
 
 def refusal(rows: Rows, needs: Needs, method: Method, steady_width: float) -> Kept | None:
@@ -67,9 +69,9 @@ def refusal(rows: Rows, needs: Needs, method: Method, steady_width: float) -> Ke
     padded = ~rows.mask
     padded[:, 0] &= method.margin.lead == KEEP_NONE
     if needs.places is not None and (needs.places.shape != padded.shape or (needs.places & padded).any()):
-        return Kept(f" in batches whose loss reads a padded place. {needs.remedy}", warns=True)
+        return Kept(f" in batches whose loss reads a padded place. {needs.remedy}", warns=True, is_for_rows=True)
     if padded.shape[1] > steady_width and (method.name != "flat" or not rows.mask[:, -1].any()):
-        return Kept(" in batches so wide that its rotary frequencies depend on it", warns=True)
+        return Kept(" in batches so wide that its rotary frequencies depend on it", warns=True, is_for_rows=True)
     return None
 
 

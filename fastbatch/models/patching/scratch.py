@@ -84,7 +84,9 @@ def _private(value: Any, copies: dict[int, Any], depth: int = 4) -> Any:
     if id(value) in copies or not depth:
         return copies.get(id(value), value)
     inner, made = partial(_private, copies=copies, depth=depth - 1), value
-    if type(value) in (torch.Tensor, nn.Parameter):
+    if type(value) is nn.Parameter:  # It stays one, so that the check still opens a gate that starts at zero.
+        made = nn.Parameter(value.detach().clone(), value.requires_grad)
+    elif type(value) is torch.Tensor:
         made = value.detach().clone()
     elif isinstance(value, MethodType):
         made = MethodType(inner(value.__func__), inner(value.__self__))
