@@ -1,4 +1,4 @@
-"""What the check finds, what it leaves behind, and what happens when something reads the padding."""
+"""What the check finds, and what it leaves behind."""
 
 import copy
 import random
@@ -45,23 +45,23 @@ def leaky(amount, shift):
 @pytest.mark.parametrize("amount", [1e-9, 0.0])
 def test_a_leak_between_rows_is_found_however_small(amount, dtype):
     with pytest.raises(ValueError, match="depend on the rows beside it"):
-        fb.unpad(leaky(amount, shift=1).to(dtype), method="flat")
+        fb.unpad(leaky(amount, shift=1).to(dtype), method="flat", force=True)
 
 
 def test_a_model_that_fails_flat_gets_groups_and_stays_right_as_the_leak_grows():
-    stock, ours = pair(leaky(1e-9, shift=1))
+    stock, ours = pair(leaky(1e-9, shift=1), force=True)
     for model in (stock, ours):
         model.layers[1].mlp.amount.data.fill_(1)
     for side in ("left", "right"):
         batch = batch_of(stock, side, lengths=(200, 9, 9, 5))
-        assert error_of(stock, ours, batch, loss_on_real_tokens) < 1e-5
+        assert error_of(stock, ours, batch, loss_on_real_tokens, unpadded=side == "right") < 1e-5
     assert len(passes_of(ours, lambda: ours(**batch))) > 1
 
 
 @pytest.mark.parametrize("amount", [1e-9, 0.0])
 def test_a_model_that_reads_its_padding_is_found_however_weakly(amount):
     with pytest.warns(UserWarning, match="outputs at real tokens depend on the padding"):
-        fb.unpad(leaky(amount, shift=-3))
+        fb.unpad(leaky(amount, shift=-3), force=True)
 
 
 def test_the_check_leaves_no_trace():
@@ -84,16 +84,15 @@ def test_the_check_leaves_no_trace():
 @pytest.mark.parametrize("family", ["bert", "llama", "deberta-v2"])
 def test_the_check_is_short_and_made_once(family):
     model = small(family)
-    assert (
-        0 < sum(torch.Size(shape).numel() for shape in passes_of(model, lambda: fb.unpad(model), of_checks=True)) < 800
-    )
-    assert not passes_of(model, lambda: fb.unpad(model), of_checks=True)
+    first, second = (passes_of(model, lambda: fb.unpad(model, force=True), of_checks=True) for _ in range(2))
+    assert 0 < sum(torch.Size(shape).numel() for shape in first) < 800
+    assert not second
     batch = batch_of(model, lengths=(9, 9))
     assert not passes_of(model, lambda: model(**batch), of_checks=True)
 
 
 def test_a_model_is_checked_again_in_another_dtype_or_attention():
-    ours = fb.unpad(small("llama"))
+    ours = fb.unpad(small("llama"), force=True)
     batch = batch_of(ours)
     tokens_of(ours, batch)
     for change in (ours.bfloat16, lambda: ours.set_attn_implementation("eager")):
@@ -118,7 +117,7 @@ def test_rotary_frequencies_that_depend_on_the_width_are_kept():
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
     stock, ours = pair(small("llama", **{"rope_parameters" if VERSION_5 else "rope_scaling": rope}))
     with pytest.warns(UserWarning, match="rotary frequencies"):
-        assert error_of(stock, ours, batch_of(stock, width=400), loss_on_real_tokens) < 1e-5
+        assert error_of(stock, ours, batch_of(stock, width=400), loss_on_real_tokens, unpadded=False) < 1e-5
 
 
 def test_batch_normalization_keeps_the_padding():

@@ -12,6 +12,7 @@ from families import (
     backbone,
     batch_of,
     error_of,
+    expecting,
     loss_on_real_tokens,
     pair,
     passes_of,
@@ -29,7 +30,8 @@ def test_the_gradient_is_the_stock_one_with_less_work(family):
     stock, ours = pair(backbone(family))
     for side in ("left", "right"):
         batch = batch_of(stock, side, LONG)
-        assert error_of(stock, ours, batch, loss_on_real_tokens) < 1e-5
+        # Some of the others need their padding on the left.
+        assert error_of(stock, ours, batch, loss_on_real_tokens, side == "right" or family in FLAT or None) < 1e-5
     computed, real = tokens_of(ours, batch), int(batch["attention_mask"].sum())
     assert computed == real if VERSION_5 and family in FLAT else real <= computed < 0.6 * batch["input_ids"].numel()
 
@@ -109,7 +111,7 @@ def test_rows_that_hold_a_mask_token():
         stock, ours = pair(small("esm", token_dropout=True))
     batch = batch_of(stock, lengths=LONG)
     batch["input_ids"][:3, 2:7] = stock.config.mask_token_id
-    assert error_of(stock, ours, batch, loss_on_real_tokens) < 1e-5
+    assert error_of(stock, ours, batch, loss_on_real_tokens, unpadded=VERSION_5) < 1e-5
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
@@ -129,7 +131,7 @@ def test_a_batch_with_little_padding_or_an_empty_row_is_left_alone():
 
 
 def test_dropout_is_applied():
-    ours = fb.unpad(small("bert", attention_probs_dropout_prob=0.5))
+    ours = fb.unpad(small("bert", attention_probs_dropout_prob=0.5), force=True)
     batch = batch_of(ours, lengths=LONG)
     for training in (True, False):
         assert tokens_of(ours.train(training), batch) < 0.6 * batch["input_ids"].numel()
@@ -138,10 +140,10 @@ def test_dropout_is_applied():
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 def test_no_tensor_grows_with_the_square_of_the_line(attention):
-    ours = fb.unpad(small("mistral", attention=attention))
+    ours = fb.unpad(small("mistral", attention=attention), force=True)
     batch = batch_of(ours, lengths=[200, *[20, 30] * 60])
     loss_on_real_tokens(ours, batch).backward()
-    with torch.profiler.profile(profile_memory=True) as profile:
+    with expecting(ours), torch.profiler.profile(profile_memory=True) as profile:
         loss_on_real_tokens(ours, batch).backward()
     line = int(batch["attention_mask"].sum())
     assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < line**2 / 2

@@ -7,12 +7,11 @@ import families
 import peft
 import pytest
 import torch
-from families import LONG, error_of, own_loss, pair, passes_of, relative, small, tokens_of, with_labels
+from families import LONG, error_of, expecting, own_loss, pair, passes_of, relative, small, tokens_of, with_labels
 from torch.nn.functional import cross_entropy, normalize
 from torchcrf import CRF
 
 import fastbatch as fb
-from fastbatch.models.known.head_rules import FIRST_TOKEN, LAST_TOKEN
 
 pytestmark = pytest.mark.filterwarnings("error:fastbatch")
 both_methods = pytest.mark.parametrize("method", ["auto", "groups"])
@@ -73,8 +72,8 @@ LANGUAGE_MODELS = [
 @pytest.mark.parametrize("keep_logits", [True, False])
 @pytest.mark.parametrize(("family", "head"), LANGUAGE_MODELS)
 def test_language_models(family, head, keep_logits):
-    model = small(family, head)
-    stock, ours = pair(model, method="auto" if family in ("bert", "llama") else "groups", keep_logits=keep_logits)
+    method = "auto" if family in ("bert", "llama") else "groups"
+    stock, ours = pair(small(family, head), method=method, keep_logits=keep_logits)
     batch = seq2seq_batch(stock) if "Seq2Seq" in head else sparse_labels(batch_of(stock))
     assert_same_and_less_work(stock, ours, batch)
 
@@ -85,6 +84,7 @@ def test_language_models(family, head, keep_logits):
     else:
         assert ours(**batch).logits is None
         assert torch.Size(projected).numel() <= labelled.sum() + 1
+        fb.unpad(ours, method=method, keep_logits=False, force=True)  # Or the next two calls would keep their padding.
         assert ours.eval()(**batch).logits.shape == expected.shape
         unlabelled = batch | {
             "labels": None,
@@ -108,7 +108,8 @@ def test_without_logits_a_batch_without_labels_still_reaches_every_weight():
     """DDP waits for each weight's gradient."""
     ours = fb.unpad(small("llama", "ForCausalLM"), keep_logits=False)
     batch = batch_of(ours)
-    loss = ours(**batch, labels=torch.full_like(batch["input_ids"], -100), num_items_in_batch=torch.tensor(5)).loss
+    with expecting(ours):
+        loss = ours(**batch, labels=torch.full_like(batch["input_ids"], -100), num_items_in_batch=torch.tensor(5)).loss
     loss.backward()
     assert loss == 0
     assert all(weight.grad is not None and not weight.grad.any() for weight in ours.parameters())
@@ -184,7 +185,7 @@ class Tagger(torch.nn.Module):
 
 @both_methods
 def test_a_crf_in_the_users_own_module(method):
-    stock, ours = pair(Tagger(), method=method)
+    stock, ours = pair(Tagger(), method=method, force=True)
     assert_same_and_less_work(stock, ours, batch_of(stock.encoder), lambda model, batch: model(**batch))
 
 
@@ -194,7 +195,7 @@ ANSWERS = {"start_positions": torch.tensor([5, 1, 0, 0, 2, 99]), "end_positions"
 def test_question_answering_keeps_its_padding_and_its_gradient():
     with pytest.warns(UserWarning, match='softmax reads padded places.*method="flat"'):
         stock, ours = pair(small("bert", "ForQuestionAnswering"))
-    assert error_of(stock, ours, batch_of(stock) | ANSWERS) == 0
+    assert error_of(stock, ours, batch_of(stock) | ANSWERS, unpadded=False) == 0
 
 
 def test_question_answering_by_a_named_method_has_each_rows_loss_alone():
@@ -217,7 +218,11 @@ def test_question_answering_by_a_named_method_has_each_rows_loss_alone():
     assert error_of(stock, ours, batch_of(stock) | ANSWERS, loss) < 1e-5
 
 
-@pytest.mark.parametrize("family", [*sorted(FIRST_TOKEN | LAST_TOKEN), "llama"])
+FIRST_TOKEN = "albert bert camembert deberta-v2 distilbert electra esm modernbert mpnet roberta xlm-roberta"
+LAST_TOKEN = "bloom falcon gpt2 gpt_neox opt llama"
+
+
+@pytest.mark.parametrize("family", [*FIRST_TOKEN.split(), *LAST_TOKEN.split()])
 def test_a_known_classifier_gains_from_its_first_batch_and_its_rule_holds_for_every_batch(family):
     stock, ours = pair(small(family, "ForSequenceClassification", num_labels=3))
     right, left = (batch_of(stock, side) | {"labels": CLASSES} for side in ("right", "left"))
@@ -225,7 +230,8 @@ def test_a_known_classifier_gains_from_its_first_batch_and_its_rule_holds_for_ev
     with_other_pads = right | {"input_ids": right["input_ids"].where(right["attention_mask"].bool(), 9)}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fastbatch: .* whose loss reads a padded place")
-        assert max(error_of(stock, ours, batch) for batch in (right, left, with_other_pads)) < 1e-5
+        assert error_of(stock, ours, right) < 1e-5
+        assert max(error_of(stock, ours, batch, unpadded=None) for batch in (left, with_other_pads)) < 1e-5
 
 
 @pytest.mark.parametrize("keep_logits", [True, False])
@@ -235,12 +241,13 @@ def test_labels_that_a_padded_place_predicts_keep_the_stock_gradient_in_any_batc
     batch = with_labels(batch_of(stock, side))
     unread = batch | {"labels": batch["labels"].where(batch["attention_mask"].cumsum(1) > 1, -100)}
     assert_same_and_less_work(stock, ours, unread)
+    read = batch if side == "left" else batch | {"labels": batch["input_ids"]}
     with pytest.warns(UserWarning, match="batches whose loss reads a padded place"):
-        assert error_of(stock, ours, batch if side == "left" else batch | {"labels": batch["input_ids"]}) < 1e-5
+        assert error_of(stock, ours, read, unpadded=False) < 1e-5
 
 
 def test_logits_are_skipped_without_an_attention_mask_too():
     stock, ours = pair(small("llama", "ForCausalLM"), keep_logits=False)
     batch = sparse_labels(batch_of(stock, lengths=(9, 9))) | {"attention_mask": None}
-    assert error_of(stock, ours, batch) < 1e-5
+    assert error_of(stock, ours, batch, unpadded=False) < 1e-5
     assert passes_of(ours, lambda: ours(**batch), ours.lm_head) == [(1, 7)]

@@ -10,7 +10,19 @@ import plain_kernels
 import pytest
 import torch
 import transformers
-from families import FLAT, LONG, VERSION_5, backbone, batch_of, error_of, loss_on_real_tokens, pair, passes_of, small
+from families import (
+    FLAT,
+    LONG,
+    VERSION_5,
+    backbone,
+    batch_of,
+    error_of,
+    expecting,
+    loss_on_real_tokens,
+    pair,
+    passes_of,
+    small,
+)
 from host_work import Operators, Waits, attention_shapes
 
 import fastbatch as fb
@@ -73,8 +85,8 @@ def test_no_flat_family_waits_more_often_than_its_stock_model(family):
     counts = []
     for model in pair(backbone(family)):
         batch = batch_of(model, lengths=LONG)
-        for _ in range(3):  # The first passes are watched.
-            with Waits() as waits:
+        for _ in range(2):  # The first has the check.
+            with Waits() as waits, expecting(model, unpadded=bool(counts)):
                 hidden = model(**batch)[0]
             (hidden * batch["attention_mask"][..., None]).sum().backward()
         counts.append(waits.count)
@@ -87,6 +99,7 @@ def test_a_pass_walks_no_modules_and_looks_up_no_signature(family, head):
         batch = labelled(model)
         training_pass(model, batch)
         with (
+            expecting(model, unpadded=model is ours),
             mock.patch.object(inspect, "signature", wraps=inspect.signature) as signature,
             mock.patch.object(torch.nn.Module, "named_modules", autospec=True, side_effect=walk) as walks,
         ):
@@ -118,11 +131,12 @@ def test_each_way_to_attend_without_a_kernel_is_right(monkeypatch, route, family
 
 
 def test_in_evaluation_one_rows_nan_reaches_no_other_row_of_a_short_line():
-    ours, mask = fb.unpad(small("llama").eval()), torch.arange(12) < torch.tensor([[12], [3], [4]])
+    ours, mask = fb.unpad(small("llama").eval(), force=True), torch.arange(12) < torch.tensor([[12], [3], [4]])
     embeddings = torch.randn(3, 12, 32)
-    with torch.no_grad():
-        for given in (embeddings, embeddings, embeddings.index_fill(0, torch.tensor(0), torch.nan)):
-            output = ours(inputs_embeds=given, attention_mask=mask)[0] * mask[..., None]
+    ours(inputs_embeds=embeddings, attention_mask=mask)  # The check draws its rows from these.
+    embeddings[0] = torch.nan
+    with torch.no_grad(), expecting(ours):
+        output = ours(inputs_embeds=embeddings, attention_mask=mask)[0] * mask[..., None]
     assert output[1:].isfinite().all()
 
 

@@ -9,11 +9,11 @@ from functools import partial
 import plain_kernels
 import pytest
 import torch
-import transformers
 from families import (
     VERSION_5,
     batch_of,
     error_of,
+    expecting,
     gradient,
     gradient_of,
     loss_on_real_tokens,
@@ -26,6 +26,7 @@ from families import (
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from trainer_runs import task_rows, tiny, trainer_of
 from transformers import modeling_flash_attention_utils as flash_utils
+from transformers.integrations import flash_attention
 
 import fastbatch as fb
 from fastbatch.models.attention.attend import attend
@@ -91,7 +92,7 @@ def test_a_stand_in_has_the_real_operators_arguments(name):
 )
 def test_in_half_precision_each_layer_makes_one_call_on_the_real_tokens(use_kernels, family, changes):
     calls, stock = use_kernels(), small(family, **changes)
-    ours, batch = fb.unpad(copy.deepcopy(stock)), batch_of(stock, lengths=LENGTHS)
+    ours, batch = fb.unpad(copy.deepcopy(stock), force=True), batch_of(stock, lengths=LENGTHS)
     assert rounds_no_worse_than_stock(stock, ours, batch)
     assert on_the_line(calls) == ["flash_forward"] * 2 + ["flash_backward"] * 2
     assert calls[-1][1]["key"].shape[1] == getattr(stock.config, "num_key_value_heads", 4)
@@ -109,9 +110,9 @@ def test_in_half_precision_each_layer_makes_one_call_on_the_real_tokens(use_kern
 )
 def test_in_float32_a_kernel_runs_the_layers_that_no_window_limits(use_kernels, family, changes, layers):
     calls, stock = use_kernels(), small(family, **changes)
-    ours, batch = fb.unpad(copy.deepcopy(stock)), batch_of(stock, lengths=LENGTHS)
+    ours, batch = fb.unpad(copy.deepcopy(stock), force=True), batch_of(stock, lengths=LENGTHS)
     assert error_of(stock, ours, batch, loss_on_real_tokens) < 1e-5
-    assert on_the_line(calls) == ["efficient_forward"] * layers + ["efficient_backward"] * layers
+    assert on_the_line(calls) == 2 * (["efficient_forward"] * layers + ["efficient_backward"] * layers)
 
 
 @pytest.mark.parametrize(
@@ -120,14 +121,15 @@ def test_in_float32_a_kernel_runs_the_layers_that_no_window_limits(use_kernels, 
     ids=["dropout in float32", "soft cap"],
 )
 def test_no_kernel_is_given_what_it_cannot_do(use_kernels, family, changes, dtype):
-    calls, ours = use_kernels(), fb.unpad(small(family, **changes), method="flat")
-    gradient(ours, batch_of(ours, lengths=LENGTHS), dtype)
+    calls, ours = use_kernels(), fb.unpad(small(family, **changes), method="flat", force=True)
+    with expecting(ours):
+        gradient(ours, batch_of(ours, lengths=LENGTHS), dtype)
     assert on_the_line(calls) == []
 
 
 def test_no_kernel_runs_that_the_user_has_turned_off(use_kernels):
-    calls, ours = use_kernels(), fb.unpad(small("llama"))
-    with sdpa_kernel(SDPBackend.MATH):
+    calls, ours = use_kernels(), fb.unpad(small("llama"), force=True)
+    with sdpa_kernel(SDPBackend.MATH), expecting(ours):
         gradient(ours, batch_of(ours, lengths=LENGTHS), torch.bfloat16)
     assert on_the_line(calls) == []
 
@@ -194,7 +196,7 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_kernel_that_fails_its_trial_is_not_used(use_kernels, fault):
     calls, stock = use_kernels(**FAULTS[fault]), small("mistral", sliding_window=50, attention_dropout=1e-9)
-    ours, batch = fb.unpad(copy.deepcopy(stock), method="flat"), batch_of(stock, lengths=LENGTHS)
+    ours, batch = fb.unpad(copy.deepcopy(stock), method="flat", force=True), batch_of(stock, lengths=LENGTHS)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert rounds_no_worse_than_stock(stock, ours, batch)
@@ -204,7 +206,9 @@ def test_a_kernel_that_fails_its_trial_is_not_used(use_kernels, fault):
 
 def test_a_device_without_flash_attention_takes_the_other_kernel(use_kernels):
     calls, stock = use_kernels(flash_forward=lambda *_, **__: refuses(1)), small("llama")
-    assert rounds_no_worse_than_stock(stock, fb.unpad(copy.deepcopy(stock)), batch_of(stock, lengths=LENGTHS))
+    assert rounds_no_worse_than_stock(
+        stock, fb.unpad(copy.deepcopy(stock), force=True), batch_of(stock, lengths=LENGTHS)
+    )
     assert on_the_line(calls) == ["efficient_forward"] * 2 + ["efficient_backward"] * 2
 
 
@@ -214,7 +218,7 @@ def test_a_device_without_flash_attention_takes_the_other_kernel(use_kernels):
 def test_a_model_that_uses_flash_attention_keeps_it(use_flash, family, side):
     calls, plain = use_flash(), small(family)
     stock, batch = with_flash(plain).bfloat16(), batch_of(plain, side, LENGTHS)
-    ours, exact = fb.unpad(copy.deepcopy(stock), method="flat"), gradient(plain, batch)
+    ours, exact = fb.unpad(copy.deepcopy(stock), method="flat", force=True), gradient(plain, batch)
     stock_error = relative(gradient(stock, batch), exact)
     calls.clear()
     assert relative(gradient(ours, batch), exact) < 1.5 * stock_error < 0.1
@@ -226,18 +230,19 @@ def test_a_model_that_uses_flash_attention_keeps_it(use_flash, family, side):
 @needs_version_5
 def test_flash_attention_that_loses_the_rows_bounds_is_not_used(use_flash, monkeypatch):
     """As GPT-2's did in transformers 4."""
-    calls, plain, flash = use_flash(), small("llama"), transformers.AttentionInterface()["flash_attention_2"]
+    calls, plain, flash = use_flash(), small("llama"), flash_attention._flash_attention_forward
 
     def forgetful(*args, cu_seq_lens_q=None, cu_seq_lens_k=None, position_ids=None, **options):
         return flash(*args, **options)
 
-    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "flash_attention_2", forgetful)
+    monkeypatch.setattr(flash_attention, "_flash_attention_forward", forgetful)
     stock, batch = with_flash(plain).bfloat16(), batch_of(plain, lengths=LENGTHS)
-    ours, exact = fb.unpad(copy.deepcopy(stock), method="flat"), gradient(plain, batch)
+    ours, exact = fb.unpad(copy.deepcopy(stock), method="flat", force=True), gradient(plain, batch)
     stock_error = relative(gradient(stock, batch), exact)
     gradient(ours, batch)
     calls.clear()
-    assert relative(gradient(ours, batch), exact) < 1.5 * stock_error < 0.1
+    with expecting(ours):
+        assert relative(gradient(ours, batch), exact) < 1.5 * stock_error < 0.1
     assert sum(LENGTHS) not in calls
 
 

@@ -28,8 +28,7 @@ def last_norm(model):
 
 
 def is_one_line(model, batch, backbone):
-    *_, passes = (passes_of(model, lambda: model(**batch), last_norm(backbone)) for _ in range(3))
-    return passes == [(1, batch["attention_mask"].sum())]
+    return passes_of(model, lambda: model(**batch), last_norm(backbone)) == [(1, batch["attention_mask"].sum())]
 
 
 @pytest.mark.parametrize("in_groups", [True, False])
@@ -86,4 +85,4 @@ def test_ready_masks_are_checked_also_in_a_batch_that_needs_none():
     batch = batch_of(stock, lengths=(5, 5)) | {"attention_mask": dict.fromkeys(stock.config.layer_types)}
     assert passes_of(ours, lambda: ours(**batch), of_checks=True)
     assert torch.equal(ours(**batch)[0], stock(**batch)[0])
-    assert ours.fastbatch_patch.method.has_ready_masks
+    assert ours.fastbatch_patch.support.method.has_ready_masks

@@ -45,7 +45,7 @@ def test_each_row_gets_its_own_adapter(family):
     adapter = peft.LoraConfig(target_modules=[last], init_lora_weights=False)
     model = peft.get_peft_model(model, adapter, "a")
     model.add_adapter("b", copy.deepcopy(adapter))
-    stock, ours = pair(model.eval())
+    stock, ours = pair(model.eval(), force=True)
     batch = batch_of(model, lengths=(5, 9), width=16)
     real = batch["attention_mask"].bool()
     with torch.no_grad(), pytest.warns(UserWarning, match="an argument for each row"):
@@ -63,7 +63,7 @@ def test_a_hook_that_goes_by_the_row_is_checked():
             lambda _, __, x: x + torch.arange(len(x))[:, None, None] * x**2
         )
     with pytest.warns(UserWarning, match="keeps its padding"):
-        assert error_of(stock, ours, batch, loss_on_real_tokens) == 0
+        assert error_of(stock, ours, batch, loss_on_real_tokens, unpadded=False) == 0
 
 
 @pytest.fixture
@@ -77,7 +77,8 @@ def accelerator():
 @pytest.mark.parametrize("head", ["", "ForCausalLM"])
 def test_a_copy_of_a_prepared_model_runs_its_own_weights(accelerator, head, unpad_first):
     model, batch = small("llama", head), batch_of(small("llama"), lengths=LONG)
-    ours = accelerator.prepare(fb.unpad(model)) if unpad_first else fb.unpad(accelerator.prepare(model))
+    unpad = partial(fb.unpad, force=True)
+    ours = accelerator.prepare(unpad(model)) if unpad_first else unpad(accelerator.prepare(model))
     average, stock = copy.deepcopy(ours), accelerator.prepare(small("llama", head))
     for weight in ours.parameters():
         weight.data.zero_()
@@ -86,7 +87,8 @@ def test_a_copy_of_a_prepared_model_runs_its_own_weights(accelerator, head, unpa
     assert tokens_of(average, batch) == sum(LONG)
 
     without_autocast = accelerator.unwrap_model(average, keep_fp32_wrapper=False)
-    assert error_of(small("llama", head), without_autocast, batch, loss_on_real_tokens) < 1e-5
+    stays = unpad_first or bool(head)  # accelerate takes off all that wraps its own wrapper.
+    assert error_of(small("llama", head), without_autocast, batch, loss_on_real_tokens, stays) < 1e-5
 
 
 def test_regional_compilation_compiles_the_layers():
@@ -146,10 +148,10 @@ def test_a_forward_that_is_assigned_later(unpads_again):
     for model in (stock, ours):
         model.forward = MethodType(fused_loss, model)
     ours = fb.unpad(ours) if unpads_again else ours
-    with pytest.warns(UserWarning, match="reads (a|its outputs at) padded place"):
+    with pytest.warns(UserWarning, match="keeps its padding, .* does not know"):
         for batch in (right, left):
-            assert error_of(stock, ours, batch, lambda model, batch: model(**batch)["loss"]) < 1e-5
-    assert tokens_of(ours, right) == sum(LONG)
+            assert error_of(stock, ours, batch, lambda model, batch: model(**batch)["loss"], unpadded=False) == 0
+    assert tokens_of(fb.unpad(ours, force=True), right) == sum(LONG)
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
@@ -192,7 +194,7 @@ def test_a_replica_runs_its_own_weights():
 @pytest.mark.parametrize("training", [True, False])
 def test_data_parallel_joins_the_outputs_of_a_decoder_with_a_cache(monkeypatch, training):
     monkeypatch.setattr(scatter_gather.Gather, "apply", lambda _, __, *parts: torch.cat(torch.atleast_1d(parts)))
-    stock, ours = pair(small("llama", "ForCausalLM").train(training))
+    stock, ours = pair(small("llama", "ForCausalLM").train(training), force=not training)
     parts = [with_labels(batch_of(stock, lengths=lengths, width=30)) for lengths in ((30, 4), (30, 30), (3, 9))]
 
     def loss(model, parts):
@@ -200,7 +202,7 @@ def test_data_parallel_joins_the_outputs_of_a_decoder_with_a_cache(monkeypatch, 
             outputs = list(pool.map(lambda part: replica_of(model)(**part), parts))
         return scatter_gather.gather(outputs, 0).loss.mean()
 
-    assert error_of(stock, ours, parts, loss) < 1e-5
+    assert error_of(stock, ours, parts, loss, unpadded=training) < 1e-5
     assert tokens_of(replica_of(ours), parts[0]) == (34 if training else 60)
 
 
@@ -240,7 +242,7 @@ def test_the_transforms_of_torch_func(transform):
 @pytest.mark.parametrize("method", ["auto", "groups"])
 def test_ctrl_c_anywhere_in_a_check_or_a_pass_leaves_no_trace(method):
     stock = small("bert", "ForMaskedLM", hidden_dropout_prob=1e-12)
-    batch, other = with_labels(batch_of(stock, lengths=LONG)), fb.unpad(small("bert"))
+    batch, other = with_labels(batch_of(stock, lengths=LONG)), fb.unpad(small("bert"), force=True)
 
     def interrupt_at(count, run):
         """Gives whether it came that far. Python, too, raises between any two calls."""
@@ -275,14 +277,15 @@ def test_ctrl_c_anywhere_in_a_check_or_a_pass_leaves_no_trace(method):
     assert tokens_of(other, batch_of(other, lengths=LONG)) < 0.6 * PADDED
 
 
-def test_a_pass_changes_nothing_that_others_can_see():
-    ours, seen = fb.unpad(small("bert", "ForSequenceClassification")), set()
-    ours.bert.encoder.layer[0].output.register_forward_pre_hook(
-        lambda _, args: (
-            seen.add((ours.config._attn_implementation, ours.bert.pooler is None, ours.bert.training)) or args
-        )
-    )
-    assert len(passes_of(ours, lambda: ours(**batch_of(ours, lengths=LONG)), of_checks=True)) > 1
+def test_a_pass_changes_nothing_that_others_can_see(monkeypatch):
+    def looking(*args):
+        seen.add((ours.config._attn_implementation, ours.bert.pooler is None, ours.bert.training))
+        return linear(*args)
+
+    ours, seen, linear = small("bert", "ForSequenceClassification"), set(), nn.functional.linear
+    monkeypatch.setattr(nn.functional, "linear", looking)
+    assert len(passes_of(ours, lambda: fb.unpad(ours), of_checks=True)) > 1
+    assert tokens_of(ours, batch_of(ours, lengths=LONG)) < 0.6 * PADDED
     assert seen == {("sdpa", False, True)}
 
 
@@ -292,5 +295,5 @@ def test_llama_4_past_the_column_at_which_it_scales_its_queries():
     stock, ours = pair(small("llama4_text", floor_scale=100, attn_scale=1.0, **options))
     for side in ("left", "right"):
         batch = batch_of(stock, side, LONG)
-        assert error_of(stock, ours, batch, loss_on_real_tokens) < 1e-5
+        assert error_of(stock, ours, batch, loss_on_real_tokens, unpadded=side == "right") < 1e-5
     assert tokens_of(ours, batch) < 0.6 * PADDED

@@ -14,6 +14,7 @@ from families import (
     HYBRIDS,
     VERSION_5,
     error_of,
+    expecting,
     gradient,
     loss_on_real_tokens,
     pair,
@@ -76,7 +77,7 @@ def test_equal_rows_rows_inside_others_and_no_padding(rows):
     stock, ours = pair(small("llama", "ForCausalLM"))
     batch = padded(rows)
     assert error_of(stock, ours, with_labels(batch)) < 1e-5
-    assert tokens_of(ours.model, batch) == distinct_in(batch)
+    assert tokens_of(ours, with_labels(batch)) == distinct_in(batch)
 
 
 @pytest.mark.parametrize("keep_logits", [True, False])
@@ -93,14 +94,15 @@ def test_the_vocabulary_is_projected_once_for_a_shared_token(monkeypatch, family
 
     monkeypatch.setattr(torch.nn.functional, "linear", noting)
     ours(**batch).loss.backward()
-    assert len(projected) == 1 and projected[0] <= distinct_in(batch) < 0.6 * REAL
+    padded_rows = int(batch["attention_mask"][:, -1].eq(0).sum()) * keep_logits  # Each has one more for its padding.
+    assert len(projected) == 1 and projected[0] - padded_rows <= distinct_in(batch) < 0.6 * REAL
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
 def test_the_routers_loss_counts_each_row(family):
     stock, ours = pair(small(family, "ForCausalLM", output_router_logits=True, router_aux_loss_coef=1.0))
     assert error_of(stock, ours, with_labels(TREE)) < 1e-5
-    assert tokens_of(ours.model, TREE) == distinct_in(TREE)
+    assert tokens_of(ours, with_labels(TREE)) == distinct_in(TREE)
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
@@ -117,7 +119,7 @@ def test_with_lora_and_checkpointing(family, reentrant):
         return model(**batch).loss + model(**with_labels(padded(random_rows(1)))).loss
 
     assert error_of(stock, ours, with_labels(TREE), of_two_batches) < 1e-5
-    assert tokens_of(ours.model.model, TREE, ours.model.model.norm) == distinct_in(TREE)
+    assert tokens_of(ours, with_labels(TREE), ours.model.model.norm) == distinct_in(TREE)
 
 
 def test_a_reward_model():
@@ -125,14 +127,6 @@ def test_a_reward_model():
     batch = TREE | {"labels": torch.arange(len(TREE["input_ids"])) % 2}
     assert error_of(stock, ours, batch) < 1e-5
     assert tokens_of(ours, batch) == distinct_in(batch)
-
-
-def with_noisy_hook(model):
-    def noise(module, _, output):
-        return output + torch.randn_like(output) if module.training else None
-
-    model.embed_tokens.register_forward_hook(noise)
-    return model
 
 
 def with_neftune(model):
@@ -158,16 +152,14 @@ NOISY = {
     "Dropout is on": lambda: with_lora_dropout(small("llama")),
     "jitter_noise": lambda: small("mixtral", router_jitter_noise=0.1),
     "neftune": lambda: with_neftune(small("llama")),
-    "a hook of your own": lambda: with_noisy_hook(small("llama")),
 }
 
 
 @pytest.mark.parametrize("reason", NOISY)
 def test_noise_is_drawn_for_each_row_and_the_log_says_so(reason):
-    ours = fb.unpad(NOISY[reason]())
+    ours = fb.unpad(NOISY[reason](), force=True)
     with logged_lines() as lines:
-        assert all(passes_of(ours, lambda: ours(**TREE))[0] in ((1, REAL), TREE["input_ids"].shape) for _ in range(3))
-        assert tokens_of(ours, TREE) == REAL
+        assert all(passes_of(ours, lambda: ours(**TREE)) == [(1, REAL)] for _ in range(2))
     assert len(lines) == 1 and reason in lines[0]
     assert tokens_of(ours.eval(), TREE) == distinct_in(TREE)
 
@@ -175,18 +167,16 @@ def test_noise_is_drawn_for_each_row_and_the_log_says_so(reason):
 def test_noise_in_the_head_is_drawn_for_each_row():
     config = peft.LoraConfig(target_modules=["lm_head"], lora_dropout=0.5, init_lora_weights=False)
     ours, batch = fb.unpad(peft.get_peft_model(small("llama", "ForCausalLM"), config).train()), padded([[5] * 9] * 2)
+    batch = with_labels(batch)
     assert tokens_of(ours, batch) == 9
     assert not torch.equal(*ours(**batch).logits)
 
 
-def test_a_hook_that_has_drawn_once_is_not_trusted_again():
-    ours, draws = fb.unpad(small("llama")), []
-    ours.norm.register_forward_hook(lambda _, __, output: output + torch.rand(()) if draws and draws.pop() else output)
-    ours.fastbatch_patch.passes = passes = []
-    for is_drawn in (False, True, False, True):
-        draws[:] = [is_drawn] * bool(passes)
-        loss_on_real_tokens(ours, TREE).backward()
-    assert [counted.shared for counted in passes[2:]] == [0, 0]
+def test_a_hook_that_draws_noise_draws_it_for_each_row():
+    ours, batch = fb.unpad(small("llama", "ForCausalLM")), with_labels(padded([[5] * 9, [5] * 9, [5]]))
+    ours.model.embed_tokens.register_forward_hook(lambda _, __, x: x + torch.randn_like(x))
+    with pytest.warns(UserWarning, match="does not know the hook"):
+        assert not torch.equal(*ours(**batch).logits[:2])
 
 
 @needs_version_5
@@ -199,15 +189,16 @@ def test_a_call_that_turns_causality_off_shares_nothing():
 @needs_version_5
 @pytest.mark.parametrize("family", ["lfm2", "mamba"])
 def test_what_mixers_compute_again_does_not_count_as_saved(family):
-    ours, batch = fb.unpad(small(family)), padded([[5] * 30] * 4)
+    ours, batch = fb.unpad(small(family), force=True), padded([[5] * 30] * 4)
     ours.fastbatch_patch.passes = passes = []
     ours(**batch)
-    assert passes[-1].computed + passes[-1].shared == pytest.approx(120, abs=1)
-    assert (0 < passes[-1].shared < 90) if family == "lfm2" else not passes[-1].shared
+    computed, shared = sum(own.computed for own in passes), sum(own.shared for own in passes)
+    assert computed + shared == pytest.approx(120, abs=1)
+    assert (0 < shared < 90) if family == "lfm2" else not shared
 
 
 def test_dropout_that_is_set_later_counts_at_once():
-    ours = fb.unpad(small("gpt2"))
+    ours = fb.unpad(small("gpt2"), force=True)
     for rate, expected in ((0.0, distinct_in(TREE)), (0.5, REAL), (0.0, distinct_in(TREE))):
         ours.h[1].mlp.dropout.p = rate
         assert tokens_of(ours, TREE) == expected
@@ -241,7 +232,7 @@ def test_a_model_that_cannot_share_is_unpadded_as_before(family):
     stock, ours = pair(small(family))
     batch = padded(random_rows(0, longest=200), stock.config.pad_token_id)
     with logged_lines() as lines:
-        assert error_of(stock, ours, batch, loss_on_real_tokens) < 1e-5
+        assert error_of(stock, ours, batch, loss_on_real_tokens, unpadded=None) < 1e-5  # Groups would not pay.
     assert tokens_of(ours, batch) >= batch["attention_mask"].sum()
     assert [line.endswith('it runs in "groups".') for line in lines] == [True] * (family == "bloom")
 
@@ -268,21 +259,24 @@ def test_equal_placeholders_stand_for_other_images_and_text_alone_is_shared(fami
 
 
 def test_it_can_be_turned_off_also_in_copies():
-    ours = fb.unpad(small("llama"), share_prefixes=False)
+    ours = fb.unpad(small("llama"), share_prefixes=False, force=True)
     for model in (ours, copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
         assert tokens_of(model, TREE) == REAL
-    assert tokens_of(fb.unpad(ours), TREE) == distinct_in(TREE)
+    assert tokens_of(fb.unpad(ours, force=True), TREE) == distinct_in(TREE)
     with pytest.raises(ValueError, match="share_prefixes"):
         fb.unpad(ours, share_prefixes="yes")
 
 
 def test_a_batch_that_shares_little_runs_as_a_plain_line():
     batch = padded([[5, *range(6 + i, 6 + i + length)] for i, length in enumerate((50, 9, 20))])
-    assert tokens_of(fb.unpad(small("llama")), batch) == batch["attention_mask"].sum()
+    assert tokens_of(fb.unpad(small("llama"), force=True), batch) == batch["attention_mask"].sum()
 
 
 def test_one_rows_nan_reaches_no_row_that_does_not_hold_it():
-    ours, batch = fb.unpad(small("llama").eval()), padded([[5] * 9 + [6] * 9, [5] * 9 + [7, 8], [5] * 9 + [9]])
+    ours, batch = (
+        fb.unpad(small("llama").eval(), force=True),
+        padded([[5] * 9 + [6] * 9, [5] * 9 + [7, 8], [5] * 9 + [9]]),
+    )
     with torch.no_grad():
         assert tokens_of(ours, batch) == distinct_in(batch)
         ours.embed_tokens.weight[8] = torch.nan
@@ -294,7 +288,7 @@ def test_sharing_waits_for_the_device_once():
     with plain_kernels.registered():
         ours, batch = fb.unpad(small("llama", "ForCausalLM"), keep_logits=False), with_labels(TREE)
         ours(**batch)
-        with Waits() as waits:
+        with Waits() as waits, expecting(ours):
             ours(**batch).loss.backward()
     assert waits.count == 1
 
@@ -310,6 +304,8 @@ def test_under_compile(family, has_kernel):
         ours.fastbatch_patch.passes = passes = []
         for seed in range(3):
             batch = padded(random_rows(seed))
+            passes.clear()
             assert relative(gradient(ours, batch), gradient(stock, batch)) < 1e-5
             repeats = batch["attention_mask"].sum() - distinct_in(batch)
-            assert 0 < passes[-1].shared < repeats if family in HYBRIDS else passes[-1].shared == repeats
+            shared = sum(own.shared for own in passes)
+            assert 0 < shared < repeats if family in HYBRIDS else shared == repeats

@@ -33,6 +33,9 @@ def test_stored_models_open_with_their_settings(version):
         stock, batch = type(ours)(ours.config), batch_of(ours, lengths=(60, 2, 3, 4, 2, 3))
         stock.load_state_dict(ours.state_dict())
         if name == "backbone":
+            with pytest.warns(UserWarning, match="force=True"):
+                assert error_of(stock, ours, batch, loss_on_real_tokens, unpadded=False) == 0
+            fb.unpad(ours, method=ours.fastbatch_patch.options.method, force=True)
             assert error_of(stock, ours, batch, loss_on_real_tokens) < 1e-5
         elif name == "answers":
             assert (ours(**batch).start_logits[batch["attention_mask"] == 0] < -1e30).all()

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import io
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 from families import (
     batch_of,
     error_of,
+    expecting,
     gradient_of,
     own_loss,
     pair,
@@ -90,7 +92,7 @@ def test_a_copy_is_unpadded_and_has_its_own_weights(models, batch, copied):
 def test_threads_share_a_model(models):
     stock, ours = models
     batches = [with_labels(batch_of(stock, lengths=(90 + i, 4, i + 2), seed=i)) for i in range(12)]
-    with ThreadPoolExecutor(4) as pool:
+    with expecting(ours), ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda batch: ours(**batch).loss.item(), batches))
     assert found == pytest.approx([stock(**batch).loss.item() for batch in batches], rel=1e-5)
 
@@ -106,8 +108,9 @@ def test_off_leaves_nothing_and_a_second_call_nothing_more(models, batch, method
         assert torch.equal(ours(**batch).logits, stock(**batch).logits)
 
 
-def test_off_under_another_librarys_wrapper(models, batch):
+def test_off_under_another_librarys_wrapper(models, batch, method):
     stock, ours = models
+    fb.unpad(ours, method=method, force=True)
     inner = ours.forward
     ours.forward = lambda **arguments: inner(**arguments)
     assert is_unpadded(ours, batch)
@@ -115,36 +118,39 @@ def test_off_under_another_librarys_wrapper(models, batch):
     assert torch.equal(ours(**batch).logits, stock(**batch).logits)
 
 
+@pytest.mark.parametrize("force", [False, True])
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"use_cache": False}], ids=str)
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize(("family", "head"), [("llama", "ForCausalLM"), ("t5", "ForSeq2SeqLM")])
-def test_generate(family, head, training, options, method):
-    stock, ours = pair(small(family, head).train(training), method=method, keep_logits=False)
+def test_generate(family, head, training, options, method, force):
+    stock, ours = pair(small(family, head).train(training), method=method, keep_logits=False, force=force)
     batch = batch_of(stock, "left" if family == "llama" else "right", LENGTHS)
+    warnings.filterwarnings("ignore", "fastbatch: .* does not know the code")
     assert torch.equal(*(model.generate(**batch, max_new_tokens=5, **options) for model in (ours, stock)))
 
 
-def test_a_cache_that_nobody_asked_for_still_works(models):
+@pytest.mark.parametrize(("force", "asks"), [(False, {}), (True, {"use_cache": True})], ids=["by default", "asked for"])
+def test_a_loop_that_decodes_with_the_cache(method, force, asks):
+    warnings.filterwarnings("ignore", "fastbatch: .* does not know the code")
     found = []
-    for model in models:
-        batch = batch_of(model.eval(), "left", LENGTHS)
+    for model in pair(small("llama", "ForCausalLM").eval(), method=method, force=force):
+        batch = batch_of(model, "left", LENGTHS)
         with torch.no_grad():
-            cache = model(**batch).past_key_values
-        batch["input_ids"].fill_(7)
+            cache = model(**batch, **asks).past_key_values
         assert cache.get_seq_length() == LENGTHS[0]
-        assert not cache.layers[0].keys.requires_grad
         mask = torch.nn.functional.pad(batch["attention_mask"], (0, 1), value=1)
         found.append(model(batch["input_ids"][:, -1:], mask, past_key_values=cache).logits)
-    assert relative(*found) < 1e-5
+    assert torch.equal(*found)
 
 
-def test_a_cache_that_is_first_read_after_the_weights_have_changed_is_refused():
-    ours = fb.unpad(small("llama").eval())
-    with torch.no_grad():
-        cache = ours(**batch_of(ours, "left", LENGTHS)).past_key_values
-        ours.embed_tokens.weight.neg_()
-    with pytest.raises(RuntimeError, match=r"changed since the pass.*use_cache=True"):
+def test_an_unpadded_pass_gives_a_cache_that_refuses_to_be_used():
+    ours = fb.unpad(small("llama", "ForCausalLM").eval(), force=True)
+    batch = batch_of(ours, "left", LENGTHS)
+    cache = ours(**batch).past_key_values
+    with pytest.raises(AttributeError, match="use_cache=True"):
         cache.get_seq_length()
+    with pytest.raises(RuntimeError, match="use_cache=True"):
+        ours(batch["input_ids"][:, -1:], past_key_values=cache)
 
 
 @pytest.mark.parametrize("as_dict", [True, False])
@@ -228,4 +234,4 @@ def test_layers_compiled_one_by_one_share_their_graphs_and_the_check_compiles_no
     assert not graphs
     for i in range(5):
         assert error_of(stock, ours, with_labels(batch_of(stock, lengths=(120 + i, 9, 4 + 3 * i)))) < 1e-5
-    assert 0 < len(graphs) <= 3 + 1  # The first step is a stock one.
+    assert 0 < len(graphs) <= 3

@@ -100,13 +100,16 @@ def relative(found, expected):
 
 @contextmanager
 def expecting(model, unpadded=True):
-    """Asserts that a pass in the block skips tokens, or that none does. A model that keeps them agrees with stock."""
+    """Asserts that a pass in the block is unpadded, or that none is. None allows both.
+
+    Without this, a model that silently kept its padding would pass every comparison with the stock one.
+    """
     with all_overridden(unpadded_backbones(model), passes=(passes := [])):
         yield
-    skips = any(own.computed < own.padded or own.shared for own in passes)
+    is_unpadded = any(not own.why for own in passes)
     # On a GPU, a test's batch may be too small to pay.
     is_too_small = not next(model.parameters()).is_cpu and any(own.why == TOO_LITTLE.why for own in passes)
-    assert skips == unpadded or is_too_small, passes
+    assert unpadded in (is_unpadded, None) or is_too_small, passes
 
 
 def error_of(stock, ours, batch, loss=own_loss, unpadded=True):
