@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from functools import partial
 
 import accelerate
 import datasets
@@ -21,26 +22,23 @@ TIMES = "runtime", "per_second", "preparation_time", "step_time", "_time", "/tim
 
 def run_of(trainer, weights=weights_of, held_out=None, first_weights=None, options=None, checkpoint=None):
     """All that a run shows: its update, its batches, the figures that it logs, and the tokens that it computes."""
-    before, batches, step = (first_weights or weights)(trainer.model), [], trainer.training_step
+    before, batches = (first_weights or weights)(trainer.model), []
 
-    def noting(model, inputs, *arguments):
-        ids = (
-            [value.tolist() for name, value in inputs.items() if "input_ids" in name]
-            if hasattr(inputs, "items")
-            else []
-        )
-        batches.append(ids)
-        return step(model, inputs, *arguments)
+    def noting(batch):
+        columns = batch.items() if hasattr(batch, "items") else ()
+        batches.append([ids.tolist() for name, ids in columns if "input_ids" in name])
+        return count_operations(batch)
 
     with logged_lines() as lines, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         if options is not None:
             fb.attach(trainer, **options)
-        step, trainer.training_step = trainer.training_step, noting
-        tokens = tokens_trained(trainer.model)
-        trainer.train(checkpoint)
-        if held_out is not None:
-            trainer.evaluate(datasets.Dataset.from_list(held_out) if isinstance(held_out, list) else held_out)
+        # Trainer calls this for each micro-batch. A `training_step` of ours would be unknown code.
+        count_operations, trainer.floating_point_ops = trainer.floating_point_ops, noting
+        with tokens_trained(trainer.model) as tokens:
+            trainer.train(checkpoint)
+            if held_out is not None:
+                trainer.evaluate(datasets.Dataset.from_list(held_out) if isinstance(held_out, list) else held_out)
     history = trainer.state.log_history
     figures = [{name: float(x) for name, x in entry.items() if not name.endswith(TIMES)} for entry in history]
     warned = [str(warning.message) for warning in caught if "fastbatch" in str(warning.message)]
@@ -135,6 +133,8 @@ SET_UPS = {
     "stream": ("causal", {"hold": Stream, "max_steps": 5, "collator": FIXED}),
     "sized stream": ("classification", {"hold": SizedStream, "num_train_epochs": 2, "collator": FIXED}),
 }
+# Their own code gets logits for each place.
+FORCED = "reads logits", "adds later"
 ACCUMULATED = [
     "classification",
     "causal",
@@ -160,7 +160,8 @@ def trainer_for(folder, name, accumulated=1, **more):
 
 
 def same_run(folder, name, accumulated):
-    return against_stock(lambda: trainer_for(folder, name, accumulated), weights_of, skewed_rows(SET_UPS[name][0], 11))
+    make, held_out = partial(trainer_for, folder, name, accumulated), skewed_rows(SET_UPS[name][0], 11)
+    return against_stock(make, weights_of, held_out, force=name in FORCED)
 
 
 def moved(folder):

@@ -12,7 +12,7 @@ import transformers
 from sentence_transformers.cross_encoder import losses as cross_losses
 from sentence_transformers.sentence_transformer import losses
 from trainer_runs import tiny, weights_of
-from unpadded_runs import logged_lines
+from unpadded_runs import inputs_of, logged_lines
 
 import fastbatch as fb
 
@@ -78,11 +78,11 @@ def sentence_trainer(folder, case, rows=None, **arguments):
 
 def run(trainer, **options):
     """The update, the tokens that a layer computed, and the lines logged."""
-    before, tokens = weights_of(trainer.model), []
+    before = weights_of(trainer.model)
     with logged_lines() as lines:
         if options:
             fb.attach(trainer, **options)
         layer = trainer.model.transformers_model.base_model.encoder.layer[0].intermediate
-        layer.register_forward_pre_hook(lambda own, args: tokens.append(args[0].shape[:-1].numel() * own.training))
-        trainer.train()
+        with inputs_of(layer, lambda own, hidden: hidden.shape[:-1].numel() * own.training) as tokens:
+            trainer.train()
     return weights_of(trainer.model) - before, sum(tokens), lines

@@ -51,6 +51,6 @@ def update_of(trainer, **options):
     with logged_lines() as lines:
         if options:
             fb.attach(trainer, **options)
-        tokens = tokens_trained(trainer.model)
-        trainer.train()
+        with tokens_trained(trainer.model) as tokens:
+            trainer.train()
     return weights_of(trainer.model) - before, sum(tokens), lines

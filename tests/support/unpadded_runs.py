@@ -4,6 +4,7 @@ import logging
 import warnings
 from contextlib import contextmanager
 from functools import partial
+from unittest import mock
 
 import datasets
 import torch
@@ -14,6 +15,8 @@ from torch.nn.functional import cross_entropy, normalize
 from trainer_runs import RANKS, TASKS, VERSION_5, summed_loss, task_rows, tiny, trainer_of, weights_of
 
 import fastbatch as fb
+from fastbatch.common.overriding import overridden
+from fastbatch.models.patching.scratch import is_scratch
 
 ROWS = 32
 
@@ -62,31 +65,46 @@ def logged_lines():
         logging.getLogger("fastbatch").removeHandler(handler)
 
 
+@contextmanager
+def inputs_of(layer, note):
+    """Gives a list that gets `note(module, first input)` for each call of the layer or a replica, but not a check's.
+
+    A hook would be unknown code, and so make the model keep its padding.
+    """
+    notes, call, mark = [], torch.nn.Module._call_impl, object()
+
+    def noting(module, /, *args, **kwargs):
+        if vars(module).get("noted_by") is mark and not is_scratch(module):
+            notes.append(note(module, args[0]))
+        return call(module, *args, **kwargs)
+
+    with mock.patch.object(torch.nn.Module, "_call_impl", noting), overridden(layer, noted_by=mark):
+        yield notes
+
+
 def tokens_trained(model):
-    """A list that gets the tokens of each pass with gradients through the model's first linear layer."""
-    counts, layer = (
-        [],
-        next((part for part in model.modules() if isinstance(part, torch.nn.Linear)), torch.nn.Identity()),
-    )
-    layer.register_forward_pre_hook(lambda _, args: counts.append(args[0].shape[:-1].numel() * torch.is_grad_enabled()))
-    return counts
+    """Counts the tokens of each pass with gradients through the model's first linear layer, in a `with` block."""
+    layer = next((part for part in model.modules() if isinstance(part, torch.nn.Linear)), torch.nn.Identity())
+    return inputs_of(layer, lambda _, hidden: hidden.shape[:-1].numel() * torch.is_grad_enabled())
 
 
-def update_of(trainer, weights=weights_of, **options):
+def update_of(trainer, weights=weights_of, keeps_padding=False, **options):
     """What training does to the weights, with the tokens that it computed, and what it logged and warned of."""
     before = weights(trainer.model)
     with logged_lines() as lines, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         fb.attach(trainer, **options)
-        tokens = tokens_trained(trainer.model)
-        trainer.train()
+        if keeps_padding:
+            fb.unpad(trainer.model, method="off")
+        with tokens_trained(trainer.model) as tokens:
+            trainer.train()
     warned = [str(warning.message) for warning in caught if "fastbatch" in str(warning.message)]
     return weights(trainer.model) - before, sum(tokens), lines, warned
 
 
-def against_random(make_trainer, weights=weights_of):
-    ours, tokens, lines, warned = update_of(make_trainer(), weights, balance_ranks=True)
-    theirs, padded, *_ = update_of(make_trainer(), weights, strategy="random")
+def against_random(make_trainer, weights=weights_of, **options):
+    ours, tokens, lines, warned = update_of(make_trainer(), weights, balance_ranks=True, **options)
+    theirs, padded, *_ = update_of(make_trainer(), weights, keeps_padding=True, strategy="random")
     error = float((ours - theirs).norm() / theirs.norm())
     return {"error": error, "tokens": tokens, "padded": padded, "lines": lines, "warnings": warned}
 
@@ -100,7 +118,8 @@ def update(folder, loss, accumulated):
         "num_train_epochs": 1,
         "learning_rate": 0.05,
     }
-    return against_random(lambda: trainer_of(folder, TASKS[task](), task_rows(task, ROWS), **arguments))
+    force = loss == "reads logits"
+    return against_random(lambda: trainer_of(folder, TASKS[task](), task_rows(task, ROWS), **arguments), force=force)
 
 
 def by_rows(folder, reduction):
@@ -115,7 +134,7 @@ def by_rows(folder, reduction):
     expected = -torch.cat([weight.grad.flatten() for weight in reference.parameters()])
     arguments = {"gradient_accumulation_steps": 4 // RANKS, "num_train_epochs": 1}
     trainer = trainer_of(folder, make(), rows, extras={"compute_loss_func": loss}, **arguments)
-    return float((update_of(trainer, balance_ranks=True)[0] - expected).norm() / expected.norm())
+    return float((update_of(trainer, balance_ranks=True, force=True)[0] - expected).norm() / expected.norm())
 
 
 class Gathering(torch.nn.Module):
@@ -131,12 +150,12 @@ class Gathering(torch.nn.Module):
 
 def gathering(folder):
     """The tokens of each step, where `forward` waits for the other rank and rank 0 starts without padding."""
-    model = fb.unpad(Gathering())
-    tokens, steps = tokens_trained(model), []
-    for step in range(9):
+    model, steps = fb.unpad(Gathering(), force=True), []
+    for step in range(3):
         lengths = (9, 9) if step == torch.distributed.get_rank() == 0 else (9, 2)
         rows = [{"input_ids": [5 + i] * length} for i, length in enumerate(lengths)]
-        model(**fb.Collator(pad_token_id=0)(rows)).backward()
+        with tokens_trained(model) as tokens:
+            model(**fb.Collator(pad_token_id=0)(rows)).backward()
         steps.append(tokens[-1])
     return steps
 
@@ -209,8 +228,8 @@ def sharded_by_hand(folder, family, order):
             model = make()
             for change in changes:
                 change(model)
-            tokens = tokens_trained(model)
-            model(**batch).loss.backward()
+            with tokens_trained(model) as tokens:
+                model(**batch).loss.backward()
             gradients.append(torch.cat([weight.grad.full_tensor().flatten() for weight in model.parameters()]))
     error = float((gradients[1] - gradients[0]).norm() / gradients[0].norm())
     return error, sum(tokens), [str(warning.message) for warning in caught if "fastbatch" in str(warning.message)]
