@@ -79,9 +79,11 @@ races: $(VENV)/.tools
 	$(BIN)/pytest -q bench/races $(ARGS)
 	$(REMAKE_TABLES)
 
-# Every CUDA check and the training races, on a machine that has a GPU.
-gpu: $(VENV)/.tools
-	PYTHONPATH=bench $(BIN)/python -m races.gpu
+# The CUDA tests and the GPU races. It installs nothing: `make gpu ARGS=--help` names what it needs.
+gpu: GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+gpu:
+	$(if $(filter --help,$(ARGS)),,$(GPU_PYTHON) -c 'import fastbatch._core.plans' || $(GPU_PYTHON) setup.py --quiet build_ext --inplace)
+	PYTHONPATH="$(CURDIR):$(CURDIR)/bench$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON) -m gpu $(ARGS)
 
 $(VENV)/.created:
 	$(PYTHON) -m venv $(VENV)

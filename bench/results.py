@@ -9,6 +9,7 @@ import os
 import platform
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from statistics import median
@@ -44,7 +45,7 @@ class Ratio(NamedTuple):
     ours: float
     theirs: float
     speed: float
-    spread: tuple[float, float]
+    spread: tuple[float, float] | None  # None for a single round.
 
 
 class Figure(NamedTuple):
@@ -63,13 +64,20 @@ def ratios_of(work: str, seconds: dict[str, list[float]]) -> Iterator[Ratio]:
         yield Ratio(work, peer, median(seconds[OURS]), median(seconds[peer]), median(speeds), spread)
 
 
-def record(name: str, ratios: Iterable[Ratio], figures: Iterable[Figure] = (), gpu: str | None = None) -> None:
-    """Replaces the results of that name."""
+def record(
+    name: str,
+    ratios: Iterable[Ratio],
+    figures: Iterable[Figure] = (),
+    gpu: str | None = None,
+    setting: dict[str, Any] | None = None,
+) -> None:
+    """Replaces the results of that name. For those measured elsewhere, `setting` has the date, machine and versions."""
     results = json.loads(RESULTS.read_text("utf-8")) if RESULTS.exists() else {}
     results[name] = {
         "date": datetime.date.today().isoformat(),
-        "machine": {"cpu": _cpu(), "cores": os.cpu_count(), "gpu": gpu},
-        "versions": {"Python": platform.python_version(), **dict(_versions())},
+        "machine": machine(gpu),
+        "versions": versions(),
+        **(setting or {}),
         "ratios": [ratio._asdict() for ratio in ratios],
         "figures": [figure._asdict() for figure in figures],
     }
@@ -79,15 +87,22 @@ def record(name: str, ratios: Iterable[Ratio], figures: Iterable[Figure] = (), g
     RESULTS.write_text(json.dumps(rounded, indent=1) + "\n", "utf-8")
 
 
+def machine(gpu: str | None) -> dict[str, Any]:
+    return {"cpu": _cpu(), "cores": os.cpu_count(), "gpu": gpu}
+
+
 def _cpu() -> str:
     info = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     return named[1] if named else platform.processor()
 
 
-def _versions() -> Iterator[tuple[str, str]]:
-    installed = {package.name.lower().replace("_", "-"): package.version for package in metadata.distributions()}
-    return ((name, installed[name]) for name in _PACKAGES if name in installed)
+def versions(*more_packages: str) -> dict[str, str]:
+    found = {"Python": platform.python_version()}
+    for name in (*_PACKAGES, *more_packages):
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
 
 
 def tables(ratios: Iterable[Ratio], figures: Iterable[Figure] = ()) -> str:
@@ -109,9 +124,9 @@ def tables(ratios: Iterable[Ratio], figures: Iterable[Figure] = ()) -> str:
 
 def _ratio(ratio: Ratio) -> str:
     is_floor = ratio.peer in FLOORS
-    middle, *spread = (1 / speed if is_floor else speed for speed in (ratio.speed, *ratio.spread))
+    middle, *spread = (1 / speed if is_floor else speed for speed in (ratio.speed, *(ratio.spread or ())))
     shown = f"{_number(middle)}× {'its time' if is_floor else 'as fast'}"  # noqa: RUF001
-    return f"{shown} ({_number(min(spread))} to {_number(max(spread))})"
+    return f"{shown} ({_number(min(spread))} to {_number(max(spread))})" if spread else shown
 
 
 def _number(value: float) -> str:
@@ -135,9 +150,10 @@ def _headlines(results: dict[str, Any]) -> str:
 def _machines(results: dict[str, Any]) -> str:
     runs: dict[str, list[str]] = {}
     for name, run in results.items():
-        machine, versions = run["machine"], ", ".join(map(" ".join, run["versions"].items()))
-        where = f"{machine['cores']} cores of an {machine['cpu']}, {machine['gpu'] or 'no GPU'}"
-        runs.setdefault(f"{where}; {versions}", []).append(name)
+        host, packages = run["machine"], ", ".join(map(" ".join, run["versions"].items()))
+        where = f"{host['cores']} cores of an {host['cpu']}, {host['gpu'] or 'no GPU'}"
+        commit = f"; commit {run['commit']}" if "commit" in run else ""
+        runs.setdefault(f"{where}; {packages}{commit}", []).append(name)
     return "\n".join(f"- {where}" + (f": {', '.join(names)}" if len(runs) > 1 else "") for where, names in runs.items())
 
 

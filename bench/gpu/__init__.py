@@ -1,0 +1,1 @@
+"""The checks and races that need a GPU. Run `make gpu ARGS=--help`."""
