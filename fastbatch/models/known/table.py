@@ -19,7 +19,7 @@ LAYERS = (
     *("torch.distributed", "torch.nn.parallel", "torch._dynamo", "torch.nn.utils.parametrize"),
     *("torch.nn.utils.parametrizations._WeightNorm", "torch.nn.modules.module", "torch.nn.modules.container"),
 )
-FUNCTIONS = (*LAYERS, "torch", "contextlib", "functools", "builtins", "typing_extensions")
+FUNCTIONS = (*LAYERS, "sentence_transformers", "torch", "contextlib", "functools", "builtins", "typing_extensions")
 # torch's own layers that take each place by itself. Its others are known only inside another library's layer.
 TORCH_LAYERS = frozenset(
     {"Linear", "LayerNorm", "RMSNorm", "Embedding", "Dropout", "Identity", "GELU", "ReLU", "SiLU", "Tanh", "Sigmoid"}
