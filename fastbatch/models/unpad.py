@@ -148,7 +148,7 @@ def _install(root: nn.Module, options: Options, explains: bool = True) -> list[C
             if rule == "answers" and explains:
                 _explain_answers(type(module).__name__, options.method)
     let_readers_speak()
-    patches = patches_in(root, CalledPatch)  # type: ignore[type-abstract]
+    patches = patches_in(root, CalledPatch)
     for patch in patches:
         patch.options = options
     return patches

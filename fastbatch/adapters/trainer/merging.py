@@ -26,7 +26,7 @@ class Merging(TrainerCallback):
 
     def __init__(self, trainer: Trainer, choice: Choice, unknown_around: Callable[[], str]) -> None:
         self._trainer, self._choice, self._unknown_around = trainer, choice, unknown_around
-        self.step, self._largest = Step(), 0
+        self.step, self._largest = Step(choice.force), 0
         # Why the latest micro-batches that could have met stayed apart.
         self.why_apart = ""
         self._model: tuple[object, bool, bool] = None, False, False
@@ -73,7 +73,8 @@ class Merging(TrainerCallback):
         """Ends a micro-batch."""
         trainer = self._trainer
         is_averaged = trainer.args.world_size > 1 and trainer.accelerator.sync_gradients and not self._model[1]
-        self.step.advance(may_send=not is_averaged)
+        control: Any = trainer.control
+        self.step.advance(may_send=not is_averaged, stops=control.should_epoch_stop or control.should_training_stop)
 
     def _least_of_ranks(self, number: int) -> int:
         numbers = torch.tensor([int(number)], device=self._trainer.args.device)

@@ -129,8 +129,8 @@ class SavingsLog(TrainerCallback):
             return
         parts = [f"fastbatch: {steps}, the model {tokens}"]
         if tokens.saving > 0:
-            used = filter(None, (patch.support and patch.support.method for patch in tokens.backbones))
-            methods = dict.fromkeys(f'"{method.name}"' for method in used)
+            used = (patch.support.method for patch in tokens.backbones if patch.support)
+            methods = dict.fromkeys(f'"{method.name}"' for method in used if method)
             parts += [f"unpadded by {' and '.join(methods)}"] if methods else []
         graphs = self._graphs()
         has_gained = tokens.saving >= _LEAST_SAVING or graphs or 0 < tokens.passes < self.micro_batches

@@ -225,5 +225,5 @@ class _Search:
 
         call = call.without_cache() if self.cache else call
         line = Runner().run(Job(self._backbone, stock, method, call, layout, *context_mask))
-        seen = [select(method.by_token(layout, "", first), line.index)] if self._shows_first_layer else []
+        seen = [select(method.by_token(layout, "", first), line.entries)] if self._shows_first_layer else []
         return [*tensors_in(method.scatter(self._backbone, line)), *tensors_in(seen, FIRST_LAYER)]

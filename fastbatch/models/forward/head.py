@@ -49,8 +49,11 @@ class StockHead(CalledPatch):
         self._snapshot: Snapshot | None = None
 
     def forward(self, module: Any, arguments: Arguments, caller: Caller, compiler: object) -> Any:
-        call = self._prepare(module, arguments, caller, self._unknown_inside(), compiler is not None)
+        inside = self._unknown_inside()
         *encoders, last = (vars(backbone).get(PATCH) for backbone in self._backbones)
+        if last in (NEEDS.get() or ()):  # A head around this one, as in Llama 4, has the labels and has spoken.
+            return run_under(compiler, self.stock, module, **arguments)
+        call = self._prepare(module, arguments, caller, inside, compiler is not None)
         # An encoder's outputs are returned too, but only the decoder reads them, through the mask.
         of_encoder = replace(call.needs, places=None, implied_mask=None, pick=None)
         if not call.needs.unknown and caller.unknown and not self._is_fused(arguments):

@@ -1,7 +1,6 @@
 """Who gets a model's outputs, and the guard on those that unknown code gets."""
 
 import sys
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import asdict, replace
@@ -44,7 +43,7 @@ class Readers:
         return self.snapshot().unknown()
 
 
-class CalledPatch(ForwardPatch, ABC):
+class CalledPatch(ForwardPatch):
     """The patch of a head or a backbone, which must know who calls it."""
 
     def __init__(self, module: nn.Module, options: Options) -> None:
@@ -80,8 +79,8 @@ class CalledPatch(ForwardPatch, ABC):
             compiler = self._compiler
         return self.forward(module, arguments, caller, compiler)
 
-    @abstractmethod
-    def forward(self, module: nn.Module, arguments: Arguments, caller: Caller, compiler: object) -> Any: ...
+    def forward(self, module: nn.Module, arguments: Arguments, caller: Caller, compiler: object) -> Any:
+        raise NotImplementedError
 
 
 def let_readers_speak() -> None:

@@ -6,6 +6,7 @@ get their parts from leaves, which collect gradients. The last one's backward ca
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ import torch
 from fastbatch._core.arguments import Array
 from fastbatch.common.nested import distinct_tensors, with_tensors
 from fastbatch.models.forward.plan import Admitted, Plan, Rows, plan
+from fastbatch.models.known.upstream import ADAPTER_SETTINGS
 from fastbatch.models.layout.line import to_device, to_host
 from fastbatch.models.running.method import BY_ROW, Line
 
@@ -94,11 +96,33 @@ class _WithEarlier(torch.autograd.Function):
         return None, *sums
 
 
+_with_earlier: Callable[..., Any] = _WithEarlier.apply
+
+
 def _taken(leaves: list[torch.Tensor]) -> list[torch.Tensor | None]:
     gradients = [leaf.grad for leaf in leaves]
     for leaf in leaves:
         leaf.grad = None
     return gradients
+
+
+# An object, the name of an attribute, and a value for it.
+_Switch = tuple[object, str, object]
+
+
+def _switches_of(backbone: torch.nn.Module) -> list[_Switch]:
+    """Notes what a backward pass depends on, and a user's loss may switch: modes, adapters, and which weights train."""
+    names = "training", "_disable_adapters", *ADAPTER_SETTINGS
+    held = [(part, name, copy(vars(part)[name])) for part in backbone.modules() for name in names if name in vars(part)]
+    return [*held, *((weight, "requires_grad", weight.requires_grad) for weight in backbone.parameters())]
+
+
+def _set(switches: list[_Switch]) -> list[_Switch]:
+    """Sets the switches, and returns those that undo it."""
+    before = [(owner, name, getattr(owner, name)) for owner, name, _ in switches]
+    for switch in switches:
+        setattr(*switch)
+    return before
 
 
 class _Pass:
@@ -108,19 +132,19 @@ class _Pass:
         self.kind, self.column, self.parts, self._line, self._tokens = kind, column, parts, line, tokens
         self._trained = [values for values in distinct_tensors(line.output) if values.requires_grad]
         self._leaves = [values.detach().requires_grad_() for values in self._trained]
-        self.is_handed_on = False
+        self.is_handed_on, self.switches = False, list[_Switch]()
 
     def part(self, start: int, shape: tuple[int, ...], batch: int) -> tuple[Line, Array | None]:
-        """Gives the line with the index of these rows, and each of their places' token if rows share tokens."""
+        """Gives the line with the entries of these rows, and each of their places' token if rows share tokens."""
         values = self._leaves
         if values and batch == self.parts[-1].batch:
-            values, self.is_handed_on = _WithEarlier.apply(self._leaves, *self._trained), True
+            values, self.is_handed_on = _with_earlier(self._leaves, *self._trained), True
         output = with_tensors(self._line.output, self._trained, values)
         place = np.s_[start - self.parts[0].start : start - self.parts[0].start + shape[0], : shape[1]]
         if BY_ROW in output:
             output[BY_ROW] = output[BY_ROW][place[0]]
         tokens = None if self._tokens is None else self._tokens[place]
-        return self._line._replace(output=output, index=self._line.index[place]), tokens
+        return self._line._replace(output=output, entries=self._line.entries[place]), tokens
 
     def has_gradients_left(self) -> bool:
         return any(leaf.grad is not None for leaf in self._leaves)
@@ -128,14 +152,19 @@ class _Pass:
     def send_gradients(self) -> None:
         """Takes the gradients through the backbone, where the last micro-batch will not."""
         if pairs := [(x, y) for x, y in zip(self._trained, _taken(self._leaves), strict=True) if y is not None]:
-            with torch.autocast(pairs[0][0].device.type, enabled=False):
-                torch.autograd.backward(*zip(*pairs, strict=True))
+            before = _set(self.switches)
+            try:
+                with torch.autocast(pairs[0][0].device.type, enabled=False):
+                    torch.autograd.backward([values for values, _ in pairs], [gradient for _, gradient in pairs])
+            finally:
+                _set(before)
 
 
 class Step:
-    """The micro-batches that a trainer is about to run."""
+    """The micro-batches that a trainer is about to run. With `is_forced`, a user's code may run between them."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_forced: bool) -> None:
+        self._is_forced = is_forced
         self._columns: list[_Joined] = []
         self._passes: list[_Pass] = []
         self._served: set[tuple[object, _Joined, int]] = set()
@@ -156,9 +185,9 @@ class Step:
         """Whether a micro-batch that was expected is under way."""
         return self._batch < self._left
 
-    def advance(self, may_send: bool) -> None:
-        """Ends a micro-batch. `may_send` is False if ranks have already averaged this step's gradients."""
-        ended = [made for made in self._passes if made.parts[-1].batch <= self._batch]
+    def advance(self, may_send: bool, stops: bool) -> None:
+        """Ends a micro-batch, or with `stops` all. `may_send` is False if ranks have averaged this step's gradients."""
+        ended = [made for made in self._passes if stops or made.parts[-1].batch <= self._batch]
         self._passes, self._batch = [made for made in self._passes if made not in ended], self._batch + 1
         for made in filter(_Pass.has_gradients_left, ended):
             if not may_send:
@@ -191,6 +220,8 @@ class Step:
                 return None
             line = run(_on_device(joined), planned)
             self._passes.append(made := _Pass(kind := kind_now(), column, parts, line, planned.tokens))
+            if self._is_forced and torch.is_grad_enabled():
+                made.switches = _switches_of(kind[0].module)
         assert made and call and first
         self._served.add((kind, made.column, first.start))
         return made.part(first.start, call.rows.mask.shape, self._batch)

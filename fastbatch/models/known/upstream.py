@@ -33,7 +33,8 @@ _EAGER: dict[type, Forward] = {}
 
 flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 # Each does its work for a list of tensors in one call.
-copy_all, views_like = torch._foreach_copy_, torch._utils._unflatten_dense_tensors
+copy_all: Forward = torch._foreach_copy_
+views_like: Forward = torch._utils._unflatten_dense_tensors
 # The kernels behind SDPA on CUDA. Only these take offsets and dropout together, or offsets in float32.
 flash_attention = torch.ops.aten._flash_attention_forward.default
 efficient_attention = torch.ops.aten._efficient_attention_forward.default

@@ -62,7 +62,7 @@ class Grouped(Method):
         ]
         return Passes(backbone, arguments)
 
-    def index(self, layout: Layout) -> torch.Tensor:
+    def entries(self, layout: Layout) -> torch.Tensor:
         return layout.scatter(_groups_of(layout).token_slots)
 
     def by_token(self, layout: Layout, name: str, parts: list[torch.Tensor]) -> torch.Tensor:

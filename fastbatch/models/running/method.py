@@ -49,7 +49,7 @@ class Line(NamedTuple):
     """A backbone's output with an entry for each token that was computed, and the (rows, width) entry of each place."""
 
     output: Any
-    index: torch.Tensor
+    entries: torch.Tensor
     # The fields whose rows and columns share one axis, as most routers' logits do.
     flattened: frozenset[str] = frozenset()
 
@@ -108,7 +108,7 @@ class Method(ABC):
     def by_token(self, layout: Layout, name: str, parts: list[torch.Tensor]) -> torch.Tensor:
         """Joins what each pass gave for one field of the output, with the tokens on the first axis."""
 
-    def index(self, layout: Layout) -> torch.Tensor:
+    def entries(self, layout: Layout) -> torch.Tensor:
         return layout.scatter_index
 
     def line(self, layout: Layout, outputs: list[Any]) -> Line:
@@ -120,7 +120,7 @@ class Method(ABC):
             return done[id(parts[0])]
 
         flattened = frozenset(name for name, x in tensors_in(outputs[0]) if "router" in name and x.ndim == 2)
-        return Line(merged(outputs, once), self.index(layout), flattened)
+        return Line(merged(outputs, once), self.entries(layout), flattened)
 
     def scatter(self, backbone: Any, line: Line, guard: Callable[[torch.Tensor], None] | None = None) -> Any:
         """Gives the backbone's output for the padded batch. `guard` is given each padded tensor's gradient."""
@@ -128,7 +128,7 @@ class Method(ABC):
 
         def once(name: str, values: torch.Tensor) -> torch.Tensor:
             if id(values) not in done and name != BY_ROW:
-                padded = select(values, line.index)
+                padded = select(values, line.entries)
                 if guard is not None and padded.requires_grad:
                     padded.register_hook(guard)
                 done[id(values)] = padded.flatten(0, 1) if name in line.flattened else padded

@@ -81,7 +81,7 @@ class Replayer(Runner):
             upstream.copy_all(graphs.inputs, inputs)
             weights = [graphs.gradients.weights[number] for number in graphs.used]
             again = partial(self._differentiate_eagerly, job, settings, autocast_of(job.call.inputs.device))
-            return [with_tensors(graphs.output, graphs.outputs, _Replay.apply(recorder, pool, graphs, again, *weights))]
+            return [with_tensors(graphs.output, graphs.outputs, _replay(recorder, pool, graphs, again, *weights))]
 
     def _weights(self) -> Tensors:
         """Gives the weights that train now. Graphs are dropped if a weight or a buffer has moved."""
@@ -207,3 +207,6 @@ class _Replay(torch.autograd.Function):
             recorder.seek(position)
         parts, ctx.ticket = graphs.gradients.parts_of(graphs.gradients.copied()), None
         return None, None, None, None, *(parts[number] for number in graphs.used)
+
+
+_replay: Callable[..., Any] = _Replay.apply
