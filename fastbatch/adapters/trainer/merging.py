@@ -57,9 +57,10 @@ class Merging(TrainerCallback):
         # sentence-transformers gives all texts to the model. Other trainers have some for other kinds of pass.
         joins_texts = has_one_backbone and not profile_of(trainer).has_head_loss
         names = [name for name in texts[0] if all(name in batch for batch in texts)] if texts else []
-        together = [names] if joins_texts and names else [[name] for name in names]
-        columns: list[Column] = [[[batch[name] for name in column] for batch in texts] for column in together]
-        if columns and len(texts) * len(together[0]) > 1:
+        columns: list[Column] = [[[batch[name]] for batch in texts] for name in names]
+        if joins_texts and texts and all(texts):  # Those from different datasets may have different names.
+            columns = [[list(batch.values()) for batch in texts]]
+        if columns and sum(map(len, columns[0])) > 1:
             sizes = (sum(text["input_ids"].numel() for text in batch) for column in columns for batch in column)
             self._largest, self.why_apart = max(self._largest, *sizes), self._obstacle()
         else:
