@@ -189,12 +189,13 @@ class UnpaddedBackbone(CalledPatch):
         has_gradients = torch.is_grad_enabled()
         needs_gradient = has_gradients and (method.embeds_padded or any(x.requires_grad for x in call.tokens.values()))
         flat = method if isinstance(method, Flat) and method.mixers is None else None
+        has_kernel = flat is not None and flat.has_kernel(call.mask.shape[1], setting.training)
         obstacles = {
             "it is not on a CUDA device": setting.device.type not in cuda.DEVICES,
             "it is compiled": setting.is_compiled,
             "nn.DataParallel spreads it over several devices": upstream.is_replica(module),
             'it runs in "groups", or has layers that need whole rows': flat is None,
-            "no variable-length kernel serves its attention": flat and not flat.has_kernel(1, setting.training),
+            "no variable-length kernel serves its attention": not has_kernel,
             "its inputs need a gradient": needs_gradient,
         }
         obstacle = next((text for text, holds in obstacles.items() if holds), "")

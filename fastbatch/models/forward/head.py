@@ -155,7 +155,14 @@ class StockHead(CalledPatch):
         if labels is not None:
             implied = self._implied_mask(module, arguments, labels)
             needs = _with_inputs_fetched(needs, arguments | {"labels": labels, "implied": implied})
-            labelled = fetch({"": labels}, needs.fetched)[""] != IGNORED_LABEL
+            on_host = fetch({"": labels}, needs.fetched)[""]
+            labelled = on_host != IGNORED_LABEL
+            if implied is not None:
+                # A gap in the labels becomes a pad among the inputs, which a decoder without a mask may hide itself.
+                pads = ~labelled | (on_host == getattr(module.config, "pad_token_id", None))
+                implied = (
+                    None if (pads[:, :-1] & (fetch({"": implied}, needs.fetched)[""][:, 1:] != 0)).any() else implied
+                )
             places = places_read(labelled, self._shifts and shifted is None)
             also = ", and also the first token after padding on the left, which a pad predicts" if self._shifts else ""
             remedy = f"Give padded places the label {IGNORED_LABEL}{also}"
