@@ -63,6 +63,8 @@ def unpad(
         _TURNED_OFF.add(root)
         return model
     _TURNED_OFF.discard(root)
+    for backbone in () if cuda_graphs else unpadded_backbones(root):
+        backbone.free_graphs()
     try:
         for backbone in [patch for patch in _install(root, options) if isinstance(patch, UnpaddedBackbone)][:1]:
             _check_at_once(backbone)

@@ -34,6 +34,10 @@ class Gradients:
         pairs = zip(buffers, self._by_dtype, strict=True)
         return [part for buffer, like in pairs for part in upstream.views_like(buffer, like)]
 
+    def clear(self) -> None:
+        for buffer in self.buffers:
+            buffer.zero_()
+
     def copied(self) -> Tensors:
         """Copies the buffers. `.grad` takes over the tensor that it is given, and the next replay writes them again."""
         return [buffer.clone() for buffer in self.buffers]
@@ -73,6 +77,7 @@ class Capture:
 
     def rehearse(self) -> None:
         """Runs the pass eagerly, where a wait for the device raises. cuBLAS makes its workspaces meanwhile."""
+        self._gradients.clear()
         with self._as_in_graphs() as differentiate, self._recorder.recording(), self._recorder.rehearsing():
             outputs = distinct_tensors(self._run())
             differentiate(outputs, self._made_up_pulls(outputs))
@@ -96,6 +101,7 @@ class Capture:
     def agrees(self, graphs: Graphs) -> bool:
         """Whether a replay gives the rehearsal's outputs and gradients."""
         assert self._expected is not None
+        self._gradients.clear()  # Or a backward graph that wrote nothing would pass with the rehearsal's gradients.
         graphs.forward.replay()
         found = [output.clone() for output in graphs.outputs], self._gradients.buffers
         self._recorder.seek(self._start)

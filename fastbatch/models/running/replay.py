@@ -86,7 +86,7 @@ class Replayer(Runner):
     def _weights(self) -> Tensors:
         """Gives the weights that train now. Graphs are dropped if a weight or a buffer has moved."""
         tensors: Any = [x for x in map(dict.get, self._tables, self._names) if x is not None]
-        if (places := [(x.data_ptr(), x.dtype) for x in tensors]) != self._places:
+        if (places := [(x.data_ptr(), x.dtype, x.stride()) for x in tensors]) != self._places:
             self.close()
             self._places = places
             if len({x.device for x in tensors if isinstance(x, nn.Parameter)}) > 1:
