@@ -206,6 +206,12 @@ def gradients_of_some_weights(model, batches):
     return found
 
 
+def a_loss_on_an_inner_layer(model, batches):
+    inner = model(**batches[0], output_hidden_states=True).hidden_states[1]
+    inner[batches[0]["attention_mask"].bool()].square().mean().backward()
+    assert mlp_of(model).up_proj.weight.grad is None
+
+
 def backward_in_the_order_of_the_passes(model, batches):
     for loss in [own_loss(model, batch)[0] for batch in batches]:
         loss.backward()
@@ -261,6 +267,7 @@ def results_of(use, how, make, dtype):
         a_pass_that_gets_no_backward,
         gradients_kept_over_a_later_pass,
         two_passes_from_one_random_state,
+        a_loss_on_an_inner_layer,
         backward_twice,
         backward_again_after_another_pass,
         gradients_of_some_weights,

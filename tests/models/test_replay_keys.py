@@ -87,7 +87,7 @@ def test_which_outputs_are_asked_for(by):
 
     def loss(model, batch):
         output = model(**batch)
-        real = (output.hidden_states or [None, output.logits])[1][batch["attention_mask"].bool()]
+        real = torch.cat([output.logits, *(output.hidden_states or ())], 2)[batch["attention_mask"].bool()]
         return real.square().mean(), real.detach()
 
     def asking(model):

@@ -26,6 +26,7 @@ aten = torch.ops.aten
 WAIT = "called a synchronizing CUDA operation"
 # Under inference mode, a dispatch mode gets these whole.
 READS = aten.item, aten.is_nonzero, aten.nonzero_numpy, aten.argwhere
+NEVER_READ = 0
 UNWRITTEN = aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided
 
 
@@ -118,7 +119,7 @@ class Capture(NoWaits):
         draws = torch.Tag.nondeterministic_seeded in operator.tags
         before = state_name() if draws else None
         result = operator(*args, **kwargs)
-        offsets = (before, state_name()) if draws else None
+        offsets = (before, after) if draws and (after := state_name()) != before else None
 
         new = {n: tensor for n, tensor in enumerate(tensors_in(result)) if tensor.untyped_storage() not in old}
         graph.made.update({tensor.untyped_storage(): tensor.is_floating_point() for tensor in new.values()})
@@ -163,14 +164,14 @@ class Graph:
 
     def _run(self):
         states, found = self.pool.states, torch.get_rng_state()
-        base = state_name() if self.start != self.end else "never read"
+        base = state_name() if self.start != self.end else NEVER_READ
         if self.start != self.end:
             states[base, self.start] = found
         for operator, places, new, offsets in self.steps:
             if offsets and (base, offsets[0]) in states:
                 torch.set_rng_state(states[base, offsets[0]])
             elif offsets:  # No replay has come this way, so any other numbers will do.
-                torch.default_generator.manual_seed(hash((base == "never read" or base, offsets[0])) % 2**31)
+                torch.default_generator.manual_seed(hash((base, offsets[0])) % 2**31)
             args, kwargs = tree_map_only(Place, Place.tensor, places)
             results = tensors_in(operator(*args, **kwargs))
             for number, place in new.items():
