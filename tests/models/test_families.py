@@ -27,18 +27,18 @@ pytestmark = [pytest.mark.filterwarnings("error:fastbatch"), pytest.mark.usefixt
 
 @pytest.mark.parametrize("family", FLAT + OTHERS)
 def test_the_gradient_is_the_stock_one_with_less_work(family):
-    stock, ours = pair(backbone(family))
+    (stock, ours), runs_flat = pair(backbone(family)), VERSION_5 and family in FLAT
     for side in ("left", "right"):
         batch = batch_of(stock, side, LONG)
-        # Some of the others need their padding on the left.
-        assert error_of(stock, ours, batch, loss_on_real_tokens, side == "right" or family in FLAT or None) < 1e-5
+        # In groups, some need their padding on the left.
+        assert error_of(stock, ours, batch, loss_on_real_tokens, side == "right" or runs_flat or None) < 1e-5
     computed, real = tokens_of(ours, batch), int(batch["attention_mask"].sum())
-    assert computed == real if VERSION_5 and family in FLAT else real <= computed < 0.6 * batch["input_ids"].numel()
+    assert computed == real if runs_flat else real <= computed < 0.6 * batch["input_ids"].numel()
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "modernbert", "gpt2", "opt", "gemma3_text", "mixtral"])
 def test_groups_serve_what_could_run_flat(family):
-    stock, ours = pair(small(family), method="groups")
+    stock, ours = pair(backbone(family), method="groups")
     for side in ("left", "right"):
         batch = batch_of(stock, side, LONG)
         assert error_of(stock, ours, batch, loss_on_real_tokens) < 1e-5
@@ -83,7 +83,7 @@ def test_masks_of_any_form(family, attention, method):
 @pytest.mark.parametrize("method", ["auto", "groups"])
 def test_other_inputs_follow_their_tokens(family, method):
     stock, ours = pair(small(family), method=method)
-    batch, generator = batch_of(stock, "left"), torch.Generator().manual_seed(0)
+    batch, generator = batch_of(stock, "left", LONG), torch.Generator().manual_seed(0)
     shape = batch["input_ids"].shape
     batch["position_ids"] = torch.randint(100, shape, generator=generator)
     if family == "bert":

@@ -72,6 +72,8 @@ LANGUAGE_MODELS = [
 @pytest.mark.parametrize("keep_logits", [True, False])
 @pytest.mark.parametrize(("family", "head"), LANGUAGE_MODELS)
 def test_language_models(family, head, keep_logits):
+    if family == "modernbert" and not keep_logits and not families.VERSION_5:
+        pytest.skip("it is listed as a head that can skip its logits only from transformers 5 on")
     method = "auto" if family in ("bert", "llama") else "groups"
     stock, ours = pair(small(family, head), method=method, keep_logits=keep_logits)
     batch = seq2seq_batch(stock) if "Seq2Seq" in head else sparse_labels(batch_of(stock))

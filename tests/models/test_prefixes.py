@@ -13,6 +13,7 @@ from families import (
     CAUSAL,
     HYBRIDS,
     VERSION_5,
+    backbone,
     error_of,
     expecting,
     gradient,
@@ -40,12 +41,12 @@ REAL = int(TREE["attention_mask"].sum())
 
 @pytest.mark.parametrize("family", [*CAUSAL, *(HYBRIDS if VERSION_5 else ())])
 def test_random_trees_have_the_stock_gradient_and_each_token_once(family):
-    stock, ours = pair(small(family), method="flat" if family == "mamba" else "auto")
+    stock, ours = pair(backbone(family), method="flat" if family == "mamba" else "auto")
     runs_flat = VERSION_5 or family not in ("opt", "qwen2_moe")
     pad, takes_positions = stock.config.pad_token_id, family not in HYBRIDS
     batches = [padded(random_rows(seed), pad) for seed in range(3)] + [grouped(0)]
     for batch in batches + [padded(random_rows(3), pad, "left", positions=True)] * takes_positions:
-        assert error_of(stock, ours, batch, loss_on_real_tokens) < 1e-5
+        assert error_of(stock, ours, batch, loss_on_real_tokens, unpadded=runs_flat or None) < 1e-5
         assert tokens_of(ours, batch, layer=first_norm(ours)) == distinct_in(batch) or not runs_flat
 
 

@@ -1,9 +1,13 @@
 """Each private name of transformers and torch that models/ leans on, so that an upgrade which moves one says so."""
 
 import inspect
+from functools import partial
 
+import accelerate.hooks
+import peft
 import pytest
 import torch
+import transformers
 from families import VERSION_5, small
 
 from fastbatch.models.known import upstream
@@ -30,35 +34,95 @@ def test_data_parallel_copies_a_module_by_the_method_that_we_replace():
 
 def test_a_modules_tables_are_its_own():
     model = torch.nn.Sequential()
-    children, (before, after) = upstream.children_of(model), upstream.hooks_of(model)
-    model.append(layer := torch.nn.Identity())
-    model.register_forward_pre_hook(print), model.register_forward_hook(repr)
-    assert [*children.values(), *before.values(), *after.values()] == [layer, print, repr]
+    children, places = upstream.children_of(model), upstream.tensor_places([norm := torch.nn.BatchNorm1d(1)])
+    model.append(norm)
+    assert list(children.values()) == [norm]
+    assert {name: id(table[name]) for table, name in places} == {
+        name: id(x) for name, x in norm.state_dict(keep_vars=True).items()
+    }
+
+
+@pytest.mark.parametrize("for_all", [False, True])
+@pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward_pre", "full_backward"])
+def test_each_kind_of_hook_lands_in_a_table_that_we_hold(monkeypatch, kind, for_all):
+    monkeypatch.setattr(torch.nn.modules.module, "_global_is_full_backward_hook", None)  # It outlives the hook.
+    tables = upstream.hook_tables([layer := torch.nn.Identity()])
+    owner, name = (torch.nn.modules.module, f"module_{kind}") if for_all else (layer, kind)
+    with getattr(owner, f"register_{name}_hook")(print):
+        assert [hook for table in tables for hook in table.values()] == [print]
+
+
+def test_a_weights_hooks_are_found():
+    weight = torch.nn.Parameter(torch.ones(()))
+    assert upstream.hooks_of_weight(weight) == []
+    weight.register_hook(first := lambda gradient: gradient)
+    weight.register_post_accumulate_grad_hook(second := lambda _: None)
+    assert upstream.hooks_of_weight(weight) == [first, second]
+
+
+def test_accelerate_keeps_its_hook_where_we_look():
+    layer = accelerate.hooks.add_hook_to_module(torch.nn.Identity(), hook := accelerate.hooks.ModelHook())
+    assert vars(layer)[upstream.ACCELERATE_HOOK] is hook
+
+
+def test_peft_keeps_an_adapters_settings_where_we_look():
+    model = peft.get_peft_model(small("llama"), peft.LoraConfig(r=2, lora_alpha=6, target_modules=["v_proj"]), "a")
+    model.merge_adapter()
+    layer = model.layers[0].self_attn.v_proj
+    assert [vars(layer)[name] for name in upstream.ADAPTER_SETTINGS] == [["a"], ["a"], {"a": 3}]
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
-def test_reentrant_checkpointing_is_seen(reentrant):
+def test_checkpointing_is_seen_with_its_options(reentrant):
     model = small("deberta-v2")
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    assert upstream.checkpoints_reentrantly(model.modules()) == reentrant
+    assert {own.keywords["use_reentrant"] for own in upstream.checkpoint_functions(model.modules())} == {reentrant}
     model.gradient_checkpointing_disable()
-    assert not upstream.checkpoints_reentrantly(model.modules())
+    assert not upstream.checkpoint_functions(model.modules())
 
 
-def test_transforms_and_backward_passes_are_seen():
-    seen, x = [], torch.ones((), requires_grad=True)
-    x.register_hook(lambda _: seen.append(upstream.is_in_backward()))
-    x.backward()
-    torch.func.grad(lambda x: seen.append(upstream.is_transforming()) or x)(x.detach())
-    assert [*seen, upstream.is_in_backward(), upstream.is_transforming()] == [True, True, False, False]
+def test_transforms_are_seen():
+    seen = []
+    torch.func.grad(lambda x: seen.append(upstream.is_transforming()) or x)(torch.ones(()))
+    assert [*seen, upstream.is_transforming()] == [True, False]
 
 
-def test_a_views_base_and_an_assigned_loss_function_are_where_we_look():
-    model, weight = small("llama", "ForCausalLM"), torch.nn.Parameter(torch.ones(2))
+@pytest.mark.parametrize(
+    ("family", "head"), [("llama", "ForCausalLM"), ("gpt2", "ForCausalLM"), ("llama", "ForSequenceClassification")]
+)
+def test_a_heads_own_loss_function_and_an_assigned_one_are_where_we_look(family, head):
+    model = small(family, head)
+    assert upstream.loss_of(model) is model.loss_function
     model.loss_function = print
     assert vars(model)[upstream.LOSS_FUNCTION] is print
-    assert upstream.is_view_of(weight[:1], torch.nn.Parameter)
-    assert not upstream.is_view_of(weight[:1].detach(), torch.nn.Parameter)
+
+
+def test_a_registered_attention_is_found_with_its_mask_function(monkeypatch):
+    for registry, function in ((transformers.AttentionInterface, print), (transformers.AttentionMaskInterface, repr)):
+        monkeypatch.setattr(registry, "_global_mapping", dict(registry._global_mapping))
+        registry.register("own", function)
+    assert upstream.attention_functions("own") == [print, repr]
+
+
+def test_a_buffer_is_cut_into_views_and_filled_in_one_call_each():
+    buffer, parts = torch.zeros(7), [torch.ones(2, 3), torch.full((1,), 2.0)]
+    views = upstream.views_like(buffer, parts)
+    upstream.copy_all(views, parts)
+    assert [view.shape for view in views] == [part.shape for part in parts]
+    assert buffer.tolist() == [1] * 6 + [2]
+
+
+def test_nested_values_are_flattened_and_put_together_again():
+    leaves, form = upstream.flatten(([1, 2], {"a": 3}))
+    assert upstream.unflatten([-leaf for leaf in leaves], form) == ([-1, -2], {"a": -3})
+
+
+def test_allowing_tf32_is_seen(request):
+    request.addfinalizer(partial(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()))
+    torch.set_float32_matmul_precision("highest")
+    exact = upstream.matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    assert upstream.matmul_precision() != exact
 
 
 def test_a_compiled_model_keeps_its_own_where_we_look():

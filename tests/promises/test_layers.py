@@ -15,6 +15,8 @@ SOURCES = {path.relative_to(PACKAGE): path.read_text("utf-8") for path in sorted
 ROOMS = ["_core", "common", "table planning", "store mixing reporting", "samplers collators streams", "models training"]
 ROOMS += ["adapters", "comparing", "cli"]
 LAYERS = {room: layer for layer, rooms in enumerate(ROOMS) for room in rooms.split()}
+IN_MODELS = ["known", "patching", "layout", "attention", "running", "checking", "forward", "unpad packing", "restore"]
+MODEL_LAYERS = {part: layer for layer, parts in enumerate([*IN_MODELS, "__init__"]) for part in parts.split()}
 TRAINERS = dict.fromkeys(["accelerate", "trl", "lightning", "sentence_transformers"], ("adapters", "comparing"))
 ONLY_IN = TRAINERS | {
     "transformers": ("models", "adapters", "comparing", "cli"),
@@ -58,6 +60,20 @@ def test_imports_point_only_to_lower_layers():
             top, room, *_ = *name.split("."), ""
             assert own in ONLY_IN.get(top, LAYERS), (path, name)
             assert top != "fastbatch" or room == own or LAYERS[room] < LAYERS[own], (path, name)
+
+
+def test_imports_within_models_point_only_to_lower_folders():
+    in_models = {path: source for path, source in SOURCES.items() if path.parts[0] == "models"}
+    assert {Path(path.parts[1]).stem for path in in_models} == set(MODEL_LAYERS)
+    for path, source in in_models.items():
+        own = Path(path.parts[1]).stem
+        for part in (name.split(".")[2] for name in imported(source) if name.startswith("fastbatch.models.")):
+            assert part == own or MODEL_LAYERS[part] < MODEL_LAYERS[own], (path, part)
+
+
+def test_only_the_package_of_models_imports_what_opens_stored_ones():
+    names = ((path, name) for path, source in SOURCES.items() for name in imported(source))
+    assert {path for path, name in names if name.startswith("fastbatch.models.restore")} == {Path("models/__init__.py")}
 
 
 def test_only_upstream_files_use_underscore_names_that_are_not_their_own():

@@ -64,6 +64,8 @@ def small(family, head="", attention=None, **changes):
 
 
 def backbone(family, **options):
+    if family == "opt" and not VERSION_5:  # Its wrapper would pass the config's default on, as a wish for a cache.
+        options = {"use_cache": False} | options
     model = small(family, **options)
     return model.get_encoder() if family == "t5" else model
 
