@@ -10,7 +10,7 @@ from transformers import TrainerCallback
 from fastbatch.adapters.choice import Choice
 from fastbatch.adapters.trainer.engines import merging_obstacle, updates_in_backward
 from fastbatch.adapters.trainer.profiles import losses_of, profile_of, unknown_methods
-from fastbatch.adapters.trainer.upstream import Trainer
+from fastbatch.adapters.trainer.upstream import Trainer, fsdp_units_around
 from fastbatch.models.forward.step import Column, Step, Text
 from fastbatch.models.known import table, upstream
 from fastbatch.models.known.code import is_known_class, is_listed, name_of
@@ -52,7 +52,9 @@ class Merging(TrainerCallback):
         """Takes the micro-batches that come next, in their order."""
         trainer, texts = self._trainer, list(map(_texts_in, batches))
         if self._model[0] is not trainer.model:  # These walk the model.
-            self._model = trainer.model, is_sharded(trainer.model), len(backbones_of(trainer.model)) == 1
+            backbones = backbones_of(trainer.model)
+            self._model = trainer.model, is_sharded(trainer.model), len(backbones) == 1
+            self.step.units = fsdp_units_around(trainer.model, backbones)
         _, is_shared, has_one_backbone = self._model
         # sentence-transformers gives all texts to the model. Other trainers have some for other kinds of pass.
         joins_texts = has_one_backbone and not profile_of(trainer).has_head_loss
@@ -88,6 +90,8 @@ class Merging(TrainerCallback):
             return "pass_tokens is 0"
         if engine := merging_obstacle(trainer):
             return engine
+        if self.step.units is None:
+            return "this torch's FSDP 2 needs each to run all of a unit that holds the head. Upgrade torch"
         if loss := next((x for x in losses_of(trainer) if name_of(x).startswith(table.LOSSES_WITH_OWN_PASSES)), None):
             return f"{name_of(loss)} makes passes of its own"
         unknown = "" if self._choice.force else self._unknown_between()

@@ -67,6 +67,20 @@ def set_syncing(trainer: Trainer, syncing: bool) -> None:
     trainer.accelerator.gradient_state._set_sync_gradients(syncing)
 
 
+def fsdp_units_around(model: Any, backbones: list[torch.nn.Module]) -> list[tuple[Any, Any]] | None:
+    """Finds FSDP 2's units that reach out of a backbone, and gives what gathers each for a forward and a backward pass.
+
+    accelerate makes one unit of the last norm and the head. None if this torch cannot run only a part of such a unit.
+    """
+    inside = {part for backbone in backbones for child in backbone.children() for part in child.modules()}
+    units = dict.fromkeys(part._get_fsdp_state() for part in model.modules() if hasattr(type(part), "_get_fsdp_state"))
+    reaching = [unit for unit in units if not inside.issuperset(unit._modules)]
+    around = [unit for unit in reaching if any(not inside.isdisjoint(part.modules()) for part in unit._modules)]
+    if any(len(unit._modules) > 1 and not hasattr(unit, "_force_complete_incomplete_states") for unit in around):
+        return None
+    return [(unit._modules[0].unshard, unit._pre_backward) for unit in around]
+
+
 def with_results(output: EvalLoopOutput, predictions: Any, label_ids: Any) -> EvalLoopOutput:
     """A subclass may return a named tuple with further fields."""
     return output._replace(predictions=predictions, label_ids=label_ids)

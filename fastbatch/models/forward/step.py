@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cache
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -130,16 +131,16 @@ class _Pass:
 
     def __init__(self, kind: Any, column: _Joined, parts: list[_Part], line: Line, tokens: Array | None) -> None:
         self.kind, self.column, self.parts, self._line, self._tokens = kind, column, parts, line, tokens
-        self._trained = [values for values in distinct_tensors(line.output) if values.requires_grad]
-        self._leaves = [values.detach().requires_grad_() for values in self._trained]
+        self.trained = [values for values in distinct_tensors(line.output) if values.requires_grad]
+        self._leaves = [values.detach().requires_grad_() for values in self.trained]
         self.is_handed_on, self.switches = False, list[_Switch]()
 
     def part(self, start: int, shape: tuple[int, ...], batch: int) -> tuple[Line, Array | None]:
         """Gives the line with the entries of these rows, and each of their places' token if rows share tokens."""
         values = self._leaves
         if values and batch == self.parts[-1].batch:
-            values, self.is_handed_on = _with_earlier(self._leaves, *self._trained), True
-        output = with_tensors(self._line.output, self._trained, values)
+            values, self.is_handed_on = _with_earlier(self._leaves, *self.trained), True
+        output = with_tensors(self._line.output, self.trained, values)
         place = np.s_[start - self.parts[0].start : start - self.parts[0].start + shape[0], : shape[1]]
         if BY_ROW in output:
             output[BY_ROW] = output[BY_ROW][place[0]]
@@ -151,7 +152,7 @@ class _Pass:
 
     def send_gradients(self) -> None:
         """Takes the gradients through the backbone, where the last micro-batch will not."""
-        if pairs := [(x, y) for x, y in zip(self._trained, _taken(self._leaves), strict=True) if y is not None]:
+        if pairs := [(x, y) for x, y in zip(self.trained, _taken(self._leaves), strict=True) if y is not None]:
             before = _set(self.switches)
             try:
                 with torch.autocast(pairs[0][0].device.type, enabled=False):
@@ -165,6 +166,9 @@ class Step:
 
     def __init__(self, is_forced: bool) -> None:
         self._is_forced = is_forced
+        # FSDP frees the weights that a head and its backbone keep together after each micro-batch. For each such
+        # unit: what gathers it for a later micro-batch's head, and the hook that does so for the pass's backward.
+        self.units: list[tuple[Callable[[], object], Callable[..., Any]]] | None = []
         self._columns: list[_Joined] = []
         self._passes: list[_Pass] = []
         self._served: set[tuple[object, _Joined, int]] = set()
@@ -220,8 +224,13 @@ class Step:
                 return None
             line = run(_on_device(joined), planned)
             self._passes.append(made := _Pass(kind := kind_now(), column, parts, line, planned.tokens))
+            for (_, hook), values in product(self.units or (), made.trained):
+                values.register_hook(hook)
             if self._is_forced and torch.is_grad_enabled():
                 made.switches = _switches_of(kind[0].module)
+        elif torch.is_grad_enabled():
+            for gather, _ in self.units or ():
+                gather()
         assert made and call and first
         self._served.add((kind, made.column, first.start))
         return made.part(first.start, call.rows.mask.shape, self._batch)
