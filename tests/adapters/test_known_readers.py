@@ -12,6 +12,7 @@ from trainer_runs import VERSION_5, tiny
 
 import fastbatch as fb
 
+CHECKPOINTING = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": False}}
 needs_version_5 = pytest.mark.skipif(not VERSION_5, reason="TRL needs transformers 5")
 
 
@@ -67,11 +68,13 @@ def test_a_subclass_of_trainer_that_does_not_touch_the_outputs(tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "tolerance"),
-    [({"gradient_checkpointing": True}, 2e-5), ({"neftune_noise_alpha": 5.0}, 2e-5), ({"bf16": True}, 0.1)],
+    [(CHECKPOINTING, 2e-5), ({"neftune_noise_alpha": 5.0}, 2e-5), ({"bf16": True}, 0.1)],
     ids=["checkpointing", "NEFTune", "bfloat16"],
 )
 @pytest.mark.parametrize("lora", [False, True], ids=["all weights", "LoRA"])
-def test_trainers_own_hooks_and_wrappers(tmp_path, lora, arguments, tolerance):
+def test_trainers_own_hooks_and_wrappers(tmp_path, monkeypatch, lora, arguments, tolerance):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # transformers 4 would leave "bf16" there for later tests.
+
     def make():
         model = tiny("ForCausalLM", "llama")
         config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)

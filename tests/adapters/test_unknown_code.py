@@ -131,14 +131,14 @@ def long_run(folder, kind):
 
 def test_a_mean_logit_that_is_logged_now_and_then_is_the_stock_one(tmp_path):
     trainers = []
-    runs = observe_training(lambda: trainers.append(long_run(tmp_path, LogsMeanLogit)) or trainers[-1], True)
+    runs = observe_training(lambda: trainers.append(long_run(tmp_path, LogsMeanLogit)) or trainers[-1])
     assert_keeps_padding(*runs, "compute_loss|LogsMeanLogit")
     stock, ours = ([entry["mean logit"] for entry in own.state.log_history[:-1]] for own in trainers)
     assert ours == stock != []
 
 
 def test_a_term_over_all_places_that_begins_late_is_the_stock_one(tmp_path):
-    assert_keeps_padding(*observe_training(lambda: long_run(tmp_path, AddsKL), True), "compute_loss|AddsKL")
+    assert_keeps_padding(*observe_training(lambda: long_run(tmp_path, AddsKL)), "compute_loss|AddsKL")
 
 
 def test_the_trainers_rule_holds_for_a_model_that_was_unpadded_before(tmp_path):

@@ -114,7 +114,8 @@ def quantized(folder, **options):
     causal(hidden_size=64, intermediate_size=64, head_dim=32, initializer_range=0.1).save_pretrained(folder)
     config = transformers.BitsAndBytesConfig(**options)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map="cpu")
-    return tuned(peft.prepare_model_for_kbit_training(model), "Lora", LINEAR)
+    model = peft.prepare_model_for_kbit_training(model, True, {"use_reentrant": False})
+    return tuned(model, "Lora", LINEAR)
 
 
 @pytest.mark.parametrize("repacks", [False, True], ids=["any CPU", "AVX512-BF16"])

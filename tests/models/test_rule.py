@@ -309,17 +309,12 @@ def test_one_padded_place_in_a_forced_models_loss_is_refused(read, method):
         (hidden[REAL].sum() + hidden[1, -1, 0]).backward()
 
 
-@pytest.mark.filterwarnings("ignore:fastbatch")
-def test_a_loss_on_padded_logits_over_a_frozen_backbone_is_the_stock_one_or_is_refused():
-    def gradient(model):
-        model.model.requires_grad_(False)
-        output = model(**WITH_LABELS)
-        return gradient_after(output.loss + output.logits.square().mean(), model)
-
-    try:
-        assert_same_value(*observe_call(causal, gradient))
-    except RuntimeError as error:
-        assert "padded places" in str(error)
+def test_a_loss_on_padded_logits_is_refused_also_over_a_frozen_backbone():
+    model = fb.unpad(causal())
+    model.model.requires_grad_(False)
+    output = model(**WITH_LABELS)
+    with pytest.raises(RuntimeError, match="padd"):
+        (output.loss + output.logits.square().mean()).backward()
 
 
 def test_gradients_at_padded_places_that_cancel_are_refused_too():
