@@ -1,7 +1,7 @@
 """Unpadding a trainer's models for its own passes, and telling them who gets their outputs."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial, wraps
 from typing import Any
@@ -16,6 +16,7 @@ from fastbatch.adapters.trainer.merging import Merging
 from fastbatch.adapters.trainer.profiles import other_models, profile_of, unknown_loss, unknown_methods
 from fastbatch.adapters.trainer.savings_log import SavingsLog
 from fastbatch.adapters.trainer.upstream import Trainer
+from fastbatch.adapters.trainer.walks import Walks
 from fastbatch.common.overriding import overridden
 from fastbatch.models.forward.backbone import UnpaddedBackbone
 from fastbatch.models.forward.needs import Caller
@@ -31,14 +32,14 @@ class Unpadding(TrainerCallback):
     """Outside the methods that it stands in for, the models are the stock ones."""
 
     def __init__(self, trainer: Trainer, choice: Choice) -> None:
-        self._trainer, self.merging = trainer, Merging(trainer, choice, lambda: self._models[0].readers.unknown())
+        self._trainer, self.merging = trainer, Merging(trainer, choice, self._unknown_around)
         self._log = SavingsLog(trainer, choice, self.backbones, self.merging)
         self._trainer_itself = Caller("", is_trainer=True, force=choice.force, cuda_graphs=choice.cuda_graphs)
         # The trained model first. `model_init` makes one for each run.
         self._trained, self._models = trainer.model, list[TrainerPatches]()
         # Those of the step that is under way.
         self._caller: Caller | None = None
-        self._unknown_loss, self._is_running = "", False
+        self._unknown_loss, self._is_running, self._walks = "", False, dict[str, Walks]()
         # A user who has chosen other batches needs no word about a model that cannot be unpadded.
         self._explains = choice.is_default or choice.strategy == "unpadded"
         self._find_models()
@@ -50,6 +51,7 @@ class Unpadding(TrainerCallback):
             "training_step": self._training_step,
             "prediction_step": self._prediction_step,
             "compute_loss": self._compute_loss,
+            "floating_point_ops": self._floating_point_ops,
             "get_batch_samples": self.merging.get_batch_samples,
             upstream.SAVES_CHECKPOINT: self.merging.save_checkpoint,
             **dict.fromkeys((upstream.RUNS_TRAINING, "evaluate", "predict"), self._freeing_graphs),
@@ -66,6 +68,10 @@ class Unpadding(TrainerCallback):
         """Gives the patches of each model, the trained one first."""
         with self._applied():
             return [model.backbones for model in self._models]
+
+    def _unknown_around(self) -> str:
+        with self._applied():
+            return self._models[0].readers.unknown()
 
     def on_train_begin(self, *_: object, **__: object) -> None:
         self._find_models()
@@ -101,14 +107,26 @@ class Unpadding(TrainerCallback):
         unknown = self._unknown_loss or next(iter(own.values()), "")
         return replace(self._trainer_itself, unknown=unknown)
 
-    def _training_step(self, step: Method, /, *args: Any, **kwargs: Any) -> Any:
+    def _training_step(self, step: Method, /, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         caller = replace(self._step_caller("training_step"), step=self.merging.step)
-        with self._applied():
+        with self._applied(), self._sparing(model, "train"):
             try:
-                return self._called_by(caller, step, *args, **kwargs)
+                return self._called_by(caller, step, model, *args, **kwargs)
             finally:
                 self._log.micro_batches += 1
                 self.merging.advance()
+
+    def _floating_point_ops(self, count: Method, /, inputs: object) -> Any:
+        with self._sparing(self._trainer.model, "num_parameters"):
+            return count(inputs)
+
+    def _sparing(self, model: nn.Module, method: str) -> AbstractContextManager[None]:
+        """Puts the method of `Walks` in the place of the model's. A replica would run it on the original."""
+        if self._trainer.args.n_gpu > 1 or not hasattr(model, method):
+            return nullcontext()
+        if method not in self._walks or not self._walks[method].is_of(model):
+            self._walks[method] = Walks(model)
+        return overridden(model, **{method: partial(getattr(self._walks[method], method), getattr(model, method))})
 
     def _freeing_graphs(self, run: Method, /, *args: Any, **kwargs: Any) -> Any:
         """Runs `train`, `evaluate` or `predict`. Graphs live until the outermost of those ends."""
@@ -118,6 +136,7 @@ class Unpadding(TrainerCallback):
         finally:
             if not self._is_running:
                 self.merging.step.expect([], 0)
+                self._walks.clear()
                 for backbone in (backbone for model in self._models for backbone in model.backbones):
                     backbone.free_graphs()
 

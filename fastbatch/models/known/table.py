@@ -27,7 +27,7 @@ TORCH_LAYERS = frozenset(
     | {"CrossEntropyLoss", "BCEWithLogitsLoss", "MSELoss"}
 )
 # How the names of the kinds of LoRA begin that treat all tokens alike. PEFT keeps them in a layer, beside its modules.
-LORA_VARIANTS = "Dora", "Arrow", "QALora", "BdLora", "ALora"
+LORA_VARIANTS = "Dora", "Arrow", "QALora", "BdLora", "ALora", "Monteclora"
 # These repack their weights when they evaluate on a CPU, so the check leaves them in training mode.
 CHECKED_IN_TRAINING_MODE = ("bitsandbytes",)
 
