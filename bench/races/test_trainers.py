@@ -82,17 +82,18 @@ def lengths(completions, **_):
 def test_grpos_update(race, examples):
     """Stored answers stand in for generation."""
     tokenizer, groups = prefix_sets.tokenizer(), prefix_sets.groups(examples)[: 4 if examples else 16]
-    answers = {tuple(tokenizer.encode(rows[0][0])): [tokenizer.encode(text) for _, text in rows] for rows in groups}
+    answers = {rows[0][0]: [tokenizer.encode(text) for _, text in rows] for rows in groups}
     data = Dataset.from_dict({"prompt": [rows[0][0] for rows in groups]})
 
-    def generate(prompts, *_, **__):
-        return [answers[tuple(prompt)][i % 4] for i, prompt in enumerate(prompts)], None, None
+    def rollouts(prompts, _):
+        stored = [answers[prompt][i % 4] for i, prompt in enumerate(prompts)]
+        return {"prompt_ids": tokenizer(prompts)["input_ids"], "completion_ids": stored, "logprobs": None}
 
     def trainer():
         sizes = {"num_generations": 4, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 4}
         args = trl.GRPOConfig(max_completion_length=1024, logging_steps=1, **sizes, **PLAIN)
         made = trl.GRPOTrainer(wider_llama(), lengths, args, train_dataset=data, processing_class=tokenizer)
-        made._generate_single_turn = generate
+        made.rollout_func = rollouts
         return made
 
     name = "the same after four worked examples" if examples else "GRPO's update on GSM8K"
@@ -114,9 +115,9 @@ def test_training_embeddings(race):
 
 
 def test_embedding_texts(raced):
-    """Both start from raw text, at batch 32."""
+    """Both start from raw text, at batch 32. It is forced, as our own code gets each token's embedding too."""
     texts = [row["sentence"] for row in sets.read_rows("pairs/qnli_dev.tsv")][:800]
-    stock, ours = st.SentenceTransformer(MINILM).eval(), fb.unpad(st.SentenceTransformer(MINILM).eval())
+    stock, ours = st.SentenceTransformer(MINILM).eval(), fb.unpad(st.SentenceTransformer(MINILM).eval(), force=True)
 
     def embedded():
         return fb.apply(lambda batch: ours(batch)["sentence_embedding"], texts, ours.preprocess, device=ours.device)

@@ -8,6 +8,7 @@ import torch
 import transformers
 from toys import Recorder, Stream, named_rows
 from trainer_runs import VERSION_5, task_rows, tiny, trainer_of, weights_of
+from unpadded_runs import inputs_of
 
 import fastbatch as fb
 
@@ -243,7 +244,7 @@ def test_a_model_learns_a_mixture_of_languages_within_a_token_budget(tmp_path):
         rows = [20 * language + generator.integers(1, 41, length) for length in generator.integers(10, 100, size)]
         columns = {"input_ids": rows, "labels": [language] * size, "text": ["not for the model"] * size}
         sources[str(language)] = datasets.Dataset.from_dict(columns)
-    model, sizes = tiny("ForSequenceClassification", vocab_size=256, num_labels=6, initializer_range=0.05), []
+    model = tiny("ForSequenceClassification", vocab_size=256, num_labels=6, initializer_range=0.05)
     trainer = trainer_of(
         tmp_path,
         model,
@@ -255,11 +256,8 @@ def test_a_model_learns_a_mixture_of_languages_within_a_token_budget(tmp_path):
         per_device_eval_batch_size=50,
     )
     fb.attach(trainer, max_tokens=1500)
-    hook = model.register_forward_pre_hook(
-        lambda _, __, inputs: sizes.append(inputs["input_ids"].shape), with_kwargs=True
-    )
-    trainer.train()
-    hook.remove()
+    with inputs_of(model, lambda _, batch: batch["input_ids"].shape) as sizes:
+        trainer.train()
     assert sum(rows for rows, _ in sizes) == 6000
     assert max(rows * width for rows, width in sizes) <= 1500
     result = trainer.predict(fb.Mixture(sources, 200, alpha=0.3, seed=1))

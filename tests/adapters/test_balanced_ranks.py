@@ -43,8 +43,8 @@ def test_a_loss_that_counts_rows_alike_is_not_weighted_by_labels(results_of, red
     assert max(results_of(runs.by_rows, reduction)) < 1e-5
 
 
-def test_each_rank_looks_at_its_own_first_padded_batch_and_none_waits(two_ranks):
-    assert [rank["gathering",] for rank in two_ranks] == [[18] * 2 + [11] * 7, [18] + [11] * 8]
+def test_each_rank_unpads_from_its_own_first_padded_batch_and_none_waits(two_ranks):
+    assert [rank["gathering",] for rank in two_ranks] == [[18, 11, 11], [11, 11, 11]]
 
 
 def test_a_resumed_run_has_the_weights_of_an_unbroken_one(results_of):

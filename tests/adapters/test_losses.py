@@ -40,8 +40,10 @@ def test_the_gradient_is_that_of_a_random_batch_or_there_is_a_warning(tmp_path, 
     task, function, is_mean = LOSSES.get(loss, ("token classification", mean_over_rows, True))
     ours = one_step(tmp_path, task, function, gradient_accumulation_steps=16 if "max_tokens" in options else 1)
     theirs, before = one_step(tmp_path, task, function), weights_of(ours.model)
-    said = warnings_of(ours, **options)
-    assert not warnings_of(theirs, strategy="random")
+    said = warnings_of(ours, force=function is not None and task != "classification", **options)
+    fb.attach(theirs, strategy="random")
+    fb.unpad(theirs.model, method="off")
+    theirs.train()
     error = (weights_of(ours.model) - weights_of(theirs.model)).norm() / (weights_of(theirs.model) - before).norm()
     assert (error < 1e-4, len(said)) == (is_mean, not is_mean)
     assert all("is not a mean over rows or labels" in own and '"unpadded"' in own for own in said)
@@ -51,7 +53,7 @@ def test_the_gradient_is_that_of_a_random_batch_or_there_is_a_warning(tmp_path, 
 def test_accumulated_batches_of_a_mean_over_rows_count_by_their_rows(tmp_path, strategy):
     ours = one_step(tmp_path, "token classification", mean_over_rows, 7, gradient_accumulation_steps=2)
     theirs = one_step(tmp_path, "token classification", mean_over_rows)
-    assert not warnings_of(ours, strategy=strategy)
+    assert not warnings_of(ours, strategy=strategy, force=True)
     theirs.train()
     torch.testing.assert_close(weights_of(ours.model), weights_of(theirs.model))
 
@@ -86,7 +88,7 @@ def test_a_loss_of_the_users_is_told_of_even_where_it_seems_to_be_a_mean(tmp_pat
     with logged_lines() as lines:
         assert not warnings_of(one_step(tmp_path, "classification", summed_loss), strategy="uniform")
         assert not warnings_of(one_step(tmp_path, "classification", None), strategy="uniform")
-    assert ["grouping changes it" in line for line in lines] == [False, True, False]
+    assert ["grouping changes it" in line for line in lines if "computed" not in line] == [False, True, False]
 
 
 def test_a_models_own_class_weights_are_warned_of_under_grouping(tmp_path):
@@ -141,4 +143,4 @@ def test_a_stock_head_is_not_tried_unless_it_was_changed(tmp_path):
     fb.attach(trainer, max_tokens=200)
     assert not calls
     trainer.model.loss_function = weighted
-    assert len(warnings_of(trainer, strategy="uniform")) == 1
+    assert ["is not a mean" in own for own in warnings_of(trainer, strategy="uniform", force=True)] == [True]

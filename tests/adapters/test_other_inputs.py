@@ -7,7 +7,7 @@ import transformers
 from multimodal import processor_of, rows_with_images, sounds, vision_model, wav2vec2, whisper
 from toys import Stream
 from trainer_runs import VERSION_5, tiny, trainer_of, weights_of
-from unpadded_runs import logged_lines
+from unpadded_runs import inputs_of, logged_lines
 
 import fastbatch as fb
 
@@ -118,15 +118,11 @@ def test_flattening_numbers_rows_as_hugging_face_does():
     "hold", [list, tuple, Stream, lambda rows: datasets.Dataset.from_list(rows).to_iterable_dataset()]
 )
 def test_it_holds_in_the_loaders_that_a_trainer_keeps(tmp_path, hold):
-    rows, model, seen = (
-        [{"input_ids": [5, 6, 7, 8], "completion_mask": [0, 0, 1, 1]}] * 4,
-        tiny("ForCausalLM", "llama"),
-        [],
-    )
+    rows, model = [{"input_ids": [5, 6, 7, 8], "completion_mask": [0, 0, 1, 1]}] * 4, tiny("ForCausalLM", "llama")
     trainer = trainer_of(tmp_path, model, hold(rows), fb.CausalLMCollator(pad_token_id=0), max_steps=1)
     fb.attach(trainer)
-    model.register_forward_pre_hook(lambda _, __, inputs: seen.append(inputs), with_kwargs=True)
-    trainer.train(), trainer.evaluate(hold(rows))
+    with inputs_of(model, lambda _, batch: batch) as seen:
+        trainer.train(), trainer.evaluate(hold(rows))
     labelled = [inputs for inputs in seen if "labels" in inputs]
     assert {label for inputs in labelled for label in inputs["labels"].flatten().tolist()} == {-100, 7, 8}
     assert not any("completion_mask" in inputs for inputs in seen)

@@ -8,6 +8,7 @@ import transformers
 from torch.utils.data import DataLoader, WeightedRandomSampler
 from toys import Recorder, named_rows, names_in
 from trainer_runs import VERSION_5, task_rows, tiny, trainer_of, weights_of
+from unpadded_runs import inputs_of
 
 import fastbatch as fb
 
@@ -42,13 +43,13 @@ class GroupedByItsLoader(transformers.Trainer):
 
 
 def rows_trained(folder, kind, **options):
-    model, seen = tiny("ForSequenceClassification", num_labels=3), []
+    model = tiny("ForSequenceClassification", num_labels=3)
     trainer = trainer_of(folder, model, ROWS, kind=kind, num_train_epochs=1, learning_rate=0.01)
     if options:
         fb.attach(trainer, **options)
-    model.register_forward_pre_hook(lambda own, _, inputs: seen.append(inputs), with_kwargs=True)
-    trainer.train()
-    return [names_in(batch) for batch in seen]
+    with inputs_of(model, lambda _, batch: names_in(batch)) as seen:
+        trainer.train()
+    return seen
 
 
 @pytest.mark.parametrize("kind", [Weighted, Grouped, GroupedByItsLoader])

@@ -1,13 +1,15 @@
 import pytest
+import torch
+import transformers
 from trainer_runs import VERSION_5
+from unpadded_runs import inputs_of
 
 import fastbatch as fb
 
 if not VERSION_5:
     pytest.skip("TRL needs transformers 5", allow_module_level=True)
-import trl
-from prefix_runs import sharing_trainer, with_prefixes
-from trl_trainers import update_of
+from prefix_runs import ROLLOUTS, sharing_trainer, with_prefixes
+from trl_trainers import small_tokenizer, update_of
 
 pytestmark = pytest.mark.filterwarnings("error:fastbatch")
 
@@ -21,15 +23,12 @@ def test_it_ends_at_the_stock_weights_and_the_log_counts_the_repeats(tmp_path, k
 
 
 def prompts_in_micro_batches(trainer):
-    counts, compute_loss = [], trainer.compute_loss
+    def prompts(_, batch):
+        return len(batch["input_ids"][:, : -ROLLOUTS["max_completion_length"]].unique(dim=0)) * torch.is_grad_enabled()
 
-    def noting(model, inputs, **options):
-        counts.append(len(inputs["prompt_ids"].unique(dim=0)))
-        return compute_loss(model, inputs, **options)
-
-    trainer.compute_loss = noting
-    trainer.train()
-    return counts
+    with inputs_of(trainer.model, prompts) as counts:
+        trainer.train()
+    return list(filter(None, counts))
 
 
 @pytest.mark.parametrize("kind", ["GRPO", "RLOO"])
@@ -52,14 +51,16 @@ def test_the_answers_to_a_prompt_meet_in_one_micro_batch(tmp_path, kind):
 )
 def test_rows_move_only_where_the_update_stays_the_same(tmp_path, monkeypatch, arguments):
     """Answers are cut to uneven lengths. The fourth case has a short last step."""
-    stock = trl.GRPOTrainer._generate_single_turn
+    stock = transformers.GenerationMixin.generate
 
-    def uneven(*given, **options):
-        answers, *rest = stock(*given, **options)
-        return [answer[: 1 + answer[0] % 6] for answer in answers], *rest
+    def uneven(model, input_ids, **options):
+        ids, start = stock(model, input_ids=input_ids, **options), input_ids.shape[1]
+        return ids.where(torch.arange(ids.shape[1]) <= start + ids[:, [start]] % 6, small_tokenizer().eos_token_id)
 
-    monkeypatch.setattr(trl.GRPOTrainer, "_generate_single_turn", uneven)
-    assert with_prefixes(tmp_path, "GRPO", **arguments)["error"] < 1e-5
+    monkeypatch.setattr(transformers.GenerationMixin, "generate", uneven)
+    found = with_prefixes(tmp_path, "GRPO", **arguments)
+    assert found["error"] < 1e-5
+    assert found["tokens"] < found["line"]
 
 
 def test_nothing_moves_where_nothing_would_be_shared(tmp_path):

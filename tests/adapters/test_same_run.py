@@ -4,6 +4,7 @@ import functools
 import gc
 import weakref
 from collections import Counter
+from contextlib import ExitStack
 
 import numpy as np
 import peft
@@ -54,7 +55,8 @@ def test_under_tensor_parallelism(two_ranks, accumulated):
 def test_under_data_parallel(tmp_path, monkeypatch, name, accumulated):
     use_two_devices(monkeypatch)
     arguments = {"per_device_train_batch_size": 4, "dataloader_drop_last": True}
-    assert_same_run(against_stock(lambda: on_two_devices(trainer_for(tmp_path, name, accumulated, **arguments))))
+    make = functools.partial(trainer_for, tmp_path, name, accumulated, **arguments)
+    assert_same_run(against_stock(lambda: on_two_devices(make()), force=name in runs.FORCED))
 
 
 @pytest.mark.parametrize("accumulated", [1, 2])
@@ -158,12 +160,14 @@ def test_it_runs_the_loss_the_collator_and_the_dataset_as_often_as_stock(tmp_pat
     assert counts[0] == counts[1] and len(counts[0]) == 3
 
 
-def test_it_replaces_two_attributes_of_the_trainer(tmp_path):
+def test_it_replaces_only_methods_of_the_trainer_and_none_that_makes_batches(tmp_path):
     trainer = trainer_for(tmp_path, "classification")
     before = dict(vars(trainer))
     fb.attach(trainer)
     changed = {name for name, value in vars(trainer).items() if value is not before.get(name)}
-    assert changed - {"_signature_columns"} == {"compute_loss", "_inner_training_loop", "fastbatch_replaced"}
+    steps = {"training_step", "prediction_step", "compute_loss", "get_batch_samples"}
+    loops = {"_inner_training_loop", "evaluate", "predict", "_save_checkpoint"}
+    assert changed - {"_signature_columns", "fastbatch_replaced"} == steps | loops
 
 
 @pytest.mark.parametrize(
@@ -182,17 +186,19 @@ def test_it_takes_no_more_memory_than_a_step(tmp_path, options):
 
 @pytest.mark.parametrize("options", [{}, {"strategy": "uniform"}, {"balance_ranks": True}], ids=str)
 def test_of_the_models_that_are_made_for_each_run_only_the_last_stays_alive(tmp_path, options):
-    models, counts = [], []
+    models, counts, counting = [], [], ExitStack()
 
     def model_init():
-        counts.append(tokens_trained(model := TASKS["classification"]()))
+        counting.close()
+        counts.append(counting.enter_context(tokens_trained(model := TASKS["classification"]())))
         models.append(weakref.ref(model))
         return model
 
     arguments = {"extras": {"model_init": model_init}, "per_device_train_batch_size": 8, "num_train_epochs": 1}
-    fb.attach(trainer := trainer_of(tmp_path, None, skewed_rows(), **arguments), **options)
-    for _ in range(5):
-        trainer.train()
+    with counting:
+        fb.attach(trainer := trainer_of(tmp_path, None, skewed_rows(), **arguments), **options)
+        for _ in range(5):
+            trainer.train()
     gc.collect()
     assert [model() is not None for model in models] == [False] * 5 + [True]
     assert 0 < sum(counts[-1]) < 24 * 60

@@ -24,17 +24,18 @@ def lines_of(trainer):
     return run_of(trainer, options={})[4]
 
 
-@pytest.mark.parametrize("case", ["longest", "fixed", "beforehand", "batch of 2", "causal", "a stock first step"])
+@pytest.mark.parametrize("case", ["longest", "fixed", "beforehand", "batch of 2", "causal", "forced"])
 def test_it_gives_the_tokens_that_the_layers_got(tmp_path, case):
-    task = "causal" if case in ("causal", "a stock first step") else "classification"
+    task = "causal" if case in ("causal", "forced") else "classification"
     rows, options = skewed_rows(task, 56), {"padding": "max_length", "max_length": 128} if case == "fixed" else {}
     for row in rows if case == "beforehand" else ():
         pads = [0] * (128 - len(row["input_ids"]))
         row.update(attention_mask=[1] * len(row["input_ids"]) + pads, input_ids=row["input_ids"] + pads)
     arguments = ARGUMENTS | {"per_device_train_batch_size": 2 if case == "batch of 2" else 8}
-    arguments |= {"extras": {"compute_loss_func": smoothed}} if case == "a stock first step" else {}
+    arguments |= {"extras": {"compute_loss_func": smoothed}} if case == "forced" else {}
     collator = fb.Collator(pad_token_id=0, **options)
-    found = against_stock(lambda: trainer_of(tmp_path, TASKS[task](), rows, collator, **arguments))
+    force = case == "forced"
+    found = against_stock(lambda: trainer_of(tmp_path, TASKS[task](), rows, collator, **arguments), force=force)
     early, last = found["lines"]
     assert early.startswith("fastbatch: in 5 steps") and counts_in(early) < counts_in(last)
     assert counts_in(last) == [found["tokens"], found["padded"]]
@@ -94,7 +95,7 @@ WIDE = fb.Collator(pad_token_id=0, padding="max_length", max_length=128)
         ("ForQuestionAnswering", ANSWERS[1:5], {"collator": WIDE}, "as far as its longest row would save 95%"),
         ("ForSequenceClassification", skewed_rows(), {"collator": with_attentions}, "ask for a cache or attentions"),
         ("ForSequenceClassification", EQUAL, {}, "fewer; by their attention masks, these batches have no padding"),
-        ("ForMaskedLM", skewed_rows("causal"), {"extras": {"compute_loss_func": careless}}, "code reads its outputs"),
+        ("ForMaskedLM", skewed_rows("causal"), {"extras": {"compute_loss_func": careless}}, "not know compute_loss_"),
     ],
 )
 def test_each_reason(tmp_path, head, rows, arguments, ending):

@@ -65,7 +65,8 @@ def test_grouping_trains_on_each_row_once_with_less_padding(made, case, options)
     collator = trainer.data_collator
     _, tokens, lines = run(trainer, **options)
     assert tokens < run(made(case))[1]
-    assert len(lines) == (2 if "dict" in case else 1)
+    assert sum("with random batches" in line for line in lines) == (2 if "dict" in case else 1)
+    assert f"computed {tokens:,} tokens" in lines[-1] and 'unpadded by "flat"' in lines[-1]
 
     trainer.data_collator = lambda rows: seen.append([dict(row) for row in rows]) or collator(rows)
     loader = trainer.get_train_dataloader()

@@ -8,6 +8,7 @@ import transformers
 from paddings import logged_padding, padding_in
 from toys import Recorder, named_rows, names_in
 from trainer_runs import tiny, trainer_of, weights_of
+from unpadded_runs import inputs_of
 
 import fastbatch as fb
 
@@ -45,12 +46,10 @@ def test_steps_that_are_cut_unequally_keep_their_rows_and_update(tmp_path, two_t
     def run(strategy):
         rows, model = named_rows(200, longest=100), tiny("ForSequenceClassification", num_labels=3, **WIDE)
         arguments = {"per_device_train_batch_size": 12, "num_train_epochs": 1, "learning_rate": 0.001}
-        trainer, seen = trainer_of(tmp_path, model, rows, **arguments), []
+        trainer = trainer_of(tmp_path, model, rows, **arguments)
         fb.attach(trainer, strategy=strategy)
-        model.register_forward_pre_hook(
-            lambda _, __, inputs: seen.append((trainer.state.global_step, names_in(inputs))), with_kwargs=True
-        )
-        trainer.train()
+        with inputs_of(model, lambda _, batch: (trainer.state.global_step, names_in(batch))) as seen:
+            trainer.train()
         return weights_of(model), [[rows for at, rows in seen if at == step] for step in range(17)]
 
     (expected, steps), (found, pieces) = run("random"), run("split")

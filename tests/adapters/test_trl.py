@@ -3,6 +3,7 @@ from functools import partial
 import pytest
 from same_runs import against_stock, assert_same_run
 from trainer_runs import VERSION_5
+from unpadded_runs import inputs_of
 
 import fastbatch as fb
 
@@ -38,17 +39,16 @@ def test_a_step_is_the_stock_trainers_on_fewer_tokens(made, kind, options, size,
     assert trainer.evaluate(trainer.train_dataset)["eval_loss"] > 0
 
 
-def test_the_reference_model_is_unpadded_too_until_another_strategy_is_attached(made):
-    trainer, shapes = made("DPO"), []
+def test_the_reference_model_is_unpadded_too_until_a_sampler_is_attached(made):
+    trainer = made("DPO")
     (line,) = update_of(trainer, strategy="unpadded")[2]
     assert "the models beside it computed" in line
-    layer = trainer.ref_model.model.layers[0].mlp  # The check runs a copy of it.
-    layer.register_forward_pre_hook(lambda module, args: shapes.append(len(args[0])) if module is layer else None)
-    trainer.train()
-    assert set(shapes) == {1}
-    fb.attach(trainer, strategy="uniform")
-    trainer.train()
-    assert shapes[-1] == 16
+    with inputs_of(trainer.ref_model.model.layers[0].mlp, lambda _, hidden: len(hidden)) as rows:
+        trainer.train()
+        assert set(rows) == {1}
+        fb.attach(trainer, fb.BatchSampler([1] * 16, 8))
+        trainer.train()
+    assert rows[-1] == 16
 
 
 GRPO = {"num_generations": 4, "max_completion_length": 4, "max_steps": 2}

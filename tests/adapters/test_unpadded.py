@@ -13,9 +13,10 @@ import torch
 import transformers
 from same_runs import AddsLater, against_stock, assert_same_run, skewed_rows
 from trainer_runs import TASKS, VERSION_5, task_rows, tiny, trainer_of, weights_of
-from unpadded_runs import smoothed, update_of
+from unpadded_runs import inputs_of, smoothed, update_of
 
 import fastbatch as fb
+from fastbatch.models.known import table
 
 pytestmark = pytest.mark.filterwarnings("error:fastbatch")
 ARGUMENTS = {"learning_rate": 0.05, "num_train_epochs": 1, "per_device_train_batch_size": 8}
@@ -35,11 +36,10 @@ def agree(found, expected):
     return (found - expected).norm() < 1e-5 * expected.norm()
 
 
-def logits_computed(trainer):
+def logits_computed(trainer, **options):
     """The places that get logits in training, for each label."""
-    fb.attach(trainer)
+    fb.attach(trainer, **options)
     weight = trainer.model.get_output_embeddings().weight
-    # A hook on the last layer would be given all the logits.
     with mock.patch("torch.nn.functional.linear", wraps=torch.nn.functional.linear) as linear:
         trainer.train()
     places = [call.args[0].shape[:-1].numel() for call in linear.call_args_list if call.args[1] is weight]
@@ -51,9 +51,9 @@ def test_logits_are_skipped_only_for_a_loss_that_is_known(tmp_path):
         return trainer_of(tmp_path, TASKS["causal"](), skewed_rows("causal"), **ARGUMENTS, **arguments)
 
     assert logits_computed(trainer()) <= 1
-    assert logits_computed(trainer(extras={"compute_loss_func": smoothed})) > 2
+    assert logits_computed(trainer(extras={"compute_loss_func": smoothed}), force=True) > 2
     assert logits_computed(trainer(label_smoothing_factor=0.1)) > 2
-    assert logits_computed(trainer(kind=AddsLater)) > 2
+    assert logits_computed(trainer(kind=AddsLater), force=True) > 2
 
 
 def test_logits_are_back_for_predictions_and_after_training(tmp_path):
@@ -62,8 +62,7 @@ def test_logits_are_back_for_predictions_and_after_training(tmp_path):
     fb.attach(trainer)
     trainer.train()
     assert trainer.evaluate(trainer.train_dataset)["eval_loss"] > 0
-    with pytest.warns(UserWarning, match="keeps its padding without gradients"):  # They are handed out whole.
-        assert trainer.predict(trainer.train_dataset).predictions.shape == (24, 120, 60)
+    assert trainer.predict(trainer.train_dataset).predictions.shape == (24, 120, 60)
     assert trainer.model.train()(**fb.Collator(pad_token_id=0)(rows)).logits.shape == (24, 120, 60)
 
 
@@ -97,35 +96,32 @@ def test_evaluation_computes_no_padding(tmp_path):
     trainer = classifier(tmp_path, per_device_eval_batch_size=24)
     expected = trainer.predict(trainer.train_dataset)
     fb.attach(trainer)
-    trainer.predict(trainer.train_dataset)
-    counts = []
-    layer = trainer.model.bert.encoder.layer[0].intermediate
-    layer.register_forward_pre_hook(lambda own, args: counts.append(args[0].shape[:-1].numel() * (own is layer)))
-    np.testing.assert_allclose(trainer.predict(trainer.train_dataset).predictions, expected.predictions, atol=1e-5)
-    assert sum(counts) < 0.5 * 24 * 120
+    with inputs_of(trainer.model.bert.encoder.layer[0].intermediate, lambda _, x: x.shape[:-1].numel()) as counts:
+        found = trainer.predict(trainer.train_dataset)
+    np.testing.assert_allclose(found.predictions, expected.predictions, atol=1e-5)
+    assert 0 < sum(counts) < 0.5 * 24 * 120
 
 
 @pytest.mark.parametrize("method", ["auto", "groups"])
 def test_neftune_adds_as_much_noise_as_on_a_padded_batch(tmp_path, method):
     model = tiny("ForCausalLM", "llama", initializer_range=1e-9)
     arguments = {"neftune_noise_alpha": 5.0, "per_device_train_batch_size": 24, "num_train_epochs": 1}
-    trainer, seen = trainer_of(tmp_path, fb.unpad(model, method=method), skewed_rows("causal"), **arguments), []
+    trainer = trainer_of(tmp_path, fb.unpad(model, method=method), skewed_rows("causal"), **arguments)
     fb.attach(trainer)
-    layer = model.model.layers[0]  # The check runs a copy of it.
-    layer.register_forward_pre_hook(
-        lambda own, args: seen.append(args[0].detach().abs().max()) if own is layer else None
-    )
-    trainer.train()
-    assert [float(noise) for noise in seen] == pytest.approx([5 / (120 * 16) ** 0.5] * max(len(seen), 1), rel=0.03)
+    with inputs_of(model.model.layers[0], lambda _, hidden: hidden.detach()) as seen:
+        trainer.train()
+    assert 0 < sum(hidden.shape[:-1].numel() for hidden in seen) < 0.5 * 24 * 120
+    assert [float(x.abs().max()) for x in seen] == pytest.approx([5 / (120 * 16) ** 0.5] * len(seen), rel=0.03)
 
 
-def test_attaching_another_strategy_undoes_only_its_own_unpadding(tmp_path):
+def test_attaching_a_sampler_undoes_only_its_own_unpadding(tmp_path):
+    sampler = fb.BatchSampler(fb.lengths_of(skewed_rows()), 8, strategy="random")
     for by_user in (False, True):
         trainer = classifier(tmp_path)
         if by_user:
             fb.unpad(trainer.model, method="groups")
         assert ('"groups"' in update_of(trainer)[2][0]) == (by_user or not VERSION_5)
-        assert (update_of(trainer, strategy="random")[1] < 24 * 60) == by_user
+        assert (update_of(trainer, sampler=sampler)[1] < 24 * 60) == by_user
 
 
 def test_with_dropout_rows_of_one_length_give_the_stock_weights_bit_for_bit(tmp_path):
@@ -142,7 +138,7 @@ def test_a_loss_that_reads_padded_places_gets_the_stock_ones(tmp_path):
     arguments = ARGUMENTS | {"extras": {"compute_loss_func": careless}}
     found = against_stock(lambda: trainer_of(tmp_path, TASKS["causal"](), skewed_rows("causal"), **arguments))
     assert_same_run(found, saves=False)
-    assert ["code reads its outputs at padded places" in warning for warning in found["warnings"]] == [True]
+    assert ["does not know compute_loss_func" in warning for warning in found["warnings"]] == [True]
 
 
 class Distilling(transformers.Trainer):
@@ -177,12 +173,14 @@ class Normalizing(torch.nn.Module):
 
 def test_a_head_that_divides_by_each_tokens_norm_and_then_masks(tmp_path):
     # In float32, dividing by small norms puts the stock run itself 2e-3 from the true one.
-    found = against_stock(lambda: trainer_of(tmp_path, Normalizing().double(), skewed_rows(count=64), **ARGUMENTS))
+    rows = skewed_rows(count=64)
+    found = against_stock(lambda: trainer_of(tmp_path, Normalizing().double(), rows, **ARGUMENTS), force=True)
     assert found["error"] < 1e-12
     assert found["tokens"] < 0.5 * found["padded"]
 
 
-def test_a_forward_that_is_assigned_after_attach_keeps_the_rule_of_its_labels(tmp_path):
+@pytest.mark.parametrize(("force", "reason"), [(False, "does not know the forward"), (True, "reads a padded place")])
+def test_a_forward_that_is_assigned_after_attach_keeps_the_rule_of_its_labels(tmp_path, force, reason):
     def fused(model, input_ids, attention_mask, labels, **options):
         logits = model.lm_head(model.model(input_ids, attention_mask)[0])
         return {"loss": model.loss_function(logits, labels, 60, **options)}
@@ -191,11 +189,11 @@ def test_a_forward_that_is_assigned_after_attach_keeps_the_rule_of_its_labels(tm
         collator = fb.Collator(pad_token_id=0, padding_side="left")
         trainer = trainer_of(tmp_path, model := TASKS["causal"](), skewed_rows("causal"), collator, **ARGUMENTS)
         if attaches:
-            fb.attach(trainer)
+            fb.attach(trainer, force=force)
         model.forward = MethodType(fused, model)
         return stock_update(trainer)
 
-    with pytest.warns(UserWarning, match="whose loss reads a padded place"):
+    with pytest.warns(UserWarning, match=reason):
         assert agree(update(True), update(False))
 
 
@@ -212,7 +210,10 @@ class Quantized(torch.nn.Module):
 
 
 @pytest.mark.parametrize("call", ["unpad", "attach", "compare"])
-def test_weights_that_are_buffers_are_not_copied(tmp_path, call):
+def test_weights_that_are_buffers_are_not_copied(tmp_path, monkeypatch, call):
+    monkeypatch.setattr(Quantized, "__module__", "transformers.integrations")  # So that it is known, and is checked.
+    monkeypatch.setattr(table, "FUNCTIONS", (*table.FUNCTIONS, __name__))
+
     class Sizes(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
             result = function(*args, **kwargs or {})
@@ -226,9 +227,9 @@ def test_weights_that_are_buffers_are_not_copied(tmp_path, call):
         trainer_of(tmp_path, model, skewed_rows("causal", 8), **ARGUMENTS),
         model.model.layers[0].mlp.qweight,
     )
-    calls = {"unpad": lambda: fb.unpad(model), "compare": lambda: fb.compare(trainer, steps=1)}
+    calls = {"attach": lambda: (fb.attach(trainer), trainer.train()), "compare": lambda: fb.compare(trainer, steps=1)}
     with Sizes():
-        calls.get(call, lambda: fb.attach(trainer))()
+        calls.get(call, lambda: fb.unpad(model))()
         weights.clone()
     assert copies == [torch.Tensor.clone]
 

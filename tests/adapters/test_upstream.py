@@ -50,12 +50,6 @@ def test_what_is_no_trainer_is_refused():
         fb.attach(torch.nn.Linear(1, 1))
 
 
-def test_liger_is_applied_as_training_begins_or_else_as_the_trainer_is_made():
-    at_training = hasattr(transformers.trainer, "apply_liger_kernel")
-    applier = transformers.Trainer.train if at_training else transformers.Trainer.__init__
-    assert "apply_liger_kernel" in inspect.getsource(applier)
-
-
 def test_an_evaluation_keeps_the_further_fields_of_its_output():
     output = namedtuple("Output", [*EvalLoopOutput._fields, "own"])(1, 2, 3, 4, 5)
     assert upstream.with_results(output, 6, 7) == (6, 7, 3, 4, 5)
@@ -66,5 +60,6 @@ def test_trl_holds_its_micro_batches_ready():
     import trl
 
     for kind in (trl.GRPOTrainer, trl.RLOOTrainer):
-        assert set(upstream.OF_ROLLOUTS) <= vars(kind).keys()
+        assert {*upstream.OF_ROLLOUTS, upstream.SCORES_ROLLOUTS} <= vars(kind).keys()
+        assert "self.reward_funcs" in inspect.getsource(getattr(kind, upstream.SCORES_ROLLOUTS))
         assert "inputs = self._buffered_inputs[" in inspect.getsource(getattr(kind, upstream.PREPARES_INPUTS))

@@ -82,7 +82,7 @@ def test_unclear_files_get_a_message_whose_flag_helps(tmp_path, report, name, co
 
 
 def test_binary_inputs_and_the_plot(tmp_path, report):
-    columns = {"input_ids": [[1] * n for n in (2, 9, 4)]}
+    columns = {"input_ids": [[n] * n for n in (2, 9, 4)]}
     fb.save(columns, tmp_path / "table")
     pyarrow.parquet.write_table(pa.table(columns), tmp_path / "a.parquet")
     np.save(tmp_path / "a.npy", [2, 9, 4])
@@ -114,7 +114,10 @@ def test_the_demo_shows_the_same_losses_on_fewer_tokens(tmp_path, capsys, caplog
     assert (tmp_path / "losses.png").read_bytes().startswith(b"\x89PNG")
     assert main([*demo, "--epochs", "1"]) == 0  # The log describes a plan's first epoch.
     counted = re.findall(r"x +([\d.]+)%", capsys.readouterr().out)[3]
-    assert f"batches, {counted}% now" in caplog.text
+    tokens = re.findall(r"in 9 steps, the model computed ([\d,]+) tokens for ([\d,]+)", caplog.text)
+    (real, _), (computed, padded) = ([int(number.replace(",", "")) for number in line] for line in tokens)
+    assert counted == f"{100 * (1 - real / computed):.1f}"
+    assert f"batches, {1 - real / padded:.1%} now" in caplog.text
     assert main([*demo, "--plot", str(tmp_path / "absent" / "losses.png")]) == 1
     assert "--plot needs" in capsys.readouterr().err
     assert main(["demo", str(tmp_path / "a.csv"), "--text", "a"]) == 1

@@ -8,6 +8,7 @@ import json
 import os
 import sys
 import zlib
+from functools import partial
 from pathlib import Path
 
 import accelerate
@@ -70,11 +71,12 @@ def attached(folder, case, **arguments):
     )
     fb.attach(trainer, **(CASES | LATER_CASES)[case]())
 
-    def record(module, _, inputs):
-        if module.training:
+    def record(call, /, **inputs):
+        if model.training:
             seen.append(zlib.crc32(str(inputs["input_ids"].tolist()).encode()))
+        return call(**inputs)
 
-    model.register_forward_pre_hook(record, with_kwargs=True)
+    model._call_impl = partial(record, model._call_impl)  # A hook would make the model keep its padding.
     return trainer, seen
 
 

@@ -69,13 +69,13 @@ def logged_lines():
 def inputs_of(layer, note):
     """Gives a list that gets `note(module, first input)` for each call of the layer or a replica, but not a check's.
 
-    A hook would be unknown code, and so make the model keep its padding.
+    Of a call that has only keywords, `note` gets those. A hook would be unknown code, and so keep the padding in.
     """
     notes, call, mark = [], torch.nn.Module._call_impl, object()
 
     def noting(module, /, *args, **kwargs):
         if vars(module).get("noted_by") is mark and not is_scratch(module):
-            notes.append(note(module, args[0]))
+            notes.append(note(module, args[0] if args else kwargs))
         return call(module, *args, **kwargs)
 
     with mock.patch.object(torch.nn.Module, "_call_impl", noting), overridden(layer, noted_by=mark):
@@ -214,7 +214,8 @@ def sharded(folder, task):
 def sharded_by_hand(folder, family, order):
     """A loop of the user's, in which only rank 0 has padding: the gradient's error, the tokens and the warnings."""
     rank, gradients, make = torch.distributed.get_rank(), [], partial(tiny, "ForCausalLM", family, "eager")
-    rows = [{"input_ids": list(range(3, 3 + length))} for length in ([50, 3, 4, 5, 6, 7], [9, 9])[rank]]
+    lengths = ([50, 3, 4, 5, 6, 7], [9, 9])[rank]
+    rows = [{"input_ids": list(range(start, start + length))} for start, length in enumerate(lengths, 3)]
     batch = fb.CausalLMCollator(pad_token_id=0)(rows)
 
     def shard(model):
