@@ -30,7 +30,8 @@ def verify_packing(model: nn.Module, collator: Collate) -> None:
     It runs a few short, made-up rows, and leaves the model and its gradients as they were.
     """
     device, packer = next(model.parameters()).device, parts_of(collator).packer
-    with scratch(model, device) as model, overridden(packer, masker=None) if packer else nullcontext():
+    unmasked = overridden(packer, masker=None) if packer else nullcontext()
+    with scratch(model, device, keeps_hooks=True) as model, unmasked:
         _verify(model, collator, device)
 
 

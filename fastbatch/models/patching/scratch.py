@@ -28,11 +28,12 @@ def is_scratch(module: nn.Module) -> bool:
 
 
 @contextmanager
-def scratch(model: nn.Module, device: torch.device) -> Iterator[Any]:
+def scratch(model: nn.Module, device: torch.device, keeps_hooks: bool = False) -> Iterator[Any]:
     """Gives modules of their own, in evaluation mode, around the model's very weights. It runs without gradients.
 
     A model that no copy can stand for is run itself: sharded weights are gathered into the modules that own them,
-    and a `forward` that is a closure leads back to its own module.
+    and a `forward` that is a closure leads back to its own module. A sharded one runs without the user's hooks,
+    unless it `keeps_hooks`.
     """
     with ExitStack() as stack:
         stack.enter_context(random_state_kept(device))
@@ -58,7 +59,7 @@ def scratch(model: nn.Module, device: torch.device) -> Iterator[Any]:
                 if not is_listed(hook, table.HOOKS):
                     stack.callback(hooks.__setitem__, key, hook)
                     # Ranks that share weights must make the same passes, and a hook may be on one rank only.
-                    hooks[key] = _do_nothing if is_sharded else _private(hook, twins)
+                    hooks[key] = _do_nothing if is_sharded and not keeps_hooks else _private(hook, twins)
         yield model
 
 
