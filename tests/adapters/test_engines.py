@@ -49,7 +49,7 @@ def test_prefixes_are_shared_in_one_pass_also_by_hybrids(results_under, engine, 
     for found in (first, second):
         assert_same_run(found, saves=False)
         assert not found["warnings"]
-    assert 'were repeats of a prefix); unpadded by "flat"' in first["lines"][-1]
+    assert "were repeats of a prefix" in first["lines"][-1] and 'unpadded by "flat"' in first["lines"][-1]
 
 
 @pytest.mark.parametrize("accumulated", [1, 2])

@@ -24,7 +24,8 @@ def test_it_ends_at_the_stock_weights_and_the_log_counts_the_repeats(tmp_path, k
 
 def prompts_in_micro_batches(trainer):
     def prompts(_, batch):
-        return len(batch["input_ids"][:, : -ROLLOUTS["max_completion_length"]].unique(dim=0)) * torch.is_grad_enabled()
+        ids = batch["input_ids"][:, : -ROLLOUTS["max_completion_length"]]
+        return torch.is_grad_enabled() and len(ids.unique(dim=0))
 
     with inputs_of(trainer.model, prompts) as counts:
         trainer.train()

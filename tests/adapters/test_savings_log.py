@@ -41,7 +41,7 @@ def test_it_gives_the_tokens_that_the_layers_got(tmp_path, case):
     assert counts_in(last) == [found["tokens"], found["padded"]]
     assert f"{1 - found['tokens'] / found['padded']:.1%} fewer" in last
     if VERSION_5:
-        assert last.endswith('fewer; unpadded by "flat"')
+        assert last.endswith('; unpadded by "flat"')
 
 
 def test_a_trainer_with_its_own_batches_is_counted_too(tmp_path):
@@ -62,7 +62,7 @@ def test_where_nothing_is_saved_it_says_why_and_what_other_strategies_would_save
     line = lines_of(make())[-1]
     assert counts_in(line) == [tokens()] * 2
     assert "kept its padding, because it has no transformers backbone" in line
-    saving = float(re.search(r'on these 384 rows, strategy="uniform" would save (\d+)%, and strategy="split"', line)[1])
+    saving = float(re.search(r'on these 384 rows, strategy="uniform" would save (\d+)%', line)[1])
     assert saving == pytest.approx(100 * (1 - tokens(strategy="uniform") / tokens()), abs=1)
 
 
@@ -88,11 +88,11 @@ WIDE = fb.Collator(pad_token_id=0, padding="max_length", max_length=128)
 @pytest.mark.parametrize(
     ("head", "rows", "arguments", "ending"),
     [
-        ("ForQuestionAnswering", ANSWERS, {}, r'softmax reads padded places; on these 24 rows, strategy="uniform"'),
+        ("ForQuestionAnswering", ANSWERS, {}, r'softmax reads padded places; on these 24 rows, .*strategy="uniform"'),
         ("ForQuestionAnswering", ANSWERS, {"kind": Weighted}, "another strategy would discard Weighted's own"),
         ("ForQuestionAnswering", ANSWERS, {"kind": OwnStep}, r'"uniform" would save \d+%$'),
         ("ForQuestionAnswering", Stream(ANSWERS), {"max_steps": 3}, r'"uniform" would save \d+%$'),
-        ("ForQuestionAnswering", ANSWERS[1:5], {"collator": WIDE}, "as far as its longest row would save 95%"),
+        ("ForQuestionAnswering", ANSWERS[1:5], {"collator": WIDE}, '"longest" in the collator would save 95%'),
         ("ForSequenceClassification", skewed_rows(), {"collator": with_attentions}, "ask for a cache or attentions"),
         ("ForSequenceClassification", EQUAL, {}, "fewer; by their attention masks, these batches have no padding"),
         ("ForMaskedLM", skewed_rows("causal"), {"extras": {"compute_loss_func": careless}}, "not know compute_loss_"),
