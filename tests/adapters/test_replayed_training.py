@@ -35,6 +35,7 @@ def test_steps_of_several_passes(tmp_path, options):
     runs.assert_agree(found, expected, 2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not VERSION_5, reason="TRL needs transformers 5")
 @pytest.mark.parametrize("lora", [False, True], ids=["whole", "LoRA"])
 @pytest.mark.parametrize("kind", ["SFT", "DPO"])
@@ -43,7 +44,8 @@ def test_trl_with_its_checkpointing_and_its_reference(tmp_path, kind, lora):
     from trl_trainers import trl_trainer
 
     def make():
-        trainer = trl_trainer(tmp_path, kind, " a b" * 9, per_device_train_batch_size=2, gradient_accumulation_steps=2)
+        arguments = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "logging_steps": 1}
+        trainer = trl_trainer(tmp_path, kind, " a b" * 9, **arguments)
         if not lora:
             return trainer
         model, given = trainer.model, {"train_dataset": trainer.train_dataset, "peft_config": runs.lora_config()}

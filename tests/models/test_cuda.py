@@ -109,9 +109,9 @@ def test_shared_prefixes_have_the_stock_gradient(family):
         batch = answers_to_prompts(stock, prompts)
         assert error_of(stock, ours, batch, loss_on_real_tokens) < 1e-5
         assert has_experts or rounds_no_worse_than_stock(stock, ours, batch)
-        patch.passes = []
+        patch.counts.clear()
         ours(**batch)
-        assert any(counted.shared for counted in patch.passes) or family == "mamba"
+        assert fb.savings(ours).shared or family == "mamba"
 
 
 def test_a_model_that_is_yet_to_be_moved_is_checked_at_its_first_call():

@@ -33,9 +33,9 @@ def test_a_capture_changes_nothing_and_a_replay_draws_as_an_eager_call_does(reco
         with recorder.rehearsing():
             dropped(x).add_(x)
         torch.manual_seed(0)
-        with recorder.capturing(recorder.new_pool()) as graph:
+        with recorder.capturing(pool := recorder.new_pool()) as graph:
             total.add_(output := dropped(x))
-    assert not total.any()
+    assert not total.any() and recorder.bytes_held([pool]) >= output.nbytes
     graph.replay()
     assert torch.equal(output, expected[0])
     x.mul_(2)

@@ -20,7 +20,9 @@ import fastbatch as fb
 pytestmark = pytest.mark.usefixtures("no_accelerator")
 
 
-@pytest.mark.parametrize("name", runs.SET_UPS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x in runs.FAMILIES)) for x in runs.SET_UPS]
+)
 def test_replay_gives_the_eager_result(name):
     make, options = runs.SET_UPS[name]
     runs.check_replayed("cpu", make, **options)

@@ -13,6 +13,7 @@ import replay_runs as runs
 import torch
 from families import batch_of, with_labels
 from replay_runs import bert, bert_with_dropout, llama, made_up_batch, own_loss
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 pytestmark = pytest.mark.usefixtures("no_accelerator")
 CHANGED = 1, 2
@@ -28,8 +29,10 @@ def check(make, change=lambda model: nullcontext(), batch=None, **options):
 @contextmanager
 def between(begin, end):
     begin()
-    yield
-    end()
+    try:
+        yield
+    finally:
+        end()
 
 
 def part(model, ending):
@@ -45,10 +48,11 @@ def test_graphs_are_used_again_when_the_model_is_as_it_was():
     assert found.counts.captures == 4
 
 
+# With few rows the bound on a row's length is the line's size, so two of these have many.
 LENGTHS = {
-    "the line's size": ((40, 30, 20), (140, 130, 120)),
+    "the line's size": ((5, 9) * 16, (5, 19) * 16),
     "the number of rows": ((40, 30, 20), (2, 3, 4, 1) * 9),
-    "the longest row": ((150, 150, 140, 160), (560, 10, 10, 20)),
+    "the longest row": ((10, 20) * 16, (*[5] * 31, 325)),
 }
 
 
@@ -57,7 +61,7 @@ def test_shapes(name):
     def batch(model, step):
         return with_labels(batch_of(model, lengths=LENGTHS[name][step in CHANGED], seed=step))
 
-    check(partial(llama, max_position_embeddings=1024), batch=batch)
+    check(partial(llama, max_position_embeddings=512), batch=batch, share_prefixes=False)
 
 
 @pytest.mark.parametrize("shared", [(0, 20), (20, 90)], ids=["whether prefixes are shared", "the number of keys"])
@@ -67,6 +71,16 @@ def test_shared_prefixes(shared):
         return made_up_batch(model, step, 120 - prefix, prefix)
 
     check(llama, batch=batch, method="flat")
+
+
+def test_the_first_replay_with_shared_prefixes_is_checked_too():
+    def batch(model, step):
+        return made_up_batch(model, step, 100, 20 * step)
+
+    options = {"steps": 2, "dtype": None, "batch": batch, "method": "flat"}
+    found = runs.steps_of(llama, "cpu", "replayed", fault=lambda replay, number: number > 1 or replay(), **options)
+    runs.assert_one_line(found, "differed")
+    runs.assert_agree(found, runs.steps_of(llama, "cpu", "stock", **options), 1e-5)
 
 
 @pytest.mark.parametrize("name", ["token_type_ids", "position_ids"])
@@ -234,6 +248,35 @@ def test_where_the_weights_lie(change, lora):
 
 def test_the_weights_dtype():
     check(llama, lambda model: between(model.bfloat16, model.float))
+
+
+def with_attention(model):
+    return between(*(partial(model.set_attn_implementation, name) for name in ("eager", "sdpa")))
+
+
+SWITCHES = {
+    "flash attention": lambda model: sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]),
+    "the precision of products": lambda model: between(
+        *(partial(torch.set_float32_matmul_precision, name) for name in ("high", "highest"))
+    ),
+    "deterministic algorithms": lambda model: between(
+        *(partial(torch.use_deterministic_algorithms, is_on) for is_on in (True, False))
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SWITCHES)
+def test_torchs_switches(name):
+    """On a CPU they hardly change a result, so this counts the graphs."""
+    assert check(llama, SWITCHES[name], dtype=torch.bfloat16, steps=2).counts.captures == 4
+
+
+def test_the_attention_that_the_config_names():
+    options = {"steps": 4, "dtype": None, "method": "flat"}
+    options["during"] = lambda model, step: with_attention(model) if step in CHANGED else nullcontext()
+    found = runs.steps_of(llama, "cpu", "replayed", **options)
+    runs.assert_one_line(found, "kernel")
+    assert [*map(bool, found.replays)] == [step not in CHANGED for step in range(4)]
 
 
 def test_checkpointing_that_is_turned_on_later_saves_memory():

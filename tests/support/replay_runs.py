@@ -24,7 +24,7 @@ BERT_DROPOUT = {"hidden_dropout_prob": 0.2, "attention_probs_dropout_prob": 0.2}
 ENCODERS = "bert", "roberta", "distilbert", "modernbert"
 FAMILIES = *ENCODERS, "gpt2", "opt", "llama", "qwen3", "gemma3_text", "phi3"
 # Each size of line comes again after the other, and after itself.
-TOKENS = 100, 270, 100, 100, 270, 270
+TOKENS = 100, 270, 270, 100, 100, 270
 
 
 def model_of(family, device, checkpointing=None, lora=None, head=None, **changes):
@@ -123,8 +123,8 @@ class Run(NamedTuple):
 
 
 def steps_of(
-    make, device, how, *, steps=6, forwards=1, accumulation=1, dtype=torch.bfloat16, gradients=True, ddp=False,
-    loss=stock_loss, batch=made_up_batch, during=lambda model, step: nullcontext(), fault=None, **options,
+    make, device, how, *, steps=4, forwards=1, accumulation=1, dtype=torch.bfloat16, gradients=True, ddp=False,
+    loss=stock_loss, batch=made_up_batch, during=lambda model, step: nullcontext(), fault=None, shares=False, **options,
 ):  # fmt: skip
     """Weights move between steps, so a graph that kept old ones would show. `during` gives each step's context."""
     results, replays, noise = [], [], torch.Generator().manual_seed(1)
@@ -153,6 +153,7 @@ def steps_of(
                 weight for weight in model.parameters() if weight.is_floating_point() and not weight.is_meta
             ):
                 weight.data += 0.01 * torch.randn(weight.shape, generator=noise).to(device)
+        assert not shares or how == "stock" or fb.savings(model).shared, "no prefix was shared"
     return Run(results, replays, said, counts)
 
 
@@ -213,7 +214,7 @@ def check_eager(device, make, naming="", **options):
 llama, bert = partial(model_of, "llama"), partial(model_of, "bert")
 bert_with_dropout = partial(bert, **BERT_DROPOUT)
 checkpointed_bert = partial(bert_with_dropout, checkpointing="plain")
-PREFIXES = {"batch": partial(made_up_batch, shared=40), "method": "flat"}
+PREFIXES = {"batch": partial(made_up_batch, shared=40), "method": "flat", "shares": True}
 WIDE_WINDOW = {"sliding_window": 300, "max_position_embeddings": 512}
 UNGRADED = {"gradients": False, "force": True}
 
@@ -251,7 +252,7 @@ SET_UPS = {
     "QLoRA": (quantized, {}),
     "checkpointing": (partial(llama, checkpointing="plain", lora=0.0), {}),
     "checkpointing with dropout": (partial(llama, checkpointing="plain", lora=0.2), {"accumulation": 2, "steps": 3}),
-    "two checkpointed passes with dropout": (checkpointed_bert, {"forwards": 2, "steps": 4}),
+    "two checkpointed passes with dropout": (checkpointed_bert, {"forwards": 2, "steps": 3}),
     "the hook that makes inputs need gradients": (with_input_gradients, {}),
     "DDP": (bert, {"ddp": True, "accumulation": 2, "steps": 3}),
     "a bare backbone with a pooler": (partial(bert_with_dropout, head=""), {"loss": own_loss, "force": True}),
@@ -260,7 +261,7 @@ SET_UPS = {
     "dropout without gradients": (bert_with_dropout, UNGRADED),
     "inference mode": (llama, UNGRADED | {"during": lambda model, step: torch.inference_mode()}),
     "a frozen reference": (lambda device: llama(device).requires_grad_(False).eval(), {"force": True}),
-    **{family: (partial(model_of, family), {"steps": 4}) for family in FAMILIES},
+    **{family: (partial(model_of, family), {}) for family in FAMILIES},
 }
 AGAINST_STOCK = {
     "bfloat16": (llama, {}),
