@@ -19,7 +19,10 @@ def source_of(code: Any) -> str:
     while isinstance(code, (partial, MethodType)):
         code = code.func if isinstance(code, partial) else code.__func__
     if isinstance(code, FunctionType):
-        return f"{code.__globals__.get('__name__')}.{code.__qualname__}"
+        module = code.__globals__.get("__name__")
+        if module == "torch._dynamo.eval_frame" and hasattr(code, "__wrapped__"):  # As ZeRO-3's hooks are wrapped.
+            return source_of(code.__wrapped__)
+        return f"{module}.{code.__qualname__}"
     kind = code if isinstance(code, type) else type(code)
     return f"{kind.__module__}.{kind.__qualname__}"
 
