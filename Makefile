@@ -9,12 +9,17 @@ TRANSFORMERS_4 := $(VENV)/transformers4
 # A third, with DeepSpeed, which accelerate would otherwise import in every test.
 DEEPSPEED := $(VENV)/deepspeed
 OLD_DEEPSPEED := $(VENV)/old-deepspeed
+# A fourth, over the second, with the lowest torch and TRL that pyproject.toml allows.
+LOWEST := $(VENV)/lowest
+lowest = $(1)==$(shell sed -n 's/.*"$(1)>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 PACKAGES := 'import sysconfig; print(sysconfig.get_path("purelib"))'
 IN_PARALLEL := --numprocesses 2 --dist loadfile
 # pytest-benchmark warns beside xdist, and the tests time nothing.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -p no:benchmark
 PYTEST_ON_4 := OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(TRANSFORMERS_4)/bin/python -m pytest -q -p timeout -p xdist
 ON_4 := tests/models tests/adapters tests/comparing
+PYTEST_ON_LOWEST := OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(LOWEST)/bin/python -m pytest -q -p timeout
+ON_LOWEST := $(wildcard tests/*/test_upstream.py) tests/adapters/test_versions.py
 REMAKE_TABLES := $(if $(filter --record,$(ARGS)),$(BIN)/python bench/results.py)
 SANITIZED := $(abspath build/sanitized)
 
@@ -28,11 +33,12 @@ test: $(VENV)/.tools
 
 test-all: test slow lint sanitize wheel
 
-# The slow tests, the others again on transformers 4, and ZeRO 3.
-slow: $(VENV)/.tools $(TRANSFORMERS_4)/.installed $(DEEPSPEED)/.installed
+# The slow tests, the others again on transformers 4, a few on the lowest torch and TRL, and ZeRO 3.
+slow: $(VENV)/.tools $(TRANSFORMERS_4)/.installed $(LOWEST)/.installed $(DEEPSPEED)/.installed
 	$(PYTEST) $(IN_PARALLEL) -m slow
 	$(PYTEST_ON_4) $(IN_PARALLEL) -m "not slow" $(ON_4)
-	$(DEEPSPEED)/bin/python -m pytest -q tests/adapters/test_engines.py -k zero3
+	$(PYTEST_ON_LOWEST) $(ON_LOWEST)
+	$(DEEPSPEED)/bin/python -m pytest -q tests/adapters/test_engines.py tests/adapters/test_merged_ranks.py -k zero3
 
 # What `make test-all` leaves out: ZeRO 1 and 2, and the slow tests on transformers 4.
 engines: $(VENV)/.tools $(TRANSFORMERS_4)/.installed $(DEEPSPEED)/.installed $(OLD_DEEPSPEED)/.installed
@@ -106,6 +112,12 @@ $(TRANSFORMERS_4)/.installed: $(VENV)/.tools
 	$(BIN)/python -m venv --clear --without-pip $(TRANSFORMERS_4)
 	echo "import site, sys; sys.modules['kernels'] = None; site.addsitedir('$$($(BIN)/python -c $(PACKAGES))')" >"$$($(TRANSFORMERS_4)/bin/python -c $(PACKAGES))/main.pth"
 	$(TRANSFORMERS_4)/bin/python -m pip install --quiet --no-warn-conflicts transformers==4.57.6 'datasets==4.4.*'
+	touch $@
+
+$(LOWEST)/.installed: $(TRANSFORMERS_4)/.installed
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	echo "import site; site.addsitedir('$$($(TRANSFORMERS_4)/bin/python -c $(PACKAGES))')" >"$$($(@D)/bin/python -c $(PACKAGES))/main.pth"
+	$(@D)/bin/python -m pip install --quiet --no-warn-conflicts --no-compile $(call lowest,torch) $(call lowest,trl) 'datasets==4.7.*'
 	touch $@
 
 $(DEEPSPEED)/.installed: VERSION := 0.20

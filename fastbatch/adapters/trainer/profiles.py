@@ -88,7 +88,7 @@ def unknown_methods(trainer: Trainer) -> list[str]:
     classes = type(trainer).__mro__[:-1]
     known = [kind for kind in classes if is_listed(kind, table.TRAINERS)]
     own = [name for kind in classes if kind not in known for name, x in vars(kind).items() if callable(x)]
-    own += [name for name, x in vars(trainer).items() if callable(x) and set_by_user(trainer, name)]
+    own += [name for name, x in vars(trainer).items() if callable(x) and set_by_user(trainer, name) is not None]
     own += _patched(tuple((name, x) for kind in known for name, x in vars(kind).items() if inspect.isfunction(x)))
     replaced = (name for name in own if any(inspect.isfunction(vars(kind).get(name)) for kind in known))
     harmful = (name for name in replaced if not any(word in name for word in table.HARMLESS_METHODS))
@@ -103,11 +103,21 @@ def _patched(methods: tuple[tuple[str, object], ...]) -> list[str]:
 
 def unknown_loss(trainer: Trainer) -> str:
     """Names a part of the loss, outside the models and the trainer's methods, that is not in the table."""
-    if trainer.compute_loss_func is not None:
+    if callable(trainer.compute_loss_func):  # Older TRL puts a string there, to turn Trainer's scaling off.
         return "compute_loss_func"
     if trainer.label_smoother is not None and not is_listed(trainer.label_smoother, table.LAYERS):
         return "the trainer's own label_smoother"
-    return next((f"the loss {name_of(loss)}" for loss in losses_of(trainer) if not is_known_class(loss)), "")
+    unknown = (f"the loss {name_of(loss)}" for loss in losses_of(trainer) if not is_known_class(loss))
+    return next(unknown, "") or _loss_of_older_trl(trainer)
+
+
+def _loss_of_older_trl(trainer: Trainer) -> str:
+    """Names a loss of TRL that reads padded places in this version, if only to log them, or that nobody has read."""
+    names = {kind.__name__ for kind in type(trainer).__mro__ if _package_of(kind) == "trl"}
+    reads_padding = "KTOTrainer" in names or getattr(trainer, "loss_type", None) == "luspo"
+    with_liger = trainer.args.use_liger_kernel and (reads_padding or "DPOTrainer" in names)
+    least = (1, 15) if with_liger else (1, 10) if reads_padding else (1, 0)
+    return f"this loss in TRL before {least[0]}.{least[1]}" if names and upstream.trl_version() < least else ""
 
 
 def losses_of(trainer: Trainer) -> list[nn.Module]:

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable
-from importlib import metadata
 from typing import Any
 
 import torch
@@ -39,7 +38,7 @@ def _can_regroup(trainer: Any) -> bool:
     """Whether TRL's own code makes the loss too, and no term of that is a mean over one micro-batch."""
     if not all(_is_trls(trainer, name) for name in upstream.OF_ROLLOUTS):
         return False
-    args, version = trainer.args, tuple(map(int, metadata.version("trl").split(".")[:2]))
+    args, version = trainer.args, upstream.trl_version()
     # Truncated answers would fill whole micro-batches, whose logged means are then 0.
     if version not in _VERSIONS_READ or getattr(args, "mask_truncated_completions", False):
         return False

@@ -1,5 +1,6 @@
 """The private names of Trainer and accelerate that we lean on. `tests/adapters/test_upstream.py` pins each."""
 
+import sys
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
@@ -26,10 +27,14 @@ SAVES_CHECKPOINT = "_save_checkpoint"
 REMOVE_COLUMNS, PREPARES_INPUTS = ("_remove_unused_columns", "_get_collator_with_removed_columns"), "_prepare_inputs"
 # The methods of TRL's GRPO and RLOO that make micro-batches of generated answers, and their loss.
 OF_ROLLOUTS = PREPARES_INPUTS, "training_step", "compute_loss", "_compute_loss", "_get_per_token_logps_and_entropies"
-# And the one that calls the user's reward functions.
-SCORES_ROLLOUTS = "_calculate_rewards"
+# And those that call the user's reward functions, and the user's `rollout_func` and tools.
+SCORES_ROLLOUTS, GENERATES = "_calculate_rewards", "_generate"
 # accelerate leaves this on a model whose `forward` it has put under autocast.
 AUTOCAST_MARK = "_original_forward"
+
+
+def trl_version() -> tuple[int, ...]:
+    return tuple(map(int, sys.modules["trl"].__version__.split(".")[:2]))
 
 
 def batch_size(trainer: Trainer) -> int:
@@ -44,13 +49,6 @@ def model_columns(trainer: Trainer) -> list[str]:
 
 def taking_columns(trainer: Trainer, names: Iterable[str]) -> AbstractContextManager[None]:
     return overridden(trainer, _signature_columns=sorted(names))
-
-
-def apply_liger_as_train_does(trainer: Trainer) -> None:
-    """transformers 4 has done that already, as the trainer was made."""
-    apply = getattr(transformers.trainer, "apply_liger_kernel", None)
-    if trainer.args.use_liger_kernel and apply is not None:
-        apply(trainer.model, trainer.args.liger_kernel_config)
 
 
 def as_inputs(trainer: Trainer, batch: Any) -> dict[str, Any]:

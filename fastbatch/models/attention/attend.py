@@ -1,5 +1,6 @@
 """Attention over a line of rows, in which no row sees another."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -74,12 +75,16 @@ def attend(
     if layout.key_index is not None and not mask.window.causal:
         raise Unsupported(NOT_CAUSAL)
     beyond_sdpa = options.get("softcap") is not None or options.get("s_aux") is not None
+    if beyond_sdpa and "flex" in stock:  # Eager attention would take far more memory.
+        raise Unsupported("its flex attention has a soft cap or sinks")
     eager = stock == "eager" or (beyond_sdpa and stock != "sdpa")
-    if mask.use_kernel and "flash" in stock and not torch.compiler.is_compiling():
+    if mask.use_kernel and "flash" in stock and (beyond_sdpa or not torch.compiler.is_compiling()):
         return _flash(module, _with_own_keys(parts, layout), layout, options), None
     dropout = options.get("dropout") or 0.0
     if mask.use_kernel and not eager and (kernel := _kernel_of(parts, mask, dropout > 0)) is not None:
-        return kernel.attend(_with_own_keys(parts, layout), options.get("scaling"), dropout).unsqueeze(0), None
+        # A saved call would not draw its dropout again, so the layer's later draws would differ.
+        with nullcontext() if dropout else upstream.saved_like_sdpa():
+            return kernel.attend(_with_own_keys(parts, layout), options.get("scaling"), dropout).unsqueeze(0), None
 
     if layout.is_replayed:
         raise Unsupported("no variable-length kernel serves its attention")

@@ -136,7 +136,8 @@ def trusted_kernel(fields: tuple[Any, ...], allows_flash: bool, allows_efficient
 
 def _passes_trial(kernel: str, case: _Case) -> bool:
     """The model's own check has no dropout and no backward pass, and is too short to reach a window."""
-    with own_graph(), torch.autocast(case.device.type, enabled=False), torch.autocast("cpu", enabled=False):
+    exactly = functools.partial(torch.autocast, enabled=False)
+    with own_graph(), upstream.unwatched(), exactly(case.device.type), exactly("cpu"):
         try:
             if _Trial(kernel, case).is_passed():
                 return True

@@ -16,7 +16,7 @@ from fastbatch.models.attention.attend import NOT_CAUSAL
 from fastbatch.models.attention.mixers import mixers_of
 from fastbatch.models.checking.check import FIRST_LAYER, Check, Run
 from fastbatch.models.checking.probe import first_layer_inputs, probe_like, probe_tree
-from fastbatch.models.known import upstream
+from fastbatch.models.known import kinds, upstream
 from fastbatch.models.known.call import Call, Unsupported
 from fastbatch.models.known.code import unknown_attention
 from fastbatch.models.known.kinds import dtype_of_products, has_attention_dropout, has_pooler, is_sharded, parameters_of
@@ -72,13 +72,17 @@ def find_support(backbone: nn.Module, stock: Forward, call: Call, wanted: str, n
 
 
 def _obstacle(backbone: nn.Module) -> str:
-    """Names what ties a row to its batch only in training, or only in rows longer than a check can afford."""
+    """Names what a check would miss, as it shows only in training, with a decoder's inputs, or in very long rows."""
+    if "decoder_input_ids" in parameters_of(backbone):
+        return "its encoder and decoder cannot be told apart"
     for part in backbone.modules():
         if isinstance(part, (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm)):
             return "its batch normalization reads the padding"
         if getattr(part, "expert_capacity", None):
             return "its experts drop tokens by a capacity, which padding counts against"
-        if getattr(part, "attention_type", None) == "block_sparse" or hasattr(part, "num_hashes"):
+        # BigBird swaps its layers at the first narrow batch, but its config stays.
+        is_sparse = vars(backbone.config).get("attention_type") == "block_sparse" and hasattr(part, "block_size")
+        if is_sparse or getattr(part, "attention_type", None) == "block_sparse" or hasattr(part, "num_hashes"):
             return "its sparse attention depends on the width of the batch"
     return ""
 
@@ -136,7 +140,7 @@ class _Search:
         has_kernel = (device.type in varlen.DEVICES and attention != "eager") or "flash" in attention
         has_flash, config = varlen.has_flash(device, dtype_of_products(backbone, device)), backbone.config
         serves = has_flash or not has_attention_dropout(config)
-        window = None if has_flash else getattr(config, "sliding_window", None)
+        window = None if has_flash else kinds.global_setting(config, "sliding_window")
         flat = partial(Flat, margin=Margin(self._lead), embeds_padded=self._embeds_padded, prices=self._prices)
         flat = partial(flat, mixers=mixers, has_ready_masks=is_ready)
         kernels = [True, False] if has_kernel and has_attention and not is_ready else [False]

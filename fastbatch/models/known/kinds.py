@@ -124,6 +124,14 @@ def dtype_of_products(backbone: nn.Module, device: torch.device) -> torch.dtype:
     return min(dtypes, key=lambda dtype: dtype.itemsize, default=torch.bfloat16)
 
 
+def global_setting(config: object, name: str) -> Any:
+    """Reads a config's attribute. Where layers have their own values, the config raises but still holds a default."""
+    try:
+        return getattr(config, name, None)
+    except RuntimeError:
+        return vars(config).get(name)
+
+
 def has_attention_dropout(config: object) -> bool:
     return any(
         "drop" in name and name.startswith(("attention", "attn")) and rate for name, rate in vars(config).items()
@@ -140,7 +148,7 @@ def layer_stack(backbone: nn.Module) -> str | None:
 
 def steady_width(config: Any) -> float:
     """The width past which rotary frequencies depend on the batch's highest position, and so on its padding."""
-    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    rope = global_setting(config, "rope_parameters") or global_setting(config, "rope_scaling") or {}
     for kind in [value for value in rope.values() if isinstance(value, Mapping)] or [rope]:
         name = kind.get("rope_type") or kind.get("type") or ""
         if name == "longrope" or "dynamic" in name:

@@ -3,13 +3,15 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
+
+from fastbatch.common.overriding import overridden
 
 Forward = Callable[..., Any]
 
@@ -38,6 +40,12 @@ views_like: Forward = torch._utils._unflatten_dense_tensors
 # The kernels behind SDPA on CUDA. Only these take offsets and dropout together, or offsets in float32.
 flash_attention = torch.ops.aten._flash_attention_forward.default
 efficient_attention = torch.ops.aten._efficient_attention_forward.default
+_SDPA_OF = {
+    flash_attention: torch.ops.aten._scaled_dot_product_flash_attention.default,
+    efficient_attention: torch.ops.aten._scaled_dot_product_efficient_attention.default,
+}
+# Hides operators from whatever watches them, such as selective checkpointing.
+unwatched: Forward = _python_dispatch._disable_current_modes
 # Sets what compiles the frames of this thread, and gives what did.
 set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
 
@@ -123,6 +131,14 @@ def checkpoint_functions(modules: Iterable[nn.Module]) -> list[Any]:
     """Gives what checkpoints each of these modules that has it on: a function with the user's options bound to it."""
     attributes = filter(lambda held: held.get("gradient_checkpointing"), map(vars, modules))
     return [held.get("_gradient_checkpointing_func") for held in attributes]
+
+
+def saved_like_sdpa() -> AbstractContextManager[None]:
+    """Has selective checkpointing, whose policies know only SDPA's operators, take the kernels for those."""
+    mode = None if torch.compiler.is_compiling() else _python_dispatch._get_current_dispatch_mode()
+    if (policy := getattr(mode, "policy_fn", None)) is None:
+        return nullcontext()
+    return overridden(mode, policy_fn=lambda at, op, *args, **named: policy(at, _SDPA_OF.get(op, op), *args, **named))
 
 
 def is_transforming() -> bool:

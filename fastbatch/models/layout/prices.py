@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from fastbatch.models.known.kinds import dtype_of_products
+from fastbatch.models.known.kinds import dtype_of_products, global_setting
 
 
 class _Seconds(NamedTuple):
@@ -62,7 +62,7 @@ def prices_of(backbone: nn.Module, device: torch.device, part: nn.Module | None 
     seconds, (modules, touched, multiplied, outputs) = _seconds_on(device), _sizes_of(part or backbone)
     config = backbone.config
     layers, heads, hidden = (
-        value if isinstance(value := getattr(config, name, None), int) else 1
+        value if isinstance(value := global_setting(config, name), int) else 1
         for name in ("num_hidden_layers", "num_attention_heads", "hidden_size")
     )
     product = seconds.weight_and_token * _slowness(device, dtype_of_products(backbone, device))
