@@ -1,6 +1,7 @@
 """Small models of any family, padded batches for them, and how far an unpadded copy is from the stock one."""
 
 import copy
+from collections import Counter
 from contextlib import contextmanager
 from unittest import mock
 
@@ -9,7 +10,7 @@ import transformers
 
 import fastbatch as fb
 from fastbatch.common.overriding import all_overridden
-from fastbatch.models.forward.plan import TOO_LITTLE
+from fastbatch.models.forward.plan import TOO_LITTLE, Kept
 from fastbatch.models.unpad import unpadded_backbones
 
 VERSION_5 = int(transformers.__version__.split(".")[0]) >= 5
@@ -106,12 +107,17 @@ def expecting(model, unpadded=True):
 
     Without this, a model that silently kept its padding would pass every comparison with the stock one.
     """
-    with all_overridden(unpadded_backbones(model), passes=(passes := [])):
-        yield
-    is_unpadded = any(not own.why for own in passes)
+
+    def counted():
+        return sum((backbone.counts for backbone in unpadded_backbones(model)), Counter())
+
+    before = counted()
+    yield
+    counts = counted() - before
+    is_unpadded = counts["padded"] > sum(tokens for key, tokens in counts.items() if isinstance(key, Kept))
     # On a GPU, a test's batch may be too small to pay.
-    is_too_small = not next(model.parameters()).is_cpu and any(own.why == TOO_LITTLE.why for own in passes)
-    assert unpadded in (is_unpadded, None) or is_too_small, passes
+    is_too_small = not next(model.parameters()).is_cpu and TOO_LITTLE in counts
+    assert unpadded in (is_unpadded, None) or is_too_small, counts
 
 
 def error_of(stock, ours, batch, loss=own_loss, unpadded=True):
