@@ -5,10 +5,13 @@ from functools import partial
 
 import accelerate.hooks
 import peft
+import plain_kernels
 import pytest
 import torch
 import transformers
 from families import VERSION_5, small
+from host_work import Operators
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from fastbatch.models.known import upstream
 
@@ -115,6 +118,32 @@ def test_a_buffer_is_cut_into_views_and_filled_in_one_call_each():
 def test_nested_values_are_flattened_and_put_together_again():
     leaves, form = upstream.flatten(([1, 2], {"a": 3}))
     assert upstream.unflatten([-leaf for leaf in leaves], form) == ([-1, -2], {"a": -3})
+
+
+def test_operators_can_be_hidden_from_what_watches_them():
+    ones = torch.ones(2)
+    with Operators() as operators:
+        with upstream.unwatched():
+            ones.sin()
+        ones.cos()
+    assert operators.names == ["cos.default"]
+
+
+def test_a_policy_of_selective_checkpointing_is_asked_about_a_kernel_by_the_name_of_sdpa():
+    def policy(_, operator, *args, **options):
+        asked.append(operator)
+        return CheckpointPolicy.PREFER_RECOMPUTE
+
+    def attend(x):
+        with upstream.saved_like_sdpa():
+            return upstream.flash_attention(x, x, x, bounds, bounds, 3, 3, 0.0, False, False)[0]
+
+    asked, bounds, parts = [], torch.tensor([0, 3], dtype=torch.int32), torch.ones(3, 1, 8, dtype=torch.bfloat16)
+    contexts = partial(create_selective_checkpoint_contexts, policy)
+    with plain_kernels.registered():
+        checkpoint(attend, parts.requires_grad_(), use_reentrant=False, context_fn=contexts)
+    assert torch.ops.aten._scaled_dot_product_flash_attention.default in asked
+    assert upstream.flash_attention not in asked
 
 
 def test_allowing_tf32_is_seen(request):

@@ -47,7 +47,7 @@ def foreign_underscore_names(source):
         elif isinstance(node, ast.Call):
             used |= {keyword.arg for keyword in node.keywords if keyword.arg}
             if getattr(node.func, "id", None) in ("getattr", "setattr", "hasattr"):
-                used.add(getattr(node.args[1], "value", ""))
+                used |= {getattr(name, "value", "") for name in node.args[1:2]}
     return {name for name in used - own - {"_replace"} if re.match("_[^_]", str(name))}
 
 
