@@ -25,7 +25,8 @@ from fastbatch.models.unpad import TrainerPatches, can_unpad
 
 Method = Callable[..., Any]
 _STEPS = "training_step", "prediction_step"
-_AROUND_LOSS = *_STEPS, upstream.PREPARES_INPUTS, upstream.PREPARES_INPUTS.removesuffix("s")
+# How the names of methods begin that run in a step, but do not get the outputs of its loss.
+_AROUND_LOSS = *_STEPS, upstream.PREPARES_INPUTS.removesuffix("s"), upstream.GENERATES, upstream.SCORES_ROLLOUTS
 
 
 class Unpadding(TrainerCallback):
@@ -33,7 +34,7 @@ class Unpadding(TrainerCallback):
 
     def __init__(self, trainer: Trainer, choice: Choice) -> None:
         self._trainer, self.merging = trainer, Merging(trainer, choice, self._unknown_around)
-        self._log = SavingsLog(trainer, choice, self.backbones, self.merging)
+        self.log = SavingsLog(trainer, choice, self.backbones, self.merging)
         self._trainer_itself = Caller("", is_trainer=True, force=choice.force, cuda_graphs=choice.cuda_graphs)
         # The trained model first. `model_init` makes one for each run.
         self._trained, self._models = trainer.model, list[TrainerPatches]()
@@ -59,9 +60,10 @@ class Unpadding(TrainerCallback):
         if getattr(trainer, "evaluator", None) is not None:  # sentence-transformers' own, which calls `encode`.
             around["evaluation_loop"] = partial(self._called_by, replace(self._trainer_itself, unknown="the evaluator"))
         if hasattr(trainer, upstream.SCORES_ROLLOUTS):
-            by_rewards = replace(self._trainer_itself, unknown="the reward function")
-            around[upstream.SCORES_ROLLOUTS] = partial(self._called_by, by_rewards)
-        trainer.callback_handler.callbacks += [self, self.merging, self._log]
+            by_user = replace(self._trainer_itself, unknown="the code that makes or scores answers")
+            names = [name for name in (upstream.SCORES_ROLLOUTS, upstream.GENERATES) if hasattr(trainer, name)]
+            around |= dict.fromkeys(names, partial(self._called_by, by_user))
+        trainer.callback_handler.callbacks += [self, self.merging, self.log]
         return {name: _around(method, getattr(trainer, name)) for name, method in around.items()}
 
     def backbones(self) -> list[list[UnpaddedBackbone]]:
@@ -102,7 +104,7 @@ class Unpadding(TrainerCallback):
         """Says who gets the outputs in a training or a prediction step."""
         names = unknown_methods(self._trainer)
         own = {name: f"the trainer's own {name}" for name in names if name == step or name not in _STEPS}
-        of_loss = (text for name, text in own.items() if name not in _AROUND_LOSS)
+        of_loss = (text for name, text in own.items() if not name.startswith(_AROUND_LOSS))
         self._unknown_loss = next(of_loss, "") or unknown_loss(self._trainer)
         unknown = self._unknown_loss or next(iter(own.values()), "")
         return replace(self._trainer_itself, unknown=unknown)
@@ -113,7 +115,7 @@ class Unpadding(TrainerCallback):
             try:
                 return self._called_by(caller, step, model, *args, **kwargs)
             finally:
-                self._log.micro_batches += 1
+                self.log.micro_batches += 1
                 self.merging.advance()
 
     def _floating_point_ops(self, count: Method, /, inputs: object) -> Any:
@@ -150,7 +152,7 @@ class Unpadding(TrainerCallback):
 
     def _compute_loss(self, compute_loss: Method, /, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         trainer, caller = self._trainer, self._caller
-        self._log.note_lengths(inputs)
+        self.log.note_lengths(inputs)
         # A cached loss of sentence-transformers runs its passes again in the backward pass, and they must be the same.
         if caller is None or not profile_of(trainer).has_head_loss:
             return compute_loss(model, inputs, *args, **kwargs)

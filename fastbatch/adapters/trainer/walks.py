@@ -1,7 +1,7 @@
 """Sparing Trainer two walks over all modules for each micro-batch. Under LoRA they take longer than a replayed pass."""
 
 from collections.abc import Callable
-from operator import itemgetter
+from itertools import repeat
 from typing import Any
 
 from torch import nn
@@ -25,7 +25,7 @@ class Walks:
         return model is self._model and self._children == self._as_they_were
 
     def train(self, stock: Callable[..., nn.Module], mode: bool = True) -> nn.Module:
-        is_done = mode and self._only_sets_modes and all(map(itemgetter("training"), self._attributes))
+        is_done = mode and self._only_sets_modes and False not in map(dict.get, self._attributes, repeat("training"))
         return self._model if is_done else stock(mode)
 
     def num_parameters(self, stock: Callable[..., int], **options: Any) -> int:
