@@ -1,4 +1,5 @@
 from fastbatch.adapters.attach import attach as attach
+from fastbatch.adapters.savings import savings as savings
 from fastbatch.collators.kinds import CausalLMCollator as CausalLMCollator
 from fastbatch.collators.kinds import Collator as Collator
 from fastbatch.collators.kinds import MaskedLMCollator as MaskedLMCollator

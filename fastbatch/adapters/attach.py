@@ -2,6 +2,7 @@
 
 from fastbatch._core.arguments import one_of, whole_number
 from fastbatch.adapters.choice import Choice
+from fastbatch.reporting.advice import refuse_options_of_unpad, wrong_object
 from fastbatch.samplers.base import PlannedSampler, planner_of
 from fastbatch.table.lengths import Measure, names_in
 
@@ -30,9 +31,8 @@ def attach(
     unpads, and deals the rows of each random step so that all ranks get about as many tokens.
     """
     if not any(kind.__module__ == "transformers.trainer" for kind in type(trainer).__mro__):
-        raise TypeError(
-            f"attach takes a transformers.Trainer, not {type(trainer).__name__}. For a loop, see fb.Loader."
-        )
+        raise wrong_object("attach", "a transformers.Trainer", trainer)
+    refuse_options_of_unpad(sampler_options)
     if sampler is not None and not isinstance(sampler, PlannedSampler):
         raise TypeError(
             f"sampler must be a BatchSampler, PackingSampler or ShapeSampler, not {type(sampler).__name__}."

@@ -20,6 +20,7 @@ from fastbatch.models.known.call import call_of
 from fastbatch.models.known.head_rules import rule_of
 from fastbatch.models.known.kinds import backbones_of, parameters_of, token_embeddings, without_wrappers
 from fastbatch.models.patching.patch import ForwardPatch, needs_patch, patch_of, patches_in
+from fastbatch.reporting.advice import wrong_object
 
 Model = TypeVar("Model", bound=nn.Module)
 MethodName = Literal["auto", "flat", "groups", "off"]
@@ -47,7 +48,7 @@ def unpad(
     With `cuda_graphs=True`, short passes are replayed from CUDA graphs, which spares the host most of its work.
     """
     if not isinstance(model, nn.Module):
-        raise TypeError(f"unpad takes a torch.nn.Module, not {type(model).__name__}. For a Trainer, see fb.attach.")
+        raise wrong_object("unpad", "a torch.nn.Module", model)
     one_of("method", method, "auto", "flat", "groups", "off")
     switches = {
         "keep_logits": keep_logits,

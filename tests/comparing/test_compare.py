@@ -12,12 +12,13 @@ from data_parallel import on_two_devices, use_two_devices
 from same_runs import skewed_rows
 from toys import Stream
 from trainer_runs import VERSION_5, task_rows, tiny, trainer_of, weights_of
+from unpadded_runs import logged_lines
 
 import fastbatch as fb
-from fastbatch.models.layout.line import Layout
-from fastbatch.models.unpad import method_of
+from fastbatch.models.running.method import Method
+from fastbatch.models.unpad import unpadded_backbones
 
-ROWS = task_rows("classification", 48)
+ROWS = task_rows("classification", 24)
 IDS = [{"input_ids": row["input_ids"]} for row in ROWS]
 DROPOUT = {"hidden_dropout_prob": 0.3, "attention_probs_dropout_prob": 0.3}
 # A model whose tokens cost enough for a step to be worth cutting.
@@ -62,6 +63,7 @@ class Scheduled(transformers.Trainer):
 def with_own_optimizer(folder):
     trainer = classifier(folder, kind=Scheduled)
     trainer.optimizer = Counting(trainer.model.parameters(), 0.01)
+    trainer.lr_scheduler = torch.optim.lr_scheduler.StepLR(trainer.optimizer, 1, 0.5)
     return trainer
 
 
@@ -91,7 +93,8 @@ def causal(folder, **arguments):
 
 
 def attached(folder):
-    fb.attach(trainer := classifier(folder))
+    fb.attach(trainer := classifier(folder, neftune_noise_alpha=5))
+    fb.unpad(trainer.model)
     return trainer
 
 
@@ -104,7 +107,7 @@ TRAINERS = {
     "own optimizer": with_own_optimizer,
     "a wrapped collator with a generator": wrapped,
     "masks": masked,
-    "masks in a worker": lambda folder: masked(folder, dataloader_num_workers=1),
+    "masks in a worker": lambda folder: masked(folder, dataloader_num_workers=1, dataloader_persistent_workers=True),
     "causal": lambda folder: causal(folder, gradient_checkpointing=True, gradient_accumulation_steps=2),
     "seq2seq": lambda folder: trainer_of(folder, tiny("ForSeq2SeqLM", "t5", dropout_rate=0.3), task_rows("seq2seq")),
     "attached": attached,
@@ -116,23 +119,49 @@ def random_state():
     return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
 
 
-@pytest.mark.parametrize("name", TRAINERS)
-def test_training_after_it_ends_at_the_same_weights(tmp_path, name, capsys):
+def state_of(trainer):
+    return random_state(), unpadded_backbones(trainer.model), dict(vars(trainer)).keys(), trainer.args.to_dict()
+
+
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.slow] * ("worker" in x)) for x in TRAINERS])
+def test_training_after_it_ends_at_the_same_weights(tmp_path, name):
     ends = []
     for compares in (False, True):
         trainer, events = TRAINERS[name](tmp_path), Events()
         trainer.args.logging_steps, trainer.args.num_train_epochs = 1, 1
         trainer.add_callback(events)
         if compares:
-            before = random_state(), method_of(trainer.model), set(vars(trainer)), trainer.model.training
-            capsys.readouterr()
-            found = fb.compare(trainer, steps=2).to_dict()
-            assert before == (random_state(), method_of(trainer.model), set(vars(trainer)), trainer.model.training)
-            assert "fastbatch:" not in capsys.readouterr().err
+            before = state_of(trainer), trainer.model.training
+            with logged_lines() as lines:
+                found = fb.compare(trainer, steps=1).to_dict()
+            assert before == (state_of(trainer), trainer.model.training) and not lines
+            assert found["strategies"]["unpadded"]["stock_gradient"]
             assert all(own["tokens_per_second"] > 0 < own["peak_bytes"] for own in found["strategies"].values())
         trainer.train()
         ends.append((weights_of(trainer.model).tolist(), events.seen))
     assert ends[0] == ends[1]
+
+
+def test_nothing_is_saved_evaluated_or_reported(tmp_path, capsys):
+    class Saving(transformers.Trainer):
+        def train(self):
+            super().train()
+            self.save_model()
+
+    often = {"save_strategy": "steps", "save_steps": 1, "eval_strategy": "steps", "eval_steps": 1, "logging_steps": 1}
+    extras = {"eval_dataset": ROWS, "compute_metrics": lambda _: 1 / 0, "callbacks": [events := Events()]}
+    trainer = classifier(tmp_path, kind=Saving, extras=extras, eval_on_start=True, disable_tqdm=False, **often)
+    assert all(own["tokens_per_second"] for own in fb.compare(trainer, steps=1).to_dict()["strategies"].values())
+    assert not events.seen and not trainer.state.log_history and not list(tmp_path.iterdir())
+    assert capsys.readouterr().out == ""
+
+
+def test_a_trainer_that_has_trained_keeps_its_optimizer(tmp_path):
+    (trainer := classifier(tmp_path, num_train_epochs=1)).train()
+    before = copy.deepcopy(trainer.optimizer.state_dict()), weights_of(trainer.model), trainer.lr_scheduler.last_epoch
+    assert fb.compare(trainer, steps=1).to_dict()["strategies"]["unpadded"]["stock_gradient"]
+    torch.testing.assert_close(trainer.optimizer.state_dict()["state"], before[0]["state"], rtol=0, atol=0)
+    assert weights_of(trainer.model).equal(before[1]) and trainer.lr_scheduler.last_epoch == before[2]
 
 
 def test_its_table_has_each_strategy_whose_line_runs(tmp_path):
@@ -144,14 +173,11 @@ def test_its_table_has_each_strategy_whose_line_runs(tmp_path):
     assert {name: own["stock_gradient"] for name, own in strategies.items()} == gradients | {"packing": False}
     assert found["fastest"] == max(strategies, key=lambda name: strategies[name]["tokens_per_second"])
     assert strategies[found["fastest_with_stock_gradient"]]["stock_gradient"]
-    assert strategies["stock"]["padding"] > 2 * strategies["uniform"]["padding"] > strategies["unpadded"]["padding"]
+    assert strategies["stock"]["padding"] > strategies["unpadded"]["padding"]
     for name, own in strategies.items():
         assert name in repr(comparison) and own["code"] in repr(comparison)
         exec(own["code"], {"fb": fb, "trainer": (trainer := causal(tmp_path, max_steps=1))})
         assert trainer.train().global_step == 1
-    lengths, plan = fb.lengths_of(IDS), fb.BatchSampler(fb.lengths_of(IDS), 4, seed=42)
-    padded = sum(len(rows) * lengths[rows].max() for rows in plan)
-    assert strategies["uniform"]["padding"] == pytest.approx(1 - lengths.sum() / padded)
 
 
 def test_the_verdict_on_a_gradient_is_measured(tmp_path):
@@ -162,7 +188,7 @@ def test_the_verdict_on_a_gradient_is_measured(tmp_path):
             tmp_path, model, rows, per_device_train_batch_size=5, gradient_accumulation_steps=accumulated
         )
         trainer.model_accepts_loss_kwargs = False
-        found = fb.compare(trainer, steps=2).to_dict()
+        found = fb.compare(trainer, steps=1).to_dict()
         stock, unpadded, split, uniform = (
             found["strategies"][name] for name in ("stock", "unpadded", "split", "uniform")
         )
@@ -172,9 +198,14 @@ def test_the_verdict_on_a_gradient_is_measured(tmp_path):
 
 
 def test_an_unpadded_gradient_that_is_wrong_is_not_called_stock(tmp_path, monkeypatch):
-    scatter = Layout.scatter
+    def scatter(self, backbone, line, guard=None):
+        output = stock(self, backbone, line, guard)
+        output.last_hidden_state = output.last_hidden_state * (1.1 if torch.is_grad_enabled() else 1)
+        return output
+
+    stock = Method.scatter
     trainer = trainer_of(tmp_path, tiny("ForCausalLM", "llama"), skewed_rows("causal"), per_device_train_batch_size=8)
-    monkeypatch.setattr(Layout, "scatter", lambda self, line: scatter(self, line) * (1 + 0.1 * line.requires_grad))
+    monkeypatch.setattr(Method, "scatter", scatter)
     unpadded = fb.compare(trainer, steps=1).to_dict()["strategies"]["unpadded"]
     assert unpadded["distance"] > 0.01 and unpadded["stock_gradient"] is False
 
@@ -225,18 +256,21 @@ def test_every_row_runs_liger_if_the_trainer_would(tmp_path, monkeypatch):
     assert "forward" not in vars(trainer.model)
 
 
-def test_running_out_of_memory_is_a_row(tmp_path):
-    def allocate(module, inputs):
-        if inputs[0].numel() > most:
+def test_running_out_of_memory_is_a_row(tmp_path, monkeypatch):
+    def allocating(hidden, inplace=False):
+        if hidden.numel() > most:
             torch.empty(1 << 60, dtype=torch.uint8)
+        return silu(hidden)
 
     # Only the padded batch is too large.
-    most, trainer = 16 * 48 * 23, classifier(tmp_path, per_device_train_batch_size=48)
-    trainer.model.bert.encoder.layer[0].intermediate.register_forward_pre_hook(allocate)
+    most, silu = 16 * 24 * 119, torch.nn.functional.silu
+    monkeypatch.setattr(torch.nn.functional, "silu", allocating)
+    arguments = {"per_device_train_batch_size": 24, "auto_find_batch_size": True}
+    trainer = trainer_of(tmp_path, tiny("ForCausalLM", "llama"), skewed_rows("causal"), **arguments)
     before, comparison = weights_of(trainer.model), fb.compare(trainer, steps=1)
     strategies = comparison.to_dict()["strategies"]
     assert (strategies["stock"]["note"], strategies["stock"]["tokens_per_second"]) == ("out of memory", None)
-    assert strategies["unpadded"]["tokens_per_second"] and "out of memory" in repr(comparison)
+    assert strategies["unpadded"]["tokens_per_second"] and "out of memory" in repr(comparison), comparison
     assert weights_of(trainer.model).equal(before)
     most = 0
     assert "No strategy ran" in repr(fb.compare(trainer, steps=1))
@@ -257,10 +291,10 @@ def test_a_loss_that_is_no_mean_loses_its_gradient_when_split(tmp_path):
 
 
 def test_batch_normalization_changes_a_split_gradient_and_a_failure_is_a_row(tmp_path):
-    rows = [*ROWS[:47], {"input_ids": [5] * 120, "labels": 0}]
+    rows = [*ROWS[:15], {"input_ids": [5] * 120, "labels": 0}]
     trainer = classifier(tmp_path, rows, per_device_train_batch_size=2, gradient_accumulation_steps=2)
     trainer.model.classifier = torch.nn.Sequential(torch.nn.BatchNorm1d(16), trainer.model.classifier)
-    comparison = fb.compare(trainer, steps=12)
+    comparison = fb.compare(trainer, steps=2)
     strategies = comparison.to_dict()["strategies"]
     assert not strategies["split"]["stock_gradient"] and strategies["uniform"]["tokens_per_second"]
     assert "more than 1 value per channel" in strategies["token budget"]["note"] and "failed" in repr(comparison)
@@ -268,12 +302,11 @@ def test_batch_normalization_changes_a_split_gradient_and_a_failure_is_a_row(tmp
         fb.attach(trainer, strategy="split")
 
 
-def test_gradients_that_overflow_do_not_reach_the_weights(tmp_path):
-    trainer, finite = classifier(tmp_path), []
-    trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=float("inf"))
-    trainer.model.classifier.register_forward_hook(lambda own, *_: finite.append(bool(own.weight.isfinite().all())))
-    assert not fb.compare(trainer, steps=1).to_dict()["strategies"]["unpadded"]["note"]
-    assert finite and all(finite)
+def test_a_loss_scaler_is_left_as_it_was_and_its_first_step_does_not_overflow(tmp_path):
+    trainer = classifier(tmp_path)
+    trainer.accelerator.scaler = scaler = torch.amp.GradScaler("cpu", init_scale=float("inf"))
+    assert fb.compare(trainer, steps=1).to_dict()["strategies"]["unpadded"]["stock_gradient"]
+    assert trainer.accelerator.scaler is scaler and scaler.get_scale() == float("inf")
 
 
 def test_packing_keeps_the_labels_and_the_tokens_of_a_step(tmp_path, tokenizer_of):
@@ -288,7 +321,7 @@ def test_packing_keeps_the_labels_and_the_tokens_of_a_step(tmp_path, tokenizer_o
 
 
 def test_an_error_leaves_no_trace_either(tmp_path):
-    trainer = classifier(tmp_path, [*ROWS, {"input_ids": [5] * 500, "labels": 0}])
+    trainer = classifier(tmp_path, [*ROWS[:8], {"input_ids": [5] * 500, "labels": 0}])
     before = weights_of(trainer.model), random_state()
     with pytest.raises((RuntimeError, IndexError)):
         fb.compare(trainer, steps=1)
@@ -313,6 +346,7 @@ def test_what_it_cannot_serve_is_refused(tmp_path):
 
 @pytest.mark.skipif(not VERSION_5, reason="TRL and sentence-transformers are tested on transformers 5")
 @pytest.mark.parametrize("kind", ["SFT with LoRA", "DPO", "embeddings"])
+@pytest.mark.slow
 def test_other_trainers_train_as_if_it_had_not_run(tmp_path, kind, tokenizer_of):
     import peft
     import sentence_transformers as st

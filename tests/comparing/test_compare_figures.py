@@ -1,7 +1,6 @@
-"""Whether `compare`'s figures are those of a whole epoch, on a clock that counts work instead of seconds."""
+"""Whether `compare`'s figures are those of the real steps, on a clock that counts work instead of seconds."""
 
 import re
-from collections import deque
 
 import numpy as np
 import pytest
@@ -9,80 +8,137 @@ import torch
 import transformers
 from accelerate.utils import TorchDynamoPlugin
 from multimodal import whisper
-from toys import Recorder
-from trainer_runs import task_rows, tiny, trainer_of, weights_of
+from same_runs import skewed_rows
+from trainer_runs import VERSION_5, task_rows, tiny, trainer_of, weights_of
+from unpadded_runs import smoothed
 
 import fastbatch as fb
+from fastbatch.comparing import race
 from fastbatch.comparing.comparison import Comparison
 
 
 @pytest.fixture
 def ticks(monkeypatch):
     ticks = []
-    monkeypatch.setattr("fastbatch.comparing.timing.perf_counter", lambda: sum(ticks))
+    monkeypatch.setattr("fastbatch.comparing.meter.perf_counter", lambda: sum(ticks))
     return ticks
 
 
-def tick_for_each_token(module, ticks):
-    module.register_forward_pre_hook(lambda own, inputs: ticks.append(inputs[0][..., 0].numel() * own.training))
+@pytest.fixture
+def tokens(ticks, monkeypatch):
+    """The clock ticks for each token that trains in a layer of a Llama. A hook would be unknown code."""
+
+    def silu(hidden, inplace=False):
+        ticks.append(hidden[..., 0].numel() * hidden.requires_grad)
+        return stock(hidden, inplace)
+
+    stock = torch.nn.functional.silu
+    monkeypatch.setattr(torch.nn.functional, "silu", silu)
+    return ticks
 
 
-def ticks_of_an_epoch(trainer, code, ticks):
+def llama_trainer(folder, rows=None, **arguments):
+    model = tiny("ForCausalLM", "llama", num_hidden_layers=1)
+    return trainer_of(folder, model, rows or skewed_rows("causal"), **{"learning_rate": 0.01} | arguments)
+
+
+def rows_of(trainer, steps=1):
+    return fb.compare(trainer, steps).to_dict()["strategies"]
+
+
+def ticks_of_steps(trainer, code, ticks, steps):
+    """Runs a row's line of code, and counts the steps after the first two."""
+
     class Counting(transformers.TrainerCallback):
-        def on_epoch_begin(self, *_, **__):
-            ticks.clear()
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 2:
+                ticks.clear()
 
-    trainer.args.num_train_epochs, trainer.args.max_steps = 1, -1
+    trainer.args.max_steps = steps + 2
     trainer.add_callback(Counting)
     exec(code, {"fb": fb, "trainer": trainer})
     trainer.train()
     return sum(ticks)
 
 
-@pytest.mark.parametrize("strategy", ["uniform", "unpadded"])
-@pytest.mark.parametrize("wide", ["input_ids", "labels"])
-def test_a_lone_wide_row_counts_for_its_time(tmp_path, ticks, wide, strategy):
-    rows = [{"input_ids": [5] * (3 + i // 8), "labels": [6] * 4} for i in range(40)]
-    rows[-1][wide] = [5] * 500
-    trainer = trainer_of(tmp_path, tiny("ForSeq2SeqLM", "t5"), rows)
-    for stack in (trainer.model.encoder, trainer.model.decoder):
-        tick_for_each_token(stack.final_layer_norm, ticks)
-    found = fb.compare(trainer, steps=2).to_dict()["strategies"][strategy]
-    in_epoch = fb.lengths_of(rows).sum() / ticks_of_an_epoch(trainer, found["code"], ticks)
-    assert found["tokens_per_second"] == pytest.approx(in_epoch)
+def test_each_rows_figures_are_those_of_its_line_of_code(tmp_path, tokens):
+    def make():
+        return llama_trainer(tmp_path, collator=fb.CausalLMCollator(pad_token_id=0), gradient_accumulation_steps=3)
+
+    found = rows_of(make(), steps=2)
+    assert {"stock", "unpadded", "one pass", "split", "uniform", "token budget", "packing"} == found.keys()
+    real = sum(len(row["input_ids"]) for row in skewed_rows("causal"))  # The two steps are the second epoch.
+    for name in ("stock", "unpadded", "one pass", "split", "uniform"):
+        computed = ticks_of_steps(make(), found[name]["code"], tokens, steps=2)
+        assert found[name]["tokens_per_second"] == pytest.approx(real / computed)
+        assert found[name]["padding"] == pytest.approx(1 - (1 - found[name]["shared"]) * real / computed, abs=1e-9)
+        assert found[name]["new_shapes_seconds"] == 0
 
 
-@pytest.mark.parametrize("accumulated", [1, 2])
-def test_the_costliest_step_does_not_stand_for_those_that_were_not_loaded(tmp_path, ticks, accumulated):
-    """Each pass takes one tick, as on a GPU that waits for Python."""
-    rows = [{"input_ids": [5] * (100 if i < 4 else 5), "labels": 0} for i in range(400)]
-    trainer = trainer_of(tmp_path, tiny("ForSequenceClassification"), rows, gradient_accumulation_steps=accumulated)
-    trainer.model.classifier.register_forward_hook(lambda *_: ticks.append(1))
-    found = fb.compare(trainer, steps=2).to_dict()["strategies"]["uniform"]
-    assert found["tokens_per_second"] == pytest.approx(fb.lengths_of(rows).sum() / 100)
+def test_a_row_takes_two_steps_more_than_it_times(tmp_path, monkeypatch):
+    steps, stock = [], torch.optim.SGD.step
+    monkeypatch.setattr(torch.optim.SGD, "step", lambda self, closure=None: steps.append(stock(self)))
+    found = rows_of(llama_trainer(tmp_path), steps=3)
+    assert len(steps) == len(found) * 5 + 3  # One is in another precision, and two give the distance of "split".
 
 
-@pytest.mark.parametrize("strategy", ["stock", "split", "uniform"])
+def test_a_larger_pass_is_offered_only_where_steps_take_several(tmp_path):
+    rows = [{"input_ids": (ids := [3 + i] * 12), "labels": ids} for i in range(24)]
+    assert "one pass" not in rows_of(llama_trainer(tmp_path, rows))
+    found = rows_of(llama_trainer(tmp_path, rows, gradient_accumulation_steps=3))
+    if VERSION_5:
+        assert found["one pass"]["code"] == "fb.attach(trainer, pass_tokens=144)"
+    assert found["one pass"]["stock_gradient"] and found["one pass"]["peak_bytes"] > found["unpadded"]["peak_bytes"]
+    assert not {"graphs", "forced"} & found.keys()
+
+
+def careless(outputs, labels, num_items_in_batch):
+    return outputs.logits.square().mean()
+
+
+def test_forcing_is_offered_where_code_is_unknown_and_is_never_called_safe(tmp_path, tokens):
+    comparison = fb.compare(llama_trainer(tmp_path, extras={"compute_loss_func": smoothed}), steps=1)
+    found = comparison.to_dict()
+    forced, unpadded = (found["strategies"][name] for name in ("forced", "unpadded"))
+    assert forced["code"] == "fb.attach(trainer, force=True)" and "not know compute_loss_func" in unpadded["note"]
+    assert forced["padding"] < unpadded["padding"] and forced["distance"] < 1e-5 and forced["stock_gradient"] is None
+    assert found["fastest_with_stock_gradient"] != "forced"
+    assert "forcing is unsafe, and a small one proves nothing" in repr(comparison)
+
+
+def test_forcing_that_is_unsafe_is_shown_and_not_advised(tmp_path, tokens):
+    found = rows_of(llama_trainer(tmp_path, extras={"compute_loss_func": careless}))
+    assert "reads LlamaModel's outputs at padded places" in found["forced"]["note"]
+    trainer = llama_trainer(tmp_path)
+    trainer.model.model.norm.register_forward_hook(lambda own, _, x: x + x.mean(1, keepdim=True) if own.training else x)
+    found = fb.compare(trainer, steps=1).to_dict()
+    assert found["strategies"]["forced"]["distance"] > 0.01 and found["strategies"]["forced"]["stock_gradient"] is False
+    assert found["fastest"] != "forced"
+
+
+@pytest.mark.skipif(not VERSION_5, reason="the stand-in for graphs needs a line")
 @pytest.mark.slow
-def test_each_strategy_pays_for_its_new_shapes_as_in_a_process_of_its_own(tmp_path, ticks, strategy):
-    def prepare_kernel(own, inputs):
-        ticks.append(own.training * (1 if inputs[0].shape in known else 100))
-        known.add(inputs[0].shape)
+def test_graphs_are_offered_where_they_can_be_replayed(tmp_path):
+    from recorded_graphs import graphs_on
 
-    rows, known = [with_label(3 + i % 100) for i in range(1600)], set()
-    trainer = trainer_of(tmp_path, tiny("ForSequenceClassification"), rows, num_train_epochs=1)
-    trainer.model.bert.embeddings.LayerNorm.register_forward_pre_hook(prepare_kernel)
-    comparison = fb.compare(trainer)
-    found = comparison.to_dict()["strategies"][strategy]
-    known.clear()
-    in_epoch = fb.lengths_of(rows).sum() / ticks_of_an_epoch(trainer, found["code"], ticks)
-    assert found["tokens_per_second"] == pytest.approx(in_epoch, rel=0.2)
-    assert f"{strategy} {found['new_shapes_seconds']:,.0f} s" in " ".join(repr(comparison).split())
+    with graphs_on("cpu") as counts:
+        found = rows_of(llama_trainer(tmp_path, task_rows("causal")), steps=2)["graphs"]
+    assert found["code"] == "fb.attach(trainer, cuda_graphs=True)" and found["stock_gradient"] and not found["note"]
+    assert counts.replays and not counts.alive
+
+
+def test_checkpointing_shows_in_the_memory(tmp_path):
+    def peak(**arguments):
+        trainer = trainer_of(tmp_path, tiny("ForCausalLM", "llama", num_hidden_layers=4), rows, **arguments)
+        return rows_of(trainer)["stock"]["peak_bytes"]
+
+    rows = [{"input_ids": [5] * 100, "labels": [5] * 100}] * 4
+    assert peak(gradient_checkpointing=True) < 0.7 * peak()
 
 
 @pytest.mark.parametrize("how", ["torch_compile", "regions", "by the user"])
 @pytest.mark.slow
-def test_it_times_the_compiled_model_and_counts_each_strategys_graphs(tmp_path, ticks, monkeypatch, how):
+def test_it_times_the_compiled_model_and_counts_each_rows_graphs(tmp_path, ticks, monkeypatch, how):
     """A graph takes 100 ticks to make, and one to run."""
 
     def backend(graph, _):
@@ -90,70 +146,43 @@ def test_it_times_the_compiled_model_and_counts_each_strategys_graphs(tmp_path, 
         ticks.append(100 * has_attention)
         return lambda *inputs: ticks.append(has_attention) or graph(*inputs)
 
-    def make():
-        model = tiny("ForCausalLM", "llama", num_hidden_layers=1, use_cache=False)
-        rows = [{"input_ids": [5] * size} for size in (3, 3, 3, 40)] * 2
-        trainer = trainer_of(tmp_path, model, rows, collator, per_device_train_batch_size=8, num_train_epochs=1)
-        if how == "by the user":
-            trainer.args.remove_unused_columns = False  # Trainer cannot read the compiled wrapper's signature.
-            trainer.model = trainer.model_wrapped = torch.compile(model, backend=backend, dynamic=False)
-        else:
-            plugin = TorchDynamoPlugin("eager", dynamic=False, use_regional_compilation=how == "regions")
-            monkeypatch.setattr(plugin, "to_kwargs", lambda: {"backend": backend, "dynamic": False})
-            monkeypatch.setattr(trainer.accelerator.state, "dynamo_plugin", plugin)
-        return trainer
-
+    model = tiny("ForCausalLM", "llama", num_hidden_layers=1, use_cache=False)
+    rows = [{"input_ids": [5 + i] * size} for i, size in enumerate((3, 3, 3, 40) * 2)]
     collator = lambda rows: fb.CausalLMCollator(pad_token_id=0)(rows)  # noqa: E731
-    trainer = make()
-    before, comparison = weights_of(trainer.model), fb.compare(trainer, steps=1)
-    strategies = comparison.to_dict()["strategies"]
-    assert "under torch.compile" in repr(comparison) and weights_of(trainer.model).equal(before)
-    assert strategies["unpadded"]["stock_gradient"] and 0 < strategies["unpadded"]["padding"] < 0.2
-    for name in ("stock", "unpadded"):  # The first shows that no graph is left, too.
-        assert strategies[name]["new_shapes_seconds"] == 100
-        assert strategies[name]["tokens_per_second"] == 98 / ticks_of_an_epoch(make(), strategies[name]["code"], ticks)
-
-
-def test_a_strategy_that_changes_nothing_gains_nothing_where_kernels_are_forgotten(tmp_path, ticks):
-    def prepare_kernel(_, __, given):
-        ticks.append(1 if given["input_ids"].shape in known else 100)
-        known.append(given["input_ids"].shape)
-
-    trainer, known = trainer_of(tmp_path, Recorder(), [*map(with_label, range(3, 103))]), deque(maxlen=4)
-    trainer.model.register_forward_pre_hook(prepare_kernel, with_kwargs=True)
-    strategies = fb.compare(trainer).to_dict()["strategies"]
-    assert strategies["unpadded"]["tokens_per_second"] == pytest.approx(
-        strategies["stock"]["tokens_per_second"], rel=0.15
-    )
-
-
-def with_label(length):
-    return {"input_ids": [5] * length, "labels": 0}
-
-
-@pytest.mark.parametrize("has_mask", [False, True])
-def test_speech_of_one_size_is_counted_by_its_frames_or_else_its_labels(tmp_path, ticks, has_mask):
-    model, mask = whisper(100, decoder_ffn_dim=4096), {"attention_mask": [1] * 25 + [0] * 75} if has_mask else {}
-    features = np.zeros((model.config.num_mel_bins, 100), np.float32)
-    rows = [{"input_features": features, "labels": [5] * (2 if i % 4 else 200), **mask} for i in range(16)]
-    trainer = trainer_of(tmp_path, model, rows, fb.Collator())
-    tick_for_each_token(model.model.decoder.layer_norm, ticks)
-    strategies = fb.compare(trainer, steps=4).to_dict()["strategies"]
-    stock, unpadded = strategies["stock"], strategies["unpadded"]
-    assert unpadded["tokens_per_second"] > stock["tokens_per_second"]
-    if has_mask:
-        assert stock["padding"] == unpadded["padding"] == pytest.approx(0.75)
+    trainer = trainer_of(tmp_path, model, rows, collator, per_device_train_batch_size=8, learning_rate=0.01)
+    if how == "by the user":
+        trainer.args.remove_unused_columns = False  # Trainer cannot read the compiled wrapper's signature.
+        trainer.model = trainer.model_wrapped = torch.compile(model, backend=backend, dynamic=False)
     else:
-        computed = ticks_of_an_epoch(trainer, unpadded["code"], ticks)
-        assert unpadded["padding"] == pytest.approx(1 - sum(len(row["labels"]) for row in rows) / computed)
+        plugin = TorchDynamoPlugin("eager", dynamic=False, use_regional_compilation=how == "regions")
+        monkeypatch.setattr(plugin, "to_kwargs", lambda: {"backend": backend, "dynamic": False})
+        monkeypatch.setattr(trainer.accelerator.state, "dynamo_plugin", plugin)
+    monkeypatch.setattr("fastbatch.comparing.race._first_rows", lambda _, rows=race._first_rows: rows(trainer)[:2])
+    before, comparison = weights_of(trainer.model), fb.compare(trainer, steps=1)
+    found = comparison.to_dict()["strategies"]
+    assert "under torch.compile" in repr(comparison) and weights_of(trainer.model).equal(before)
+    assert found["unpadded"]["stock_gradient"] and 0 < found["unpadded"]["padding"] < 0.2, comparison
+    for name in ("stock", "unpadded"):
+        assert (found[name]["new_shapes_seconds"], found[name]["tokens_per_second"]) == (100, 98)
+        assert f"{name}: its speed leaves out 100 s" in repr(comparison)
+    ticks.clear()
+    trainer.train()
+    assert 100 in ticks  # No graph was left.
+
+
+def test_speech_of_one_size_is_counted_by_its_labels(tmp_path):
+    model = whisper(100, decoder_ffn_dim=4096)
+    features = np.zeros((model.config.num_mel_bins, 100), np.float32)
+    rows = [{"input_features": features, "labels": [5] * (2 if i else 200)} for i in range(4)]
+    found = rows_of(trainer_of(tmp_path, model, rows, fb.Collator(), learning_rate=0.001))
+    assert found["unpadded"]["padding"] < 0.1 and found["stock"]["padding"] == pytest.approx(1 - 206 / 800)
 
 
 def test_a_head_that_reads_the_padding_is_shown_to_keep_it(tmp_path):
-    rows = [
-        {"input_ids": row["input_ids"], "start_positions": 0, "end_positions": 0} for row in task_rows("classification")
-    ]
-    found = fb.compare(trainer_of(tmp_path, tiny("ForQuestionAnswering"), rows), steps=1).to_dict()["strategies"]
-    assert found["unpadded"]["padding"] > found["uniform"]["padding"] > 0
+    rows = [{"input_ids": row["input_ids"], "start_positions": 0, "end_positions": 0} for row in skewed_rows()]
+    found = rows_of(trainer_of(tmp_path, tiny("ForQuestionAnswering"), rows, learning_rate=0.01), steps=6)
+    assert found["stock"]["padding"] == found["unpadded"]["padding"] > found["uniform"]["padding"] > 0
+    assert "softmax reads padded places" in found["unpadded"]["note"] and "forced" not in found
 
 
 @pytest.mark.parametrize(
@@ -177,7 +206,7 @@ def test_a_gain_that_may_be_chance_is_said_to_be(speeds, close_to):
 
 def test_it_shows_the_tokens_that_shared_prefixes_save(tmp_path):
     rows = [{"input_ids": (ids := [5] * 30 + [6 + i] * 10), "labels": ids} for i in range(16)]
-    found = fb.compare(trainer_of(tmp_path, tiny("ForCausalLM", "llama"), rows, per_device_train_batch_size=4), 2)
+    found = fb.compare(llama_trainer(tmp_path, rows), 1)
     stock, ours = (found.to_dict()["strategies"][name] for name in ("stock", "unpadded"))
     assert (stock["shared"], ours["shared"], ours["padding"]) == (0, pytest.approx(90 / 160), pytest.approx(0))
     assert "unpadded: it skips 56.2% of the real tokens too" in str(found)

@@ -149,8 +149,8 @@ def with_lora_dropout(model):
 NOISY = {
     "attention_dropout": lambda: small("llama", attention_dropout=0.1),
     "RReLU": lambda: with_random_slopes(small("llama")),
-    "its Dropout": lambda: small("gpt2", resid_pdrop=0.1),
-    "Dropout is on": lambda: with_lora_dropout(small("llama")),
+    "set resid_pdrop=0.0": lambda: small("gpt2", resid_pdrop=0.1),
+    "set lora_dropout=0.0": lambda: with_lora_dropout(small("llama")),
     "jitter_noise": lambda: small("mixtral", router_jitter_noise=0.1),
     "neftune": lambda: with_neftune(small("llama")),
 }
@@ -191,9 +191,8 @@ def test_a_call_that_turns_causality_off_shares_nothing():
 @pytest.mark.parametrize("family", ["lfm2", "mamba"])
 def test_what_mixers_compute_again_does_not_count_as_saved(family):
     ours, batch = fb.unpad(small(family), force=True), padded([[5] * 30] * 4)
-    ours.fastbatch_patch.passes = passes = []
     ours(**batch)
-    computed, shared = sum(own.computed for own in passes), sum(own.shared for own in passes)
+    computed, shared = fb.savings(ours).computed, fb.savings(ours).shared
     assert computed + shared == pytest.approx(120, abs=1)
     assert (0 < shared < 90) if family == "lfm2" else not shared
 
@@ -302,11 +301,10 @@ def test_under_compile(family, has_kernel):
     with plain_kernels.registered(notes=False) if has_kernel else nullcontext():
         stock, ours = pair(small(family, use_cache=False))
         ours.compile(backend="eager", dynamic=False)
-        ours.fastbatch_patch.passes = passes = []
         for seed in range(3):
             batch = padded(random_rows(seed))
-            passes.clear()
+            before = fb.savings(ours).shared
             assert relative(gradient(ours, batch), gradient(stock, batch)) < 1e-5
             repeats = batch["attention_mask"].sum() - distinct_in(batch)
-            shared = sum(own.shared for own in passes)
+            shared = fb.savings(ours).shared - before
             assert 0 < shared < repeats if family in HYBRIDS else shared == repeats

@@ -19,16 +19,8 @@ from fastbatch.adapters.planned.loaders import collation_of
 from fastbatch.adapters.planned.steps import items_argument, loss_items
 from fastbatch.adapters.planned.trial_rows import FEWEST_ROWS, trial_rows
 from fastbatch.adapters.trainer.profiles import datasets_of, has_users_loss_code
-from fastbatch.adapters.trainer.restoring import (
-    ASSUMED_STEPS,
-    attributes_restored,
-    gradients_restored,
-    model_restored,
-    train_without_dropout,
-    user_state_restored,
-)
+from fastbatch.adapters.trainer.restoring import attributes_restored, train_without_dropout, trainer_restored
 from fastbatch.adapters.trainer.upstream import AUTOCAST_MARK, Trainer, as_inputs
-from fastbatch.collators.kinds import parts_of
 from fastbatch.common.nested import mapped
 from fastbatch.common.overriding import overridden
 from fastbatch.models.known import upstream
@@ -38,6 +30,9 @@ from fastbatch.planning.interleaved import InterleavedPlanner
 from fastbatch.planning.planner import Planner
 from fastbatch.table.row_source import Row
 from fastbatch.training.batches import PlannedBatches
+
+# The length of a run that has not begun, for a loss that changes as training goes on.
+_ASSUMED_STEPS = 1000
 
 
 @dataclass(frozen=True)
@@ -75,19 +70,13 @@ def _try_on(trainer: Trainer, dataset: object, planner: Planner) -> LossKind:
     # Full precision shows smaller differences, but flash attention has none.
     needs_autocast = any("flash" in upstream.attention_name(backbone.config) for backbone in backbones_of(model))
     with (
-        model_restored(model, trainer.args.device),
+        trainer_restored(trainer, model),
         torch.compiler.set_stance("force_eager"),  # A trial's shapes would use up a layer's recompilations.
-        user_state_restored(model),
-        gradients_restored(model),
         attributes_restored(getattr(trainer, "loss", None)),
-        attributes_restored(trainer, [name for name in vars(trainer) if "dataset" in name]),
-        attributes_restored(trainer.data_collator),
-        attributes_restored(parts_of(trainer.data_collator).masker),
         overridden(trainer, current_gradient_accumulation_steps=1, log=lambda *_, **__: None),
         overridden(trainer.args, average_tokens_across_devices=False),
         overridden(trainer.accelerator, gather=partial(mapped, change=partial(_repeated, trainer))),
         trainer.accelerator.autocast() if needs_autocast else nullcontext(),
-        torch.enable_grad(),
     ):
         train_without_dropout(model)
         try:
@@ -111,7 +100,7 @@ def _repeated(trainer: Trainer, mine: torch.Tensor) -> torch.Tensor:
 
 def _near_the_end(trainer: Trainer) -> TrainerState:
     state = copy.copy(trainer.state)
-    state.max_steps = state.max_steps or ASSUMED_STEPS
+    state.max_steps = state.max_steps or _ASSUMED_STEPS
     state.global_step, state.epoch = state.max_steps - 1, float(trainer.args.num_train_epochs)
     return state
 

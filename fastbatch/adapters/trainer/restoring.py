@@ -1,6 +1,7 @@
 """Running a model for a trial, and leaving no trace of it."""
 
 import copy
+import inspect
 import random
 from collections import deque
 from collections.abc import Container, Iterator
@@ -10,16 +11,47 @@ import numpy as np
 import torch
 from torch import nn
 
+from fastbatch.adapters.trainer.upstream import Trainer
+from fastbatch.collators.kinds import parts_of
+from fastbatch.collators.lineage import Lineage
+from fastbatch.common.overriding import overridden
+from fastbatch.common.passes import SharedEpoch
+from fastbatch.models.checking.structure import is_rate
 from fastbatch.models.known.kinds import backbones_of, is_sharded, is_stock_head
 from fastbatch.models.patching.scratch import no_gradients, random_state_kept
 
-# The length of a run that has not begun, for a loss that changes as training goes on.
-ASSUMED_STEPS = 1000
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 @contextmanager
-def model_restored(model: nn.Module, device: torch.device) -> Iterator[None]:
+def trainer_restored(trainer: Trainer, models: nn.Module) -> Iterator[None]:
+    """Puts back all that passes can change in the trainer, its collator and these models, but for trainable weights."""
+    with ExitStack() as restoring:
+        restoring.enter_context(_model_restored(models, trainer.args.device))
+        restoring.enter_context(_user_state_restored(trainer.model))
+        restoring.enter_context(_gradients_restored(models))
+        restoring.enter_context(attributes_restored(trainer, [name for name in vars(trainer) if "dataset" in name]))
+        for owner in _parts_of_collators(trainer.data_collator):
+            restoring.enter_context(attributes_restored(owner))
+        with torch.enable_grad():
+            yield
+
+
+def _parts_of_collators(collator: object, depth: int = 2) -> list[object]:
+    """All that may count batches or hold a generator, also inside a function or an object that wraps a collator."""
+    padder, masker, *_ = parts_of(collator)
+    counters = [part for part in getattr(masker, "__dict__", {}).values() if isinstance(part, (Lineage, SharedEpoch))]
+    held = [*getattr(collator, "__dict__", {}).values(), getattr(collator, "func", None)]
+    if inspect.isfunction(collator):
+        named = inspect.getclosurevars(collator)
+        held += [*named.nonlocals.values(), *named.globals.values()]
+    inner = [part for part in held if callable(part) and "Collat" in type(part).__name__] if depth else []
+    wrapped = [part for wrapper in inner for part in _parts_of_collators(wrapper, depth - 1)]
+    return [collator, padder, padder and padder.settings, masker, *counters, *wrapped]
+
+
+@contextmanager
+def _model_restored(model: nn.Module, device: torch.device) -> Iterator[None]:
     """Runs without gradients. Modes, buffers and random state are put back afterwards."""
     with ExitStack() as restoring:
         # A matrix that a stock model keeps as a buffer is a table, or a quantized weight. No pass writes to those.
@@ -35,7 +67,7 @@ def model_restored(model: nn.Module, device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def user_state_restored(model: nn.Module) -> Iterator[None]:
+def _user_state_restored(model: nn.Module) -> Iterator[None]:
     """Puts back what a user's `forward` remembers between steps: counters, queues, and moving averages of weights."""
     inside = {part for backbone in backbones_of(model) for part in backbone.modules()}
     frozen = [weight for weight in model.parameters() if not weight.requires_grad]
@@ -55,7 +87,7 @@ def user_state_restored(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def gradients_restored(model: nn.Module) -> Iterator[None]:
+def _gradients_restored(model: nn.Module) -> Iterator[None]:
     """A loss that caches embeddings makes backward passes of its own."""
     gradients = [(weight, weight.grad) for weight in model.parameters()]
     for weight, _ in gradients:
@@ -73,6 +105,17 @@ def train_without_dropout(model: nn.Module) -> None:
     dropouts = (part for part in model.modules() if "Dropout" in type(part).__name__)
     for part in (*dropouts, *(part for backbone in backbones_of(model) for part in backbone.modules())):
         part.training = False
+
+
+@contextmanager
+def rates_zeroed(model: nn.Module) -> Iterator[None]:
+    """Turns dropout and noise off in training mode, which a model needs to checkpoint its activations."""
+    with ExitStack() as restoring:
+        for owner in (*model.modules(), *(part.config for part in model.modules() if hasattr(part, "config"))):
+            numbers = [name for name, value in getattr(owner, "__dict__", {}).items() if type(value) is float]
+            if rates := [name for name in numbers if is_rate(owner, name) and not isinstance(owner, nn.RReLU)]:
+                restoring.enter_context(overridden(owner, **dict.fromkeys(rates, 0.0)))
+        yield
 
 
 def _may_be_the_users(module: nn.Module) -> bool:

@@ -1,73 +1,45 @@
 """The line that says what unpadding has saved, as counted in the real passes."""
 
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
 
-import numpy as np
 import torch
 from transformers import TrainerCallback
 
 from fastbatch.adapters.choice import Choice
-from fastbatch.adapters.trainer.engines import why_not_split
+from fastbatch.adapters.savings import Savings, in_words, savings_of
 from fastbatch.adapters.trainer.merging import Merging
-from fastbatch.adapters.trainer.profiles import datasets_of, own_sampler, own_steps
+from fastbatch.adapters.trainer.profiles import own_sampler
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.common.log import log_line
-from fastbatch.models.forward.backbone import PassTokens, UnpaddedBackbone
+from fastbatch.models.forward.backbone import UnpaddedBackbone
+from fastbatch.models.forward.plan import Kept
+from fastbatch.models.known.kinds import has_compiled_parts
+from fastbatch.models.running import cuda
 from fastbatch.models.running.replay import Captured
-from fastbatch.planning.batches import USUAL_PIECES, BatchSpec
-from fastbatch.planning.cost import Padded
-from fastbatch.training.collation import is_stream
+from fastbatch.planning.cost import padding_of
+from fastbatch.reporting import advice
 from fastbatch.training.tokens import input_masks
 
 _FIRST_STEPS = 5
-# A smaller share of the tokens counts as nothing.
-_LEAST_SAVING = 0.01
 # The lengths of this many batches are kept, to tell what other batches would save.
 _BATCHES_KEPT = 1000
-_NO_PADDING = "by their attention masks, these batches have no padding for any strategy to save"
+_NO_BACKBONE = Kept(", because it has no transformers backbone that takes an attention_mask")
 
 
-@dataclass
-class Tokens:
-    """Of some backbones' passes in training steps. `kept` has those that kept their padding, by the reason."""
+class _InSteps:
+    """The counts of some backbones, without what they compute between training steps."""
 
-    backbones: list[UnpaddedBackbone] = field(default_factory=list)
-    padded: int = 0
-    computed: int = 0
-    shared: int = 0
-    kept: Counter[str] = field(default_factory=Counter)
-    # Those with gradients. An encoder's and its decoder's count as one.
-    passes: int = 0
+    def __init__(self, backbones: list[UnpaddedBackbone]) -> None:
+        self.backbones, self.counts = backbones, [Counter[object]() for _ in backbones]
+        self.begin_step()
 
     def begin_step(self) -> None:
-        for backbone in self.backbones:
-            backbone.passes = []
+        self._before = [backbone.counts.copy() for backbone in self.backbones]
 
     def end_step(self) -> None:
-        counts = [0]
-        for backbone in self.backbones:
-            passes, backbone.passes = backbone.passes or [], None
-            counts.append(sum(counted.has_gradients and counted.computed > 0 for counted in passes))
-            for counted in passes:
-                self.add(counted)
-        self.passes += max(counts)
-
-    def add(self, counted: PassTokens) -> None:
-        self.padded, self.computed = self.padded + counted.padded, self.computed + counted.computed
-        self.shared += counted.shared
-        if counted.why:
-            self.kept[counted.why] += counted.padded
-
-    @property
-    def saving(self) -> float:
-        return 1 - self.computed / self.padded if self.padded else 0
-
-    def __str__(self) -> str:
-        shared = f" ({self.shared:,} were repeats of a prefix)" if self.shared else ""
-        change = f"{self.saving:.1%} fewer" if self.saving >= 0 else f"{-self.saving:.1%} more, with a graph's filler"
-        return f"computed {self.computed:,} tokens for {self.padded:,} padded ones, {change}{shared}"
+        for counts, backbone, before in zip(self.counts, self.backbones, self._before, strict=True):
+            counts.update(backbone.counts - before)
 
 
 class SavingsLog(TrainerCallback):
@@ -75,40 +47,49 @@ class SavingsLog(TrainerCallback):
         self, trainer: Trainer, choice: Choice, backbones: Callable[[], list[list[UnpaddedBackbone]]], merging: Merging
     ) -> None:
         self._trainer, self._backbones, self._merging = trainer, backbones, merging
-        self._is_in_step, self.micro_batches = False, 0
         self._is_planned = not choice.is_default and choice.strategy != "unpadded"
-        self.tokens, self._of_others, self._steps = Tokens(), Tokens(), 0
+        self._is_grouped = self._is_planned and choice.strategy not in ("random", "split")
+        self._start([], [])
+
+    def _start(self, trained: list[UnpaddedBackbone], others: list[UnpaddedBackbone]) -> None:
+        self._trained, self._others = _InSteps(trained), _InSteps(others)
+        self._is_in_step, self._steps, self.micro_batches, self._padded = False, 0, 0, 0
         # For each batch: its lengths as (rows, parts), still on the device, and its padded size.
         self._batches: list[tuple[torch.Tensor, int]] = []
+        self._has_masks = False
+
+    @property
+    def tokens(self) -> Savings:
+        """Gives the savings of the trained model in the latest run."""
+        if not self._trained.counts:
+            return Savings(self._padded, self._padded, kept=_NO_BACKBONE)
+        return savings_of(self._trained.counts)
 
     def on_train_begin(self, *_: object, **__: object) -> None:
         trained, *others = self._backbones()
-        self.tokens, self._of_others = Tokens(trained), Tokens([patch for model in others for patch in model])
-        self._steps, self.micro_batches, self._batches = 0, 0, []
+        self._start(trained, [patch for model in others for patch in model])
 
     def on_step_begin(self, *_: object, **__: object) -> None:
         self._is_in_step = True
-        self.tokens.begin_step()
-        self._of_others.begin_step()
+        self._trained.begin_step()
+        self._others.begin_step()
 
     def note_lengths(self, inputs: object) -> None:
-        """Of a batch that goes to the loss, for as long as nothing has been saved."""
-        if not self._is_in_step or self.tokens.saving >= _LEAST_SAVING:
+        """Notes those of a batch that goes to the loss, for as long as next to no tokens have been saved."""
+        if not self._is_in_step or any(advice.helps(own["padded"], own["computed"]) for own in self._trained.counts):
             return
         masks = input_masks(inputs)
-        padded = sum(mask.numel() for mask in masks)
-        if not self.tokens.backbones:
-            why = ", because it has no transformers backbone that takes an attention_mask"
-            self.tokens.add(PassTokens(padded, padded, why))
+        self._padded += (padded := sum(mask.numel() for mask in masks))
+        self._has_masks = isinstance(inputs, Mapping) and any(str(name).endswith("attention_mask") for name in inputs)
         is_by_row = len({mask.shape[:-1] for mask in masks}) == 1 and masks[0].ndim == 2
         if is_by_row and len(self._batches) < _BATCHES_KEPT:
             self._batches.append((torch.stack([mask.sum(1) for mask in masks], 1), padded))
 
     def on_pre_optimizer_step(self, *_: object, **__: object) -> None:
-        """Not at the step's end, where other callbacks evaluate and generate."""
+        """Ends the count here, since at the step's end other callbacks evaluate and generate."""
         self._is_in_step, self._steps = False, self._steps + 1
-        self.tokens.end_step()
-        self._of_others.end_step()
+        self._trained.end_step()
+        self._others.end_step()
 
     def on_step_end(self, *_: object, **__: object) -> None:
         if self._steps == _FIRST_STEPS:
@@ -117,81 +98,87 @@ class SavingsLog(TrainerCallback):
     def on_train_end(self, *_: object, **__: object) -> None:
         if self._steps not in (0, _FIRST_STEPS):
             self._log()
-        self.tokens.backbones, self._of_others.backbones, self._batches = [], [], []
+        self._trained.backbones, self._others.backbones, self._batches = [], [], []
 
     def _log(self) -> None:
-        args, tokens = self._trainer.args, self.tokens
-        if args.process_index or (self._is_planned and not tokens.backbones):
+        args, tokens, backbones = self._trainer.args, self.tokens, self._trained.backbones
+        if args.process_index:
+            return
+        saves_tokens = any(advice.helps(own["padded"], own["computed"]) for own in self._trained.counts)
+        step = "" if saves_tokens else self._advice()
+        if self._is_planned and not backbones and step in ("", advice.NO_PADDING):  # The plan's line has said it all.
             return
         steps = f"in {self._steps:,} step{'s' * (self._steps > 1)}{' on rank 0' * (args.world_size > 1)}"
         if not tokens.padded:
             log_line(f"fastbatch: nothing was saved {steps}, because no tokens went to a backbone that it can unpad")
             return
-        parts = [f"fastbatch: {steps}, the model {tokens}"]
-        if tokens.saving > 0:
-            used = (patch.support.method for patch in tokens.backbones if patch.support)
+        parts, graphs = [f"fastbatch: {steps}, the model {in_words(tokens)}"], self._graphs()
+        if tokens.computed < tokens.padded:
+            used = (patch.support.method for patch in backbones if patch.support)
             methods = dict.fromkeys(f'"{method.name}"' for method in used if method)
             parts += [f"unpadded by {' and '.join(methods)}"] if methods else []
-        graphs = self._graphs()
-        has_gained = tokens.saving >= _LEAST_SAVING or graphs or 0 < tokens.passes < self.micro_batches
-        advice = None if has_gained or self._is_planned else self._advice()
-        if 2 * tokens.kept.total() > tokens.padded and advice != _NO_PADDING:
-            parts.append(f"it kept its padding{tokens.kept.most_common(1)[0][0]}")
-        if self._of_others.padded:
-            parts.append(f"the models beside it {self._of_others}")
-        log_line("; ".join(filter(None, [*parts, self._passes(), graphs, advice])))
+        if step == advice.NO_PADDING:
+            has_gained = graphs or tokens.skipped_logits or tokens.passes_with_gradients < self.micro_batches
+            step = "" if backbones and (has_gained or self._wanted_bound()) else step
+        elif tokens.kept:
+            parts.append(f"it kept its padding{tokens.kept}")
+            step = "" if tokens.kept.remedy else step
+        if (others := savings_of(self._others.counts)).padded:
+            parts.append(f"the models beside it {in_words(others)}")
+        log_line("; ".join(filter(None, [*parts, self._passes(tokens), graphs, step])))
 
-    def _passes(self) -> str:
+    def _passes(self, tokens: Savings) -> str:
         """Says how many passes the micro-batches took, and what would make them fewer."""
-        passes, merging = self.tokens.passes, self._merging
+        passes, merging = tokens.passes_with_gradients, self._merging
         if not passes or (self.micro_batches == self._steps == passes and not merging.step.was_found):
             return ""
         counted = _passes_for(passes, self.micro_batches)
         if merging.why_apart:
             return f"{counted}: micro-batches stayed apart, because {merging.why_apart}"
-        if merging.step.wanted_bound and len(self.tokens.backbones) == 1:  # A decoder's calls cannot be known ahead.
-            return f"{counted}, and pass_tokens={merging.step.wanted_bound} would make it one for each step"
-        if not merging.step.was_found and 2 * self.tokens.kept.total() <= self.tokens.padded:
+        if bound := self._wanted_bound():
+            return f"{counted}, and pass_tokens={bound} would make it one for each step"
+        if not merging.step.was_found and not tokens.kept:
             return f"{counted}: micro-batches stayed apart, because the backbone does not get their ids as they are"
         return counted
 
+    def _wanted_bound(self) -> int:
+        """Gives the `pass_tokens` that would make one pass of each step. A decoder's calls cannot be known ahead."""
+        return self._merging.step.wanted_bound if len(self._trained.counts) == 1 else 0
+
+    def further_options(self) -> dict[str, dict[str, object]]:
+        """Gives the options of `attach` that could have made the latest run faster, each under a short name."""
+        trainer, counts = self._trainer, self._trained.counts
+        further: dict[str, dict[str, object]] = {}
+        if bound := self._wanted_bound():
+            further["one pass"] = {"pass_tokens": bound}
+        was_checked = any(patch.support and patch.support.method for patch in self._backbones()[0])
+        if was_checked and trainer.args.device.type in cuda.DEVICES and not has_compiled_parts(trainer.model_wrapped):
+            further["graphs"] = {"cuda_graphs": True}
+        if counts and any(advice.FORCE in str(reason) for reason in (self._merging.why_apart, *counts[-1])):
+            further["forced"] = {"force": True}
+        return further
+
     def _graphs(self) -> str:
-        replayers = filter(None, (patch.replayer for patch in (*self.tokens.backbones, *self._of_others.backbones)))
+        replayers = filter(None, (patch.replayer for patch in (*self._trained.backbones, *self._others.backbones)))
         graphs, seconds, held = map(sum, zip(Captured(), *(replayer.captured() for replayer in replayers), strict=True))
         counted = "1 graph" if graphs == 1 else f"{graphs} graphs"
         return f"{counted}, captured in {seconds:.1f} s, with {held / 1e9:.2f} GB held" if graphs else ""
 
     def _advice(self) -> str:
-        """What other batches of the rows seen so far would have saved."""
+        """Says what would have saved padding on the rows seen so far."""
         trainer, size = self._trainer, self._trainer.args.train_batch_size
-        if (sampler := own_sampler(trainer)) is not None:
-            return f"another strategy would discard {sampler}"
+        sampler = own_sampler(trainer)
+        obstacle = "" if self._is_grouped else sampler and f"another strategy would discard {sampler}"
         shapes = {tuple(lengths.shape) for lengths, _ in self._batches}
-        if len({parts for _, parts in shapes}) != 1 or max(shapes)[0] > size:  # A row may take several lines.
-            return "fb.compare(trainer) shows what another strategy would save"
-        batches = [lengths.cpu().numpy() for lengths, _ in self._batches]
-        padded, sizes = sum(padded for _, padded in self._batches), np.concatenate(batches)
-        if sizes.sum() > (1 - _LEAST_SAVING) * padded:
-            return _NO_PADDING
-        if (trimmed := 1 - sum(len(batch) * batch.max(0).sum() for batch in batches) / padded) > 0.25:
-            return f"padding each batch only as far as its longest row would save {trimmed:.0%}"
-        specs = {'strategy="uniform"': BatchSpec(size)}
-        if trainer.args.gradient_accumulation_steps == 1 and size >= 2 * USUAL_PIECES and _can_split(trainer):
-            split = f'strategy="split" with micro_batches={USUAL_PIECES}'
-            specs[split] = BatchSpec(size, strategy="split", pieces=USUAL_PIECES)
-        savings = []
-        for name, spec in specs.items():
-            plan = spec.planner(sizes).plan(0)
-            saving = 1 - Padded().of_batches(sizes[plan.indices], plan.offsets).sum() / padded
-            savings.append(f"{name} would save {max(saving, 0):.0%}")
-        return f"on these {len(sizes):,} rows, {', and '.join(savings)}"
+        # A row may take several lines.
+        if len({parts for _, parts in shapes}) != 1 or (max(shapes)[0] > size and not self._is_grouped):
+            return "fb.compare(trainer) shows what another strategy would save" if obstacle is None else obstacle
+        if not self._has_masks and len({padded // len(lengths) for lengths, padded in self._batches}) > 1 < size:
+            return advice.NO_MASKS if obstacle is None else obstacle
+        batches = [(lengths.cpu().numpy(), padded) for lengths, padded in self._batches]
+        return advice.for_padded_batches(batches, size, padding_of(trainer.data_collator), obstacle)
 
 
 def _passes_for(passes: int, micro_batches: int) -> str:
     counted = "1 pass" if passes == 1 else f"{passes:,} passes"
     return f"{counted} for {micro_batches:,} micro-batch{'' if micro_batches == 1 else 'es'}"
-
-
-def _can_split(trainer: Trainer) -> bool:
-    has_one_dataset = not is_stream(trainer.train_dataset) and not datasets_of(trainer)
-    return has_one_dataset and not own_steps(trainer) and why_not_split(trainer) is None

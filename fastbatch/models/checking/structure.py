@@ -1,6 +1,6 @@
 """What a backbone is made of, and what the check has found for it. Both hold until its layers change."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from torch import nn
@@ -36,7 +36,7 @@ class Structure(Snapshot):
         self.has_unknown_classes = not all(map(is_known_class, self.modules))
         self._embeddings, self._stack = token_embeddings(backbone), layer_stack(backbone)
         self._checkpointers = [part for part in self.modules if hasattr(part, "gradient_checkpointing")]
-        self._rates = [(part, name) for part in self.modules for name in vars(part) if _is_rate(part, name)]
+        self._rates = [(part, name) for part in self.modules for name in vars(part) if is_rate(part, name)]
         held = [*map(vars, self.modules), vars(backbone.config)]
         self._numbers = _places(held, lambda _, value: type(value) in (bool, int, float))
         self._adapters = _places(held, lambda name, x: name in upstream.ADAPTER_SETTINGS and type(x) is not float)
@@ -56,15 +56,14 @@ class Structure(Snapshot):
     def adds_noise(self) -> bool:
         return hasattr(self._embeddings, "neftune_noise_alpha")
 
-    def active_noise(self) -> str | None:
-        """Names a rate of dropout or noise that a pass would now apply."""
+    def active_noise(self) -> Iterator[tuple[nn.Module, str]]:
+        """Gives the rates of dropout or noise that a pass would now apply, each as a module and its attribute."""
         if self.adds_noise and self._embeddings.training:
-            return "neftune_noise_alpha"
+            yield self._embeddings, "neftune_noise_alpha"
         for part, name in self._rates:
             rate = vars(part).get(name)
             if part.training and (any(rate.values()) if isinstance(rate, dict) else rate):
-                return type(part).__name__ if name in _OF_NOISE_LAYERS else name
-        return None
+                yield part, name
 
     def settings(self) -> Hashable:
         """Gives what the modules' Python decides by: their modes, rates and other numbers, adapters, and hooks."""
@@ -124,7 +123,7 @@ def _places(tables: list[dict[str, Any]], is_wanted: Callable[[str, object], boo
     return [held for held, _ in places], [name for _, name in places]
 
 
-def _is_rate(module: nn.Module, name: str) -> bool:
+def is_rate(module: object, name: str) -> bool:
     """Whether the attribute is a rate of dropout or noise. PEFT keeps some in a dict, by adapter."""
     if name in _OF_NOISE_LAYERS:
         is_named = _OF_NOISE_LAYERS[name] in type(module).__name__

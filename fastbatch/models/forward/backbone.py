@@ -1,12 +1,11 @@
 """A backbone that takes padded inputs and gives padded outputs, and computes no padding in between."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
-from fastbatch._core.arguments import Array
 from fastbatch.common.log import log_line
 from fastbatch.common.nested import with_tensors
 from fastbatch.common.peers import is_in_group
@@ -38,19 +37,10 @@ from fastbatch.models.running.flat import Flat
 from fastbatch.models.running.method import Line, Method, Setting
 from fastbatch.models.running.replay import Replayer
 from fastbatch.models.running.runner import CompiledRunner, Job, Runner
+from fastbatch.reporting.advice import IF_IT_IGNORES_PADDING, without_noise
 
 _OTHER_INPUTS = Kept(" in calls that have no 2D attention_mask, or that ask for a cache or attentions")
-_OVERRIDE = "If it ignores the padding, pass force=True to fb.attach or fb.unpad"
-
-
-class PassTokens(NamedTuple):
-    """The tokens of a call's padded batch, those that a pass computed, `Kept.why`, and `Plan.shared`."""
-
-    padded: int
-    computed: int
-    why: str = ""
-    shared: int = 0
-    has_gradients: bool = False
+_NOISE = "noise"
 
 
 class UnpaddedBackbone(CalledPatch):
@@ -61,11 +51,8 @@ class UnpaddedBackbone(CalledPatch):
         self._structure: Structure | None = None
         self.replayer: Replayer | None = None
         self._sizes = VaryingSizes()
-        # For reports: the check's verdict on the latest call, and its setting unless it had to keep its padding.
+        # For reports: the check's verdict on the latest call.
         self.support: Support | None = None
-        self._latest_setting: Setting | None = None
-        # A caller that counts tokens puts a list here. Replicas on several threads can all append to it.
-        self.passes: list[PassTokens] | None = None
 
     def forward(self, module: nn.Module, arguments: Arguments, caller: Caller, compiler: object) -> Any:
         """Runs one call. `module` is the patched backbone, or a replica of it."""
@@ -77,6 +64,8 @@ class UnpaddedBackbone(CalledPatch):
         if batch and not part and (planned := plan(batch.rows, batch.method, batch.setting)):
             part = run(batch, planned), planned.tokens
         if batch is None or part is None:
+            if batch and batch.setting.is_compiled:
+                self._sizes.mark(arguments)
             output = self._run_padded(module, arguments, kept, compiler)
             return needs.pick(output, None) if needs.pick else output
         line, tokens = part
@@ -101,7 +90,7 @@ class UnpaddedBackbone(CalledPatch):
         self, module: Any, arguments: Arguments, needs: Needs, caller: Caller, compiler: object
     ) -> Admitted | Kept:
         """Applies the rule of known code, the check, and what the head needs."""
-        structure, self._latest_setting, implied = self.structure(), None, needs.implied_mask
+        structure, implied = self.structure(), needs.implied_mask
         # Rows that fill their batch can still join other micro-batches, unless positions part them into documents.
         may_join = bool(caller.step) and all(arguments.get(x) is None for x in ("attention_mask", "position_ids"))
         if is_full := may_join and implied is None and isinstance(arguments.get("input_ids"), torch.Tensor):
@@ -139,12 +128,12 @@ class UnpaddedBackbone(CalledPatch):
             is_compiled=compiler is not None or structure.has_compiled_layers(module),
             # DDP and ZeRO take a weight's gradient once a step, and a reentrant checkpoint gives it once a pass.
             may_cut=method.name != "groups" or not is_in_group() or not structure.checkpoints_reentrantly(),
-            may_share=not is_scratch(module) and self._may_share(structure, support, call, rows, bool(inside)),
         )
+        if not is_scratch(module) and self._may_share(structure, support, call, rows, setting, bool(inside)):
+            setting = setting._replace(may_share=True)
         if self.options.cuda_graphs or caller.cuda_graphs:
             setting = setting._replace(may_replay=self._may_replay(module, structure, call, method, setting))
-        call, self._latest_setting = call.without_cache() if support.cache else call, setting
-        unknown = needs.unknown or inside
+        call, unknown = call.without_cache() if support.cache else call, needs.unknown or inside
         return Admitted(call, rows, context_mask, method, setting, support.cache, structure.steady_width, unknown)
 
     def check(self, module: nn.Module, structure: Structure, call: Call) -> Support:
@@ -156,14 +145,16 @@ class UnpaddedBackbone(CalledPatch):
 
     def _keep_for(self, unknown: str, call: Call, warns: bool) -> Kept:
         """Says once, at the first batch that has padding to speak of, what was unknown and what that costs."""
-        why = f", because fastbatch does not know {unknown}"
-        share = 1 - int(call.mask.count_nonzero()) / call.mask.numel() if warns and why not in self.said else 0
+        kept = Kept(f", because fastbatch does not know {unknown}", remedy=IF_IT_IGNORES_PADDING)
+        share = 1 - int(call.mask.count_nonzero()) / call.mask.numel() if warns and kept.why not in self.said else 0
         if share >= LEAST_SAVING:
-            self.said.add(why)
-            self.warn_once(f"{self.name} keeps its padding, {share:.0%} of this batch's tokens{why}. {_OVERRIDE}.")
-        return Kept(f"{why}. {_OVERRIDE}")
+            self.said.add(kept.why)
+            self.warn_once(f"{self.name} keeps its padding, {share:.0%} of this batch's tokens{kept}.")
+        return kept
 
-    def _may_share(self, structure: Structure, support: Support, call: Call, rows: Rows, is_forced: bool) -> bool:
+    def _may_share(
+        self, structure: Structure, support: Support, call: Call, rows: Rows, setting: Setting, is_forced: bool
+    ) -> bool:
         """Whether rows may share their prefixes. If some are equal and may not, it logs why."""
         if not self.options.share_prefixes or support.unshared == NOT_CAUSAL or support.method is None:
             return False
@@ -171,17 +162,19 @@ class UnpaddedBackbone(CalledPatch):
         # Equal embeddings can come from different weights or images, each of which needs its own gradient.
         is_lookup = floats == ["inputs_embeds"] and "input_ids" in rows.inputs and not is_forced
         obstacle = support.unshared
-        if not obstacle and (rate := structure.active_noise()):
-            obstacle = f"its {rate} is on, which must be drawn for each row"
-        elif not obstacle and floats and not is_lookup:
+        if not obstacle and floats and not is_lookup:
             obstacle = f"it is given {floats[0]} as floats, which may hold more than the tokens"
+        elif not obstacle and any(structure.active_noise()):
+            obstacle = _NOISE
         SHAREABLE_PASSES.count += not obstacle
-        may_miss = obstacle or len(rows.inputs) > 1 or not rows.mask[:, 0].all()
-        if may_miss and obstacle not in self.said and (missed := missed_sharing(rows, support.method, obstacle)):
+        may_miss = (obstacle or len(rows.inputs) > 1 or not rows.mask[:, 0].all()) and obstacle not in self.said
+        if may_miss and (missed := missed_sharing(rows, support.method, setting, bool(obstacle))):
             self.said.add(obstacle)
+            cause = without_noise(self.module, structure.active_noise()) if obstacle == _NOISE else obstacle
+            share, why = missed[0], ". Also, ".join(filter(None, [cause, missed[1]]))
             if not is_in_group() or not torch.distributed.get_rank():
-                tokens = f"{missed[0]:.0%} of a batch's tokens repeat a prefix of another row"
-                log_line(f"fastbatch: {tokens}. {self.name} computes them for each row, because {missed[1]}.")
+                tokens = f"{share:.0%} of a batch's tokens repeat a prefix of another row"
+                log_line(f"fastbatch: {tokens}. {self.name} computes them for each row, because {why}.")
         return not obstacle
 
     def _may_replay(self, module: Any, structure: Structure, call: Call, method: Method, setting: Setting) -> bool:
@@ -219,15 +212,13 @@ class UnpaddedBackbone(CalledPatch):
         runner = CompiledRunner(compiler) if batch.setting.is_compiled else Runner()
         if planned.layout.is_replayed and self.replayer is not None:
             runner = self.replayer
-        self._count(module, PassTokens(0, planned.computed, shared=planned.shared))
+        self._count_pass(module, {"computed": planned.computed, "shared": planned.shared})
         return runner.run(Job(module, self.stock, batch.method, batch.call, planned.layout, batch.context_mask))
 
     def _run_padded(self, module: nn.Module, arguments: Arguments, kept: Kept, compiler: object) -> Any:
         if kept.warns:
-            self.warn_once(f"{self.name} keeps its padding{kept.why}.")
-        self._count(module, PassTokens(padded := tokens_in(arguments), padded, kept.why))
-        if kept is TOO_LITTLE and self._latest_setting and self._latest_setting.is_compiled:
-            self._sizes.mark(arguments)
+            self.warn_once(f"{self.name} keeps its padding{kept}.")
+        self._count_pass(module, dict.fromkeys(["padded", "computed", kept], tokens_in(arguments)))
         if kept.is_for_rows and self.support and self.support.cache and upstream.is_replica(module):
             arguments = arguments | {"use_cache": False}  # nn.DataParallel needs the fields of an unpadded replica.
         return run_under(compiler, self.stock, module, **arguments)
@@ -238,15 +229,14 @@ class UnpaddedBackbone(CalledPatch):
         if guard and needs.is_admitted and not line.output[0].requires_grad:  # Under a head that alone trains.
             hidden = line.output[0]
             line = line._replace(output=with_tensors(line.output, [hidden], [hidden.detach().requires_grad_()]))
-        self._count(module, PassTokens(batch.rows.mask.size, 0))
+        self.count(module, {"padded": batch.rows.mask.size})
         output = batch.method.scatter(module, line, guard)
         if batch.cache and not upstream.is_replica(module):  # nn.DataParallel cannot join the stand-ins.
             output = with_fields(output, **{batch.cache: NoCache()})
         return output
 
-    def _count(self, module: nn.Module, tokens: PassTokens) -> None:
-        if self.passes is not None and not is_scratch(module):
-            self.passes.append(tokens._replace(has_gradients=torch.is_grad_enabled()))
+    def _count_pass(self, module: nn.Module, tokens: dict[object, int]) -> None:
+        self.count(module, tokens | {"passes": 1, "passes_with_gradients": torch.is_grad_enabled()})
 
     def put_on(self) -> bool:
         for patch in self._structure.inner_patches if self._structure else ():
@@ -258,18 +248,11 @@ class UnpaddedBackbone(CalledPatch):
             patch.remove()
         super().remove()
 
-    def tokens_computed(self, mask: HostMask, ids: Array | None = None) -> PassTokens:
-        """Counts the tokens of a batch with this mask and these ids, in a call like the latest."""
-        method, setting = self.support and self.support.method, self._latest_setting
-        rows = Rows(mask, {} if ids is None else {"input_ids": ids})
-        planned: Plan | None = plan(rows, method, setting) if method and setting and mask.size else None
-        return PassTokens(mask.size, *((planned.computed, "", planned.shared) if planned else (mask.size,)))
-
     def may_share(self) -> bool:
         """Whether nothing is known to keep the next pass from sharing prefixes."""
         if not self.options.share_prefixes or (self.support is not None and self.support.unshared):
             return False
-        return self.structure().active_noise() is None
+        return not any(self.structure().active_noise())
 
 
 def _on_host(call: Call, needs: Needs) -> tuple[Rows, HostMask | None]:

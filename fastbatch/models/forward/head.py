@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from fastbatch.models.patching.compiling import VaryingSizes, run_under
 from fastbatch.models.patching.patch import PATCH
 from fastbatch.models.patching.snapshot import Snapshot
 from fastbatch.models.patching.view import View
+from fastbatch.reporting.advice import PAD_ON_THE_RIGHT
 
 _OF_TEXT = "input_ids", "attention_mask", "position_ids", "mm_token_type_ids", "labels", "shift_labels"
 _DECODER_INPUTS = "input_ids", "inputs_embeds"
@@ -131,7 +133,7 @@ class StockHead(CalledPatch):
         places = np.zeros((mask.shape[:-1].numel(), mask.shape[-1]), bool)
         if self.rule == "first token":
             places[:, 0] = True
-            return replace(needs, places=places, remedy="Pad on the right")
+            return replace(needs, places=places, remedy=PAD_ON_THE_RIGHT)
         columns, pad_id = np.full(len(places), -1), module.config.get_text_config().pad_token_id
         if ids is not None and pad_id is not None and ids.shape == mask.shape:
             needs = _with_inputs_fetched(needs, arguments)
@@ -164,8 +166,7 @@ class StockHead(CalledPatch):
                     None if (pads[:, :-1] & (fetch({"": implied}, needs.fetched)[""][:, 1:] != 0)).any() else implied
                 )
             places = places_read(labelled, self._shifts and shifted is None)
-            also = ", and also the first token after padding on the left, which a pad predicts" if self._shifts else ""
-            remedy = f"Give padded places the label {IGNORED_LABEL}{also}"
+            remedy = f"Give padded places the label {IGNORED_LABEL}"
             read = places | labelled if labels is of_caller else places  # A caller may shift them or not.
             needs = replace(needs, places=read, remedy=remedy, implied_mask=implied)
             if skips:
@@ -173,10 +174,14 @@ class StockHead(CalledPatch):
                     arguments["decoder_input_ids"] = decoder_inputs(module, labels)
                 only = LabelledOnly(labels, places, self._shifts)
                 arguments["labels"], finish, needs = only.labels, only.finish, replace(needs, pick=only.pick)
+                self._skipped(module, places.size - len(only.picked))
         if self._projection and plain_projection:
-            once = OnceForEachToken(getattr(module, self._projection), only)
+            once = OnceForEachToken(getattr(module, self._projection), only, partial(self._skipped, module))
             module, needs = View(module, **{self._projection: once}), replace(needs, pick=once.pick)
         return _HeadCall(module, arguments, needs, finish)
+
+    def _skipped(self, module: nn.Module, places: int) -> None:
+        vars(self._backbones[-1]).get(PATCH, self).count(module, {"skipped_logits": max(places, 0)})
 
     def _implied_mask(self, module: Any, arguments: Arguments, labels: torch.Tensor) -> torch.Tensor | None:
         """Gives the real places of a decoder that has no mask. It is causal, so they need nothing after the labels."""

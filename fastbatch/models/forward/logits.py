@@ -1,5 +1,6 @@
 """Computing a language model's logits only at the places that have a label, and once for a shared token."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -78,8 +79,8 @@ class LabelledOnly:
 class OnceForEachToken:
     """Stands in for the projection onto the vocabulary, for one call. `only` is set if it gets only labelled places."""
 
-    def __init__(self, projection: nn.Module, only: LabelledOnly | None) -> None:
-        self._projection, self._only = projection, only
+    def __init__(self, projection: nn.Module, only: LabelledOnly | None, count: Callable[[int], None]) -> None:
+        self._projection, self._only, self._count_skipped = projection, only, count
         self._tokens: Array | None = None
 
     def __getattr__(self, name: str) -> Any:
@@ -99,5 +100,6 @@ class OnceForEachToken:
         _, first, back = np.unique(tokens.ravel(), return_index=True, return_inverse=True)
         if 1 - len(first) / tokens.size < LEAST_SHARED:
             return self._projection(hidden)
+        self._count_skipped(tokens.size - len(first))
         once, copies = to_device(np.append(first, back), hidden.device).split_with_sizes([len(first), len(back)])
         return select(self._projection(select(hidden.flatten(0, 1), once)), copies.view(tokens.shape))

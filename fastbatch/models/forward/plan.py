@@ -13,10 +13,11 @@ from fastbatch.models.layout.tree import Tree, tree_of
 from fastbatch.models.running.flat import Flat
 from fastbatch.models.running.method import Method, Setting
 from fastbatch.planning.prefixes import LEAST_SHARED
+from fastbatch.reporting.advice import PAD_ON_THE_RIGHT
 
 # Below this share of the tokens, moving them costs what skipping them saves.
 LEAST_SAVING = 0.05
-_SHIFTED = "they stand at other positions in each row. Pad on the right, or pass position_ids"
+_SHIFTED = f"they stand at other positions in each row. {PAD_ON_THE_RIGHT}"
 _OTHER_INPUTS = "their other inputs, such as positions, differ"
 
 
@@ -43,12 +44,16 @@ class Admitted(NamedTuple):
 
 
 class Kept(NamedTuple):
-    """A batch that keeps its padding. `why` ends the sentence "It keeps its padding"."""
+    """A batch that keeps its padding. It prints as the end of the sentence "It keeps its padding"."""
 
     why: str
     warns: bool = False
     # Whether other rows would have been unpadded in such a call.
     is_for_rows: bool = False
+    remedy: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.why}. {self.remedy}" if self.remedy else self.why
 
 
 class Plan(NamedTuple):
@@ -69,7 +74,10 @@ def refusal(rows: Rows, needs: Needs, method: Method, steady_width: float) -> Ke
     padded = ~rows.mask
     padded[:, 0] &= method.margin.lead == KEEP_NONE
     if needs.places is not None and (needs.places.shape != padded.shape or (needs.places & padded).any()):
-        return Kept(f" in batches whose loss reads a padded place. {needs.remedy}", warns=True, is_for_rows=True)
+        before_first = np.arange(padded.shape[1]) == rows.mask.argmax(1)[:, None] - 1
+        is_for_side = needs.places.shape == padded.shape and not (needs.places & padded & ~before_first).any()
+        remedy = PAD_ON_THE_RIGHT if is_for_side else needs.remedy
+        return Kept(" in batches whose loss reads a padded place", warns=True, is_for_rows=True, remedy=remedy)
     if padded.shape[1] > steady_width and (method.name != "flat" or not rows.mask[:, -1].any()):
         return Kept(" in batches so wide that its rotary frequencies depend on it", warns=True, is_for_rows=True)
     return None
@@ -91,13 +99,15 @@ def plan(rows: Rows, method: Method, setting: Setting) -> Plan | None:
     return Plan(layout, method.computed(layout), method.held(layout, setting)) if pays else None
 
 
-def missed_sharing(rows: Rows, method: Method, obstacle: str) -> tuple[float, str] | None:
-    """Gives the share of the tokens whose ids repeat a prefix and that are computed all the same, and why."""
+def missed_sharing(rows: Rows, method: Method, setting: Setting, is_barred: bool) -> tuple[float, str] | None:
+    """Gives the share of the tokens that repeat a prefix and could be saved, and what in the rows is in the way."""
     if "input_ids" not in rows.inputs or (tree := _tree_with_repeats(rows.mask, rows.inputs["input_ids"])) is None:
         return None
-    if not obstacle and _tree(rows, method) is not None:
-        return None
-    return 1 - tree.tokens / rows.mask.sum(), obstacle or (_OTHER_INPUTS if len(rows.inputs) > 1 else _SHIFTED)
+    share = 1 - tree.tokens / rows.mask.sum()
+    if (tree := _tree(rows, method)) is None:
+        return share, _OTHER_INPUTS if len(rows.inputs) > 1 else _SHIFTED
+    would_pay = is_barred and (not isinstance(method, Flat) or method.lay_out_tree(tree, rows.mask, setting))
+    return (share, "") if would_pay else None
 
 
 def _tree(rows: Rows, method: Method) -> Tree | None:

@@ -1,10 +1,12 @@
 """Who gets a model's outputs, and the guard on those that unknown code gets."""
 
 import sys
+from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import asdict, replace
 from functools import partial, wraps
+from threading import Lock
 from typing import Any
 
 import torch
@@ -20,9 +22,10 @@ from fastbatch.models.known.outputs import NoCache
 from fastbatch.models.layout.line import Margin
 from fastbatch.models.patching.compiling import is_tracing, only_callees_compiled, present_compiler, uncompiled
 from fastbatch.models.patching.patch import ForwardPatch
+from fastbatch.models.patching.scratch import is_scratch
 from fastbatch.models.patching.snapshot import Snapshot
 
-_MARK, _ANY_CALLER = "fastbatch_is_known_reader", Caller()
+_MARK, _ANY_CALLER, _COUNTING = "fastbatch_is_known_reader", Caller(), Lock()
 # While one of the table's readers runs: its model.
 _BEING_READ: ContextVar["Readers | None"] = ContextVar("being_read", default=None)
 
@@ -55,6 +58,13 @@ class CalledPatch(ForwardPatch):
         # A trainer sets this during its passes. Replicas and backward passes have threads that no ContextVar reaches.
         self.trainer: Caller | None = None
         self._compiler: object = None
+        # What `Savings` adds up, by its fields' names, and the tokens that kept their padding, by the reason.
+        self.counts = Counter[object]()
+
+    def count(self, module: nn.Module, numbers: dict[object, int]) -> None:
+        if not is_scratch(module):
+            with _COUNTING:  # Replicas run on several threads.
+                self.counts.update(numbers)
 
     def stored_options(self) -> dict[str, object]:
         return asdict(self.options)
