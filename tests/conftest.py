@@ -8,6 +8,7 @@ import pytest
 
 CORE = ("core", "table", "planning", "store", "mixing", "reporting")
 NEED_TORCH = ("test_datasets.py", "test_upstream.py", "test_reopening.py", "test_cliffs.py")
+NEED_TORCH += ("test_attached.py", "test_changed_code.py")
 
 
 def pytest_addoption(parser):

@@ -14,9 +14,9 @@ from tqdm.auto import tqdm
 from fastbatch._core.arguments import Int64s
 from fastbatch._core.buffers import MAX_LENGTH
 from fastbatch._core.lists import rank_of
+from fastbatch.cli.counting import Texts
 from fastbatch.cli.reading.blocks import NO_HEADER, Block, Sought, plain
 from fastbatch.cli.reading.files import read_blocks
-from fastbatch.cli.texts import Texts
 from fastbatch.reporting.savings import Measured, measured_ids
 from fastbatch.table.columns import Column
 from fastbatch.table.lengths import lengths_of

@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--answers", nargs="+", metavar="COLUMN", help=answers)
     parser.add_argument("--apart", action="store_true", help="pad each of several columns by itself, as in translation")
     parser.add_argument("--batch-size", type=int, default=32, help="default: 32")
+    parser.add_argument("--gradient-accumulation-steps", type=int, default=1, metavar="N", help="default: 1")
     parser.add_argument("--max-length", type=int, help="cut longer rows to this, and count them")
     parser.add_argument("--max-tokens", type=int, help="the token budget to try")
     parser.add_argument("--plot", nargs="?", const="padding.png", metavar="FILE", help="draw it; default: padding.png")
@@ -31,13 +32,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     blocks, unit = measure(options)
-    report = report_on(blocks, options.batch_size, options.max_length, options.max_tokens)
+    report = report_on(
+        blocks, options.batch_size, options.gradient_accumulation_steps, options.max_length, options.max_tokens
+    )
     if options.json:
         print(json.dumps({**report.to_dict(), "unit": unit}, indent=2))
     else:
-        print(report)
         if unit == "words":
-            print("\nThese lengths count words. For tokens, pass --tokenizer NAME.")
+            print("These lengths count words. For tokens, pass --tokenizer NAME.")
+        print(report)
     if options.plot:
         report.plot(options.plot)
         tell(f"the plot is in {options.plot}.")

@@ -30,6 +30,8 @@ class Conventions:
     decoder_pad: int | None = None
     # Of a decoder that makes a spectrogram.
     frames_a_step: int | None = None
+    # The column of sound, and the narrowest batch of it that the model can train on.
+    least_sound: tuple[str, int] | None = None
 
     def __or__(self, other: "Conventions") -> "Conventions":
         """A processor's with a model's. The first stands, but for what a processor can only presume."""
@@ -83,7 +85,18 @@ def of_model(model: Any) -> Conventions:
         decoder_start=getattr(config, "decoder_start_token_id", None),
         decoder_pad=getattr(config, "pad_token_id", None),
         frames_a_step=getattr(config, "reduction_factor", None),
+        least_sound=_least_sound(encoder),
     )
+
+
+def _least_sound(config: Any) -> tuple[str, int] | None:
+    """Works out the width that holds one of SpecAugment's spans, or else one frame."""
+    masks = getattr(config, "apply_spec_augment", True) and getattr(config, "mask_time_prob", 0)
+    width: int = getattr(config, "mask_time_length", 1) if masks else 1
+    layers = [*zip(config.conv_kernel, config.conv_stride, strict=True)] if hasattr(config, "conv_stride") else []
+    for kernel, stride in reversed(layers):
+        width = (width - 1) * stride + kernel
+    return ("input_values" if layers else "input_features", width) if width > 1 else None
 
 
 def _placeholders_of(holder: object) -> list[object]:

@@ -38,8 +38,6 @@ CONSUMED = "special_tokens_mask", "offset_mapping"
 class Masker:
     """See `MaskedLMCollator`. `probabilities` are those of choosing, of replacing and of randomizing."""
 
-    # Whether whole words are masked, and whether the vocabulary shows where they start.
-    _whole_words, _knows_words = False, True
     _warned = False
     _place: tuple[int, ...] | None = None
 

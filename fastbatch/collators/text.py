@@ -76,10 +76,7 @@ class Aligned(Values):
             draft.add(self.name, cells, 1 if cells.scalar else self.width(cells, draft), self.pad)
             return
         cells.check_aligned(draft.inputs)
-        if cells.floating or type(self.pad) is not int:
-            draft.add(self.name, cells, draft.width, self.pad)
-        else:
-            draft.fields.append((self.name, cells, draft.width, self.pad, VALUES, draft.left))
+        draft.add(self.name, cells, draft.width, self.pad)
 
 
 class Positions(Aligned):

@@ -2,17 +2,17 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from fastbatch._core import plans
 from fastbatch._core.arguments import Array, Int32s, Int64s
-from fastbatch._core.parts import Lineup, Widths
+from fastbatch._core.parts import Lineup, Pools, Widths
 from fastbatch.planning.cost import NO_LIMIT, Ticks, across, padded
 from fastbatch.planning.plan import Plan
 from fastbatch.planning.planner import Planner, refuse_long_rows, rows_outside, sorted_within, split_tail
-from fastbatch.planning.pools import affordable_pools
 
 if TYPE_CHECKING:
     from fastbatch.planning.batches import BatchSpec
@@ -22,6 +22,13 @@ _ALIKE_BATCHES = 16
 # Under a budget every tiling must be cut beforehand, to count its batches. Together they hold about this many rows.
 _MOST_TILINGS, _TILED_ROWS = 16, 1 << 19
 _SAMPLED_ROWS = 4096
+# Pools may always add this share of the sorted batches' cost as padding.
+_FREELY = 0.005
+# While the mean pool has fewer batches than this, they may add more. Unless a budget bounds the batches,
+# that is also held to a share of the padding that there is anyway.
+_ENOUGH_BATCHES, _OF_PADDING, _AT_MOST = 2.5, 0.8, 0.03
+# No pool is worth more padding than this share of a batch.
+_HIGHEST_PRICE = 0.5
 
 
 class Grouping(NamedTuple):
@@ -179,3 +186,21 @@ class TiledPlanner(GroupedPlanner):
         if self._shuffles and self.world_size == 1:
             return batches
         return batches[np.argsort(-costs[batches], kind="stable")]
+
+
+def affordable_pools(widest: Int32s, offsets: Int64s, budget: int, real: Callable[[], int], key: int) -> Pools:
+    """`real` gives the rows' cost without padding, and is seldom needed.
+
+    All pools have one price, so the padding goes where lengths lie closest and buys the most. Rows of several
+    parts get new mates from each epoch's tiles too, and so need no more than is given freely.
+    """
+    total = float(padded(np.diff(offsets), across(widest)).sum())
+    batches, price = Widths(widest), _HIGHEST_PRICE * total / max(len(widest), 1)
+    pools = Pools(batches, offsets, budget, price, key)
+    free = most = _FREELY * total
+    if pools.added > free and widest.ndim == 1:
+        most = max(free, min(_OF_PADDING * (total - real()) if budget == NO_LIMIT else total, _AT_MOST * total))
+    while pools.added > (free if len(widest) > _ENOUGH_BATCHES * pools.groups else most):
+        price *= min(0.9, most / pools.added) ** 1.5
+        pools = Pools(batches, offsets, budget, price, key)
+    return pools

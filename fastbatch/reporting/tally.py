@@ -60,9 +60,9 @@ class Tally:
         rows_of_each = np.bincount(places, times).astype(np.int64)
         self._rows_of_length.update(dict(zip(distinct.tolist(), rows_of_each.tolist(), strict=True)))
         if counts is None:
-            self._keep(whole, self._tickets.random(len(lengths), np.float32))
+            self._keep(stored, self._tickets.random(len(lengths), np.float32))
         else:
-            self._keep_of_histogram(whole, counts)
+            self._keep_of_histogram(stored, counts)
         self.rows += int(times.sum())
 
     def cut(self, parts: list[Part]) -> list[Part]:
@@ -75,7 +75,7 @@ class Tally:
         return {"min": lengths[0].item(), "median": float(middle.mean()), "mean": mean, "max": lengths[-1].item()}
 
     def sample(self) -> list[Part]:
-        """All rows if they came as one block, and else at most `MOST_PLANNED_ROWS`. They are not yet cut."""
+        """All rows if they came as one block, and else at most `MOST_PLANNED_ROWS`. They are as stored, and not cut."""
         return [_joined(pieces) for pieces in zip(*(parts for parts, _ in self._kept), strict=True)]
 
     def _keep(self, parts: list[Part], tickets: Array) -> None:

@@ -16,8 +16,14 @@ from fastbatch.planning.cursor import Cursor, State
 from fastbatch.planning.plan import Plan
 from fastbatch.planning.planner import Planner
 from fastbatch.samplers import upstream
-from fastbatch.samplers.ranks import require_same_on_ranks
-from fastbatch.samplers.state import Position, check_contents, check_identity, identity_of, replanned
+from fastbatch.samplers.state import (
+    Position,
+    check_contents,
+    check_identity,
+    identity_of,
+    replanned,
+    require_same_on_ranks,
+)
 from fastbatch.table.contents import Contents
 
 

@@ -16,7 +16,7 @@ from fastbatch.store.fingerprint import INSTALLED
 
 # A file's size and times. None if it is not there.
 Stamp = list[int] | None
-_END_OF_A_FILE_NAME, _LONGEST_NAME, _LONGEST_END = re.compile(r"(\.\w+|/\S+)$"), 1024, 48
+_END_OF_A_FILE_NAME, _LONGEST_NAME, _LONGEST_END = re.compile(rf"(\.\w+|[/\{os.sep}]\S+)$"), 1024, 48
 _WRITES = os.O_WRONLY | os.O_CREAT
 _NO_DATA = *INSTALLED, "/proc/", "/sys/", "/dev/"
 _WATCHING: list["FileStamps"] = []
@@ -32,7 +32,6 @@ class FileStamps:
         self.path, self.stamps = path, stamps_at(path)
         self._unsaved: dict[str, Stamp] = {}
         self._written: set[str] = set()
-        self._updated: set[str] = set()
         self._folders = ["", *filter(os.path.isdir, named)]
         # A function often makes a file's name of a folder, a row's id and an ending.
         self._by_stem: dict[str, list[str]] = {}
@@ -75,9 +74,6 @@ class FileStamps:
 
     def save(self) -> None:
         unsaved, self._unsaved = self._unsaved, {}
-        self._written |= {
-            os.path.abspath(name) for name in self._updated & unsaved.keys() if _stamp_of(name) != unsaved[name]
-        }
         read = {name: stamp for name, stamp in unsaved.items() if os.path.abspath(name) not in self._written}
         self.stamps |= read
         with self.path.open("a", encoding="ascii") as file:
@@ -90,7 +86,6 @@ class FileStamps:
             with suppress(ValueError):
                 name = source_from_cache(name)
             self._add(name)
-            self._updated |= {name} if flags & os.O_RDWR else set()
 
     def note_listed(self, name: str) -> None:
         """Importing lists the folders of modules, which are no data."""

@@ -1,9 +1,11 @@
 """Digests of functions and values that are the same in every process, and change when their meaning does."""
 
 import copyreg
+import dis
 import functools
 import hashlib
 import importlib.metadata
+import importlib.util
 import inspect
 import io
 import json
@@ -16,19 +18,20 @@ import sysconfig
 import threading
 import types
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
 from fastbatch._core.buffers import as_array, is_tensor
-from fastbatch.store import upstream
 
 _SIMPLE = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(Ellipsis)})
 _SITES = site.getusersitepackages(), *site.getsitepackages()
 INSTALLED = *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), *_SITES
 # What these hold differs from run to run, and is documented as unseen.
 _AMBIENT = (os.environ, random.random.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
+_IMPORT_BY_NAME = frozenset({"import_module", "__import__"})
 _MAX_DEPTH = 100
 # A longer list is a vocabulary.
 _MOST_TEXTS = 256
@@ -87,6 +90,8 @@ class Fingerprint:
             return []
         if isinstance(value, (np.ndarray, np.generic)) or is_tensor(value):
             return _array_parts(value)
+        if kind is types.CodeType and not _IMPORT_BY_NAME.isdisjoint(value.co_names):
+            self.unseen.add("import_module")
         if isinstance(value, (types.CodeType, types.FunctionType, types.MethodType, types.ModuleType, type)):
             return _code_parts(value)
         if isinstance(value, property):
@@ -96,7 +101,7 @@ class Fingerprint:
         if torch is not None and isinstance(value, torch.device):
             return [value.type]  # Ranks differ only in the index.
         if torch is not None and isinstance(value, torch.nn.Module):
-            return _layer_parts(value)
+            return kind, vars(value)  # Some layers refuse to be pickled.
         if hasattr(kind, "backend_tokenizer"):
             # Each call leaves its own truncation and padding in the backend.
             backend = json.loads(value.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
@@ -123,14 +128,6 @@ def _array_parts(value: Any) -> Iterable[object]:
     array = as_array(value)
     data = array.tolist() if array.dtype.hasobject else hashlib.sha256(array.ravel().view(np.uint8).data).digest()
     return dtype, array.shape, data, mask
-
-
-def _layer_parts(layer: Any) -> Iterable[object]:
-    state, hooks, children = upstream.insides_of(layer)
-    public = {name: part for name, part in vars(layer).items() if not name.startswith("_")}
-    # Libraries add hooks of their own when a model first runs.
-    own_hooks = [hook for hook in hooks if _installed_version(getattr(hook, "__module__", None)) is None]
-    return type(layer), public, state, own_hooks, children
 
 
 @functools.cache
@@ -177,6 +174,29 @@ def _names_in(code: types.CodeType) -> list[str]:
     return [*code.co_names, *inner]
 
 
+def _installed_file(top: str) -> str | None:
+    """Finds the file of an installed package without importing it."""
+    spec = getattr(sys.modules[top], "__spec__", None) if top in sys.modules else importlib.util.find_spec(top)
+    return spec.origin if spec and spec.origin and _is_installed(spec.origin, top) else None
+
+
+def _imported(code: types.CodeType, names: dict[str, Any]) -> Iterator[object]:
+    """Gives what the import statements in a function's body bind. An installed package counts by its file's time."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.opname != "IMPORT_NAME":
+            continue
+        with suppress(ImportError, AttributeError):  # The function meets these too, if it gets that far.
+            if not level.argval and (file := _installed_file(step.argval.partition(".")[0])):
+                yield os.stat(file).st_mtime_ns
+            else:
+                module = __import__(step.argval, names, None, members.argval, level.argval)
+                yield from [getattr(module, name) for name in members.argval] if members.argval else [module]
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _imported(inner, names)
+
+
 def _captured(function: types.FunctionType) -> Iterator[object]:
     for cell in function.__closure__ or ():
         try:
@@ -208,4 +228,5 @@ def _code_parts(value: Any) -> Iterable[object]:
     if (version := _installed_version(home)) is not None:
         return home, value.__code__.co_name, version, list(_captured(value))
     used = {name: value.__globals__[name] for name in _names_in(value.__code__) if name in value.__globals__}
-    return value.__code__, value.__defaults__, value.__kwdefaults__, vars(value), list(_captured(value)), used
+    own = value.__code__, value.__defaults__, value.__kwdefaults__, vars(value), list(_captured(value))
+    return *own, used, *_imported(value.__code__, value.__globals__)

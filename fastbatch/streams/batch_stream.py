@@ -19,7 +19,7 @@ from fastbatch.streams.batching import Batching
 from fastbatch.streams.groups import Groups
 from fastbatch.streams.mixture_stream import MixtureStream, mixing, sources_of
 from fastbatch.streams.one_order import first_rows, require_one_order, require_same_on_ranks, require_seeds
-from fastbatch.streams.reading import Pass, Reading, Replayed, Use, at_epoch
+from fastbatch.streams.reading import Pass, Reading, Use, at_epoch
 from fastbatch.streams.resumable import Resumable
 from fastbatch.streams.share import BLOCK_ROWS, Share
 from fastbatch.table.contents import Contents
@@ -42,7 +42,6 @@ class BatchStream(Resumable):
     """
 
     _capacity: int | None = None
-    _too_long = "error"
     # Whether each rank makes its own batches, of its own rows. It may then have fewer than the others.
     _ends_alone = False
 
@@ -67,10 +66,8 @@ class BatchStream(Resumable):
                 f"collator must be callable, such as fb.Collator(tokenizer), not {type(collator).__name__}."
             )
         self._rank, self._world_size = rank_among(rank, world_size)
-        self._source, self._too_long = (
-            rows_of_producer(iterable),
-            one_of("too_long", too_long, "error", "drop", "split"),
-        )
+        self._source = rows_of_producer(iterable)
+        self._too_long = one_of("too_long", too_long, "error", "drop", "split")
         _check_ranks(iterable, self._rank, self._world_size)
         one_of("strategy", strategy, "uniform", "random", "unpadded")
         if capacity is not None:
@@ -110,7 +107,7 @@ class BatchStream(Resumable):
 
     def check_pass(self, epoch: int, cursor: Groups, items: int) -> None:
         """Ranks that plan together have the same buffer, unless a source's own generator has moved on in one."""
-        if cursor.ranks > 1 and self._place and peers.is_in_group():
+        if cursor.batching.ranks > 1 and self._place and peers.is_in_group():
             self._company.require(epoch, items)
             if items == self.peek_items + 1:
                 require_same_on_ranks(f"{self._place}, epoch {epoch}, buffer {cursor.fillings}", cursor.contents)
@@ -174,7 +171,7 @@ class BatchStream(Resumable):
 
                 source = split_dataset_by_node(source, self._rank, ranks)
             turn, seed = ((0, 1), None) if source.num_shards > 1 else ((worker, workers), seed)
-        return Share(lambda _: Replayed(self._begin_reading(source, epoch, None)), turn, seed, epoch, block)
+        return Share(lambda _: Pass(self._begin_reading(source, epoch, None)), turn, seed, epoch, block)
 
 
 _CHOSEN = "batch_size", "max_tokens", "strategy", "pad_to_multiple_of", "seed", "version"

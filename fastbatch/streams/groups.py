@@ -35,27 +35,18 @@ class Groups(Cursor[list[Row]]):
     def __init__(
         self, share: Share, batching: Batching, buffer_size: int, column: Measure | Unseen, too_long: str, rank: int = 0
     ) -> None:
-        self._share, self._batching, self._buffer_size = share, batching, buffer_size
+        self._share, self.batching, self._buffer_size = share, batching, buffer_size
         self._column, self._too_long, self._rank = column, too_long, rank
         self._held: dict[Name, Row] = {}
         # Where the share stood before each filling that still has rows here.
         self._marks: list[State] = []
         self._batches: list[list[Row]] = []
         self._counts: Counter[str] = Counter()
-        self._turn, self._done, self._more, self._has_reported = 0, 0, True, False
+        self.fillings, self._done, self._more, self._has_reported = 0, 0, True, False
         self._before: State = {}
         self._buffer: list[Row] = []
         # Of a sample of the buffer.
         self.contents: Contents = {}
-
-    @property
-    def ranks(self) -> int:
-        """How many have this buffer."""
-        return self._batching.ranks
-
-    @property
-    def fillings(self) -> int:
-        return self._turn
 
     def state_dict(self) -> State:
         counts = self._counts
@@ -74,7 +65,7 @@ class Groups(Cursor[list[Row]]):
         read = enumerate(islice(self._share, marks[-1]["taken"] - first), first)
         held = self._fitted({(number, 0): row for number, row in read if number in waiting})
         self._held, self._marks = {name: row for name, row in held.items() if name in names}, marks[:-1]
-        self._turn, self._counts = before["turn"], Counter(before["counts"])
+        self.fillings, self._counts = before["turn"], Counter(before["counts"])
         self._fill()
         if "contents" not in before:  # An earlier release's, which has a digest of the lengths and of two rows.
             return bool(before["digest"] == zlib.crc32(self._sizes.tobytes(), _digest_of(self._ends)))
@@ -87,11 +78,11 @@ class Groups(Cursor[list[Row]]):
                 raise StopIteration
             self._fill()
         self._done += 1
-        if self._batching.spec.version == 1:
+        if self.batching.spec.version == 1:
             return self._batches[self._done - 1]
         rows = ReadRows(self._batches[self._done - 1])
         rows.source = IndexedSource(self._buffer)
-        rows.place = self._batching.spec.seed, self._rank, self._turn, self._done
+        rows.place = self.batching.spec.seed, self._rank, self.fillings, self._done
         return rows
 
     def _fill(self) -> None:
@@ -99,7 +90,7 @@ class Groups(Cursor[list[Row]]):
         oldest, self._marks = min(held, default=(share.taken,))[0], [*self._marks, share.state_dict()]
         while len(self._marks) > 1 and self._marks[1]["taken"] <= oldest:
             self._marks = self._marks[1:]
-        before = {"marks": self._marks, "held": [*map(list, held)], "turn": self._turn, "counts": dict(self._counts)}
+        before = {"marks": self._marks, "held": [*map(list, held)], "turn": self.fillings, "counts": dict(self._counts)}
         wanted, first, waited = max(self._buffer_size - len(held), 0), share.taken, len(held)
         new = {(number, 0): row for number, row in enumerate(islice(share, wanted), first)}
         self._more, self._ends = len(new) == wanted, [*new.values()][:: max(len(new) - 1, 1)]
@@ -109,19 +100,19 @@ class Groups(Cursor[list[Row]]):
             held = self._held = self._fitted(held)
             batching, sizes = self._measured(held)
         names, self._buffer = [*held], [*held.values()]
-        batches = batching.batches(sizes, waited, self._turn, self._more) if len(sizes) else []
+        batches = batching.batches(sizes, waited, self.fillings, self._more) if len(sizes) else []
         every = [[held.pop(names[i]) for i in batch] for batch in batches]
         if len(every) % batching.ranks:
             warn(
                 "the ranks get unequally many batches, as too few rows are left to share out. In a plain DDP loop, "
                 "use model.join(), or a batch size above 1 and a larger buffer_size."
             )
-        self._batches, self._done, self._turn = every[self._rank :: batching.ranks], 0, self._turn + 1
+        self._batches, self._done, self.fillings = every[self._rank :: batching.ranks], 0, self.fillings + 1
         self._sizes, self.contents = sizes, contents_of(spread_over(self._buffer, _CHECKED_ROWS))
         self._before = before | {"lengths": zlib.crc32(sizes.tobytes()), "contents": self.contents}
 
     def _measured(self, held: dict[Name, Row]) -> tuple[Batching, Array]:
-        batching, column = self._batching, self._column
+        batching, column = self.batching, self._column
         if batching.keeps_order or not held:
             return batching, np.zeros(len(held), np.int32)
         numbers = self._share.number_of(np.fromiter(map(itemgetter(0), held), np.int64, len(held)))

@@ -10,27 +10,34 @@ import torch
 
 from fastbatch.common import peers
 from fastbatch.streams import upstream
-from fastbatch.streams.reading import Replayed, at_epoch, is_single_use
+from fastbatch.streams.reading import Pass, at_epoch, is_single_use
 from fastbatch.streams.share import Share
 from fastbatch.table.contents import Contents, changed_columns, contents_of, in_words
 from fastbatch.table.row_source import Row
 
 _COMPARED_ROWS = 32
-# numpy takes 128 bits from the system for a generator without a seed.
-_LARGEST_SEED = 2**96
+# For a generator without a seed, numpy takes 128 bits from the system, and torch's `seed()` takes 64.
+_LARGEST_SEED, _LARGEST_TORCH_SEED = 2**96, 2**48
 _CHANGED_BY_A_PASS = list, random.Random, np.random.Generator, np.random.RandomState, torch.Generator
 
 
 def require_seeds(source: object, what: str) -> None:
-    """Ranks each make their own source. Workers have copies of one."""
+    """Refuses a source with a generator that does not show a seed. Ranks each make their own, and workers copy one."""
     parts = upstream.generators_in(source) if upstream.is_streaming_dataset(source) else _attributes(source).values()
-    for part in parts:
-        entropy = upstream.entropy_of(part)
-        if isinstance(entropy, int) and entropy > _LARGEST_SEED:
-            raise ValueError(
-                f"{what} is shuffled or interleaved without a seed, so ranks would lose and repeat rows. "
-                "Give it the same seed on every rank."
-            )
+    if not all(map(_may_be_shared, parts)):
+        raise ValueError(
+            f"{what} has a random generator that shows no seed, so ranks would lose and repeat rows. Give it the same "
+            "seed on every rank. If it has one, make it anew in __iter__, or start the process group first."
+        )
+
+
+def _may_be_shared(part: object) -> bool:
+    """In a process group, ranks compare their rows. Without one, a seed is all that they have to go by."""
+    if isinstance(part, random.Random):
+        return peers.is_in_group() or upstream.has_short_seed(part)
+    if isinstance(part, torch.Generator):
+        return peers.is_in_group() or part.initial_seed() <= _LARGEST_TORCH_SEED
+    return not isinstance(entropy := upstream.entropy_of(part), int) or entropy <= _LARGEST_SEED
 
 
 def require_one_order(source: Iterable[Row], what: str) -> None:
@@ -63,7 +70,7 @@ def first_rows(source: Iterable[Row]) -> Contents:
             {name: [*value] if type(value) is list else copy.deepcopy(value) for name, value in changed.items()}
         )
     share = Share(
-        lambda _: Replayed(at_epoch(twin, 0) if upstream.is_streaming_dataset(twin) else twin),
+        lambda _: Pass(at_epoch(twin, 0) if upstream.is_streaming_dataset(twin) else twin),
         (0, 1),
         0,
         0,

@@ -2,7 +2,6 @@
 
 import io
 import json
-from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -21,9 +20,17 @@ _ROWS_A_MARK = 64
 
 
 class Pass(Iterator[Row]):
-    @abstractmethod
+    """A pass that never uses its source's state, unless it is a subclass."""
+
+    def __init__(self, rows: Iterable[Row]) -> None:
+        self._rows = iter(rows)
+
+    def __next__(self) -> Row:
+        return next(self._rows)
+
     def place(self) -> State | None:
         """What another pass can start from. None if the source has no exact state."""
+        return None
 
 
 class Reading(Pass):
@@ -40,7 +47,7 @@ class Reading(Pass):
         self._has_begun = False
         if self._mark is not None:
             source.load_state_dict(json.loads(self._mark))
-        self._rows: Iterator[Row] = rows_by_tables(source, _ROWS_A_MARK) if by_tables else iter(source)
+        self._rows = rows_by_tables(source, _ROWS_A_MARK) if by_tables else iter(source)
         self._use.begin(None if self._rows is source else self._rows)
         deque(islice(self._rows, self._read - self._marked), 0)
 
@@ -63,19 +70,6 @@ class Reading(Pass):
 
 
 _START: State = {"read": 0, "marked": 0, "mark": None}
-
-
-class Replayed(Pass):
-    """A pass that never uses its source's state."""
-
-    def __init__(self, rows: Iterable[Row]) -> None:
-        self._rows = iter(rows)
-
-    def __next__(self) -> Row:
-        return next(self._rows)
-
-    def place(self) -> None:
-        return None
 
 
 def has_exact_state(source: object) -> bool:

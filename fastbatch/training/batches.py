@@ -6,8 +6,8 @@ from itertools import chain, islice, repeat
 import numpy as np
 
 from fastbatch._core.plans import stream_key
+from fastbatch.planning.batches import SplitPlanner
 from fastbatch.planning.planner import Planner
-from fastbatch.planning.steps import SplitPlanner
 from fastbatch.samplers.base import PlanCursor, PlannedSampler, planner_of
 from fastbatch.training.collation import BatchIndices
 

@@ -1,7 +1,7 @@
 """From row numbers to collated batches, in this process or in workers."""
 
 import math
-from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -63,6 +63,8 @@ class Collation:
     removed: Collection[str] = ()
     # Whether each batch seeds a worker's global generators, so that any random collator or transform resumes exactly.
     seeds_workers: bool = False
+    # As in `Conventions`. Short clips get that width from their batch-mates, until they are grouped by length.
+    least_sound: tuple[str, int] | None = None
 
     def __post_init__(self) -> None:
         self.pad_to_multiple_of = padding_of(self.collate).multiple
@@ -78,6 +80,8 @@ class Collation:
         batch = self.collate(rows)
         for name in self.removed if isinstance(batch, dict) else ():
             batch.pop(name, None)
+        if self.least_sound is not None and isinstance(batch, MutableMapping):
+            _widen(batch, *self.least_sound)
         if self.budget is not None:
             self._check_budget(batch, self.budget)
         return batch
@@ -116,6 +120,14 @@ class Collation:
             options = {"num_workers": workers, "pin_memory": pins, "generator": generator}
             return (batch for batch in self.loader(dataset, batch_sampler, **options))
         return map(self._collate_fn, map(self._rows_of(dataset).__getitems__, batch_sampler))
+
+
+def _widen(batch: MutableMapping[str, Any], column: str, least: int) -> None:
+    """Pads that column and its mask along time, as a longer row in the batch would have."""
+    for name in (column, "attention_mask") if column in batch else ():
+        if isinstance(values := batch.get(name), torch.Tensor) and values.ndim > 1 and values.shape[1] < least:
+            filler = values.new_zeros(len(values), least - values.shape[1], *values.shape[2:])
+            batch[name] = torch.cat([values, filler], 1)
 
 
 def as_it_is(batch: Row) -> Row:

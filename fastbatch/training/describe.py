@@ -17,16 +17,12 @@ from fastbatch.training.agreement import capacity_of
 Tokens = tuple[float, float, float]
 
 
-def counted(plan: Plan) -> str:
-    line = f"fastbatch: {len(plan.indices):,} rows in {len(plan):,} batches"
-    return f"{line}, {len(plan.dropped):,} dropped" if len(plan.dropped) else line
-
-
-def describe(planner: Planner, plan: Plan, collator: object, parts: list[Part] | None) -> str:
+def describe(planner: Planner, plan: Plan, collator: object, parts: list[Part] | None, unpads: bool) -> str:
     """The padding of random batches of the same size, and of ours. Without `parts`, by the planner's lengths."""
-    line, spec = counted(plan), planner.spec
+    dropped = f", {len(plan.dropped):,} dropped" if len(plan.dropped) else ""
+    line, spec = f"fastbatch: {len(plan.indices):,} rows in {len(plan):,} batches{dropped}", planner.spec
     if padding_of(collator).fixed:
-        return f'{line}; the collator has padding="max_length", so no padding is saved'
+        return f'{line}; the collator has padding="max_length", so grouping saves no padding'
     random, packs, note = _at_random(planner, plan), parts_of(collator).packer is not None, ""
     if parts is None or isinstance(spec.cost, Boxed):
         real, before, now = _by_sizes(planner, random, plan, packs)
@@ -34,13 +30,14 @@ def describe(planner: Planner, plan: Plan, collator: object, parts: list[Part] |
     else:
         real, before, now = _by_parts(parts, padding_of(collator), random, plan, packs)
         if not packs and any(part.has_padding for part in parts):
-            note = ". Rows are stored with padding: tokenize without it, or use fb.attach(trainer), to save that too"
+            note = ". Rows are stored with padding, which grouping keeps"
+            note += "" if unpads else ". Tokenize with padding=False to save that too"
     if isinstance(spec, PackSpec) and capacity_of(collator) and not getattr(collator, "has_router_loss", False):
         now = planner.computed(plan)
     if before == now == real and len(planner.sizes) > 1 and (planner.sizes == planner.sizes[0]).all():
-        return f"{line}; all rows are equally long. If the tokenizer padded them, turn that off to save padding"
+        return f"{line}; all rows are equally long. If the tokenizer padded them, give it padding=False"
     if isinstance(spec, BatchSpec) and spec.pass_cost is not None and len(plan) == planner.batches and not note:
-        note = ". No step is large enough to gain by more passes: try fb.attach(trainer)"
+        note = ". No step is large enough to gain by more passes"
     waste = [1 - real / total if total else 0 for total in (before, now)]
     return f"{line}; padding {waste[0]:.1%} with random batches, {waste[1]:.1%} now{note}"
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fastbatch._core.arguments import optional_number, rank_among, whole_number
+from fastbatch._core.arguments import one_of, optional_number, rank_among, whole_number
 from fastbatch.collators.kinds import CausalLMCollator, parts_of
 from fastbatch.common.log import warn
 from fastbatch.common.randomness import fixed_random_state
@@ -34,7 +34,7 @@ class Loader:
 
     The options are `BatchSampler`'s, and `column` as in `attach`. A collator with a capacity gets packs. The rank is
     that of torch.distributed, unless you pass `rank` and `world_size`. Each pass moves on by an epoch, unless it is
-    a peek at one batch or step.
+    a peek at one batch or step. `shuffle=False` keeps the dataset's order, as predictions need.
 
     >>> import fastbatch as fb
     >>> loader = Loader([{"input_ids": [7] * n} for n in (1, 9, 2, 8)], fb.Collator(pad_token_id=0), batch_size=2)
@@ -53,6 +53,7 @@ class Loader:
         *,
         device: torch.device | str | int | None = None,
         num_workers: int = 0,
+        shuffle: bool = True,
         **sampler_options: Any,
     ) -> None:
         data = indexed_rows(data, collator, "Loader")
@@ -65,6 +66,13 @@ class Loader:
         self._data, self._collator, self._workers = data, collator, whole_number("num_workers", num_workers, 0)
         self._device = None if device is None or torch.device(device).type == "cpu" else torch.device(device)
         self._options = sampler_options | ({} if batch_size is None else {"batch_size": batch_size})
+        if not one_of("shuffle", shuffle, True, False):
+            if other := sampler_options.keys() & {"strategy", "max_tokens", "micro_batches"}:
+                raise ValueError(
+                    f"shuffle=False keeps the dataset's order, and {min(other)} would change it. Pass a batch_size "
+                    "alone, or use fb.apply, which groups rows and gives the results in the dataset's order."
+                )
+            self._options |= {"strategy": "random", "shuffle": False}
         self._micro_batches = whole_number("micro_batches", self._options.get("micro_batches", 1))
         if self._options.get("strategy") in ("split", "unpadded"):
             self._options.pop("micro_batches", None)
@@ -121,7 +129,7 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         """It starts at the first draw, since Lightning makes its iterator before it loads a state."""
         cursor, collation = self._begin(1)
-        if self._workers or self._device is not None or collation.masker or collation.budget:
+        if self._workers or self._device is not None or collation.masker or collation.budget or collation.least_sound:
             for batch, _ in self._read_ahead(cursor, collation, lambda _: 0):
                 cursor.count()
                 yield batch
@@ -171,8 +179,11 @@ class Loader:
     def _begin(self, peek: int) -> tuple[PlanCursor, Collation]:
         cursor = PlanCursor(sampler := self._sampler, checks_ranks=True)
         cursor.start(peek)
-        masker, budget = parts_of(self._collator).masker, most_tokens(planner_of(sampler))
-        return cursor, Collation(self._collator, None, masker, budget=budget, seeds_workers=True)
+        parts, budget = parts_of(self._collator), most_tokens(planner_of(sampler))
+        least = parts.padder.settings.conventions.least_sound if parts.padder else None
+        return cursor, Collation(
+            self._collator, None, parts.masker, budget=budget, seeds_workers=True, least_sound=least
+        )
 
     def _read_ahead(
         self, cursor: PlanCursor, collation: Collation, count: Callable[[Any], int]

@@ -1,8 +1,7 @@
 """Finding the parts of a dataset's rows: in its columns, or else through the collator or the tokenizer."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -72,8 +71,10 @@ class Measurer:
             if self.collates and (sizes := _sizes_of_sound(source)) is not None:
                 return Sizes(sizes, None)
             if self.collates and self.collation.wanted is not None:
-                with _advising("If the collator tokenizes, pass remove_unused_columns=False."):
+                try:
                     source.sizes(USUAL_COLUMN)
+                except NoLengths as error:
+                    raise NoLengths(f"{error} If the collator tokenizes, pass remove_unused_columns=False.") from None
         elif isinstance(self.column, str) and is_text(source, self.column):
             first = sampled_rows(source)[0][1]
             if parts := self.stored(source) or self._of_raw_rows(numbered_rows(source), first, [self.column]):
@@ -208,11 +209,3 @@ def _lines_in(batch: Mapping[str, torch.Tensor], names: list[str], padding: Padd
         is_rounded = padding.width(max(real)) == values.shape[-1]
         measured.append((max(real) if is_rounded else values.shape[-1], real))
     return measured
-
-
-@contextmanager
-def _advising(remedy: str) -> Iterator[None]:
-    try:
-        yield
-    except NoLengths as error:
-        raise NoLengths(f"{error} {remedy}") from None

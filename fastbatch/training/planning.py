@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from fastbatch._core.arguments import Array, whole_number
-from fastbatch.planning.batches import USUAL_PIECES, BatchSpec
+from fastbatch.planning.batches import USUAL_PIECES, BatchSpec, InOrderSpec
 from fastbatch.planning.cost import padding_of
 from fastbatch.planning.packs import PackSpec
 from fastbatch.planning.planner import Planner
@@ -48,7 +48,8 @@ class LoopSettings:
             options["pieces"] = whole_number(name, pieces, self.accumulated)
         if strategy in ("split", "unpadded"):
             options["micro_batches"] = self.accumulated
-        return self._checked(BatchSpec(**options).planner(lengths, self.world_size), lengths.dtype.kind != "f")
+        spec = (InOrderSpec if "shuffle" in given else BatchSpec)(**options)
+        return self._checked(spec.planner(lengths, self.world_size))
 
     def adapted(self, planner: Planner) -> Planner:
         """A sampler's batches for this loop's ranks, whatever ranks it was made for."""
@@ -61,8 +62,8 @@ class LoopSettings:
         same = (planner.spec, planner.world_size) == (spec, self.world_size)
         return self._checked(planner if same else spec.planner(planner.sizes, self.world_size))
 
-    def _checked(self, planner: Planner, rounds: bool = True) -> Planner:
-        check_agreement(planner.spec, self.collator, rounds and planner.sizes.dtype.kind != "f")
+    def _checked(self, planner: Planner) -> Planner:
+        check_agreement(planner.spec, self.collator, planner.sizes.dtype.kind != "f")
         if (rows := len(planner.sizes)) and not planner.batches:
             raise ValueError(f"All {rows:,} rows would be dropped. Use smaller batches, or turn drop_last off.")
         return planner

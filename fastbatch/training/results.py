@@ -20,9 +20,6 @@ class Result(NamedTuple):
     value: Any
     real: dict[str, Array]
 
-    def with_value(self, value: object) -> "Result":
-        return Result(self.rows, value, self.real)
-
     def without_rows(self) -> "Result":
         """Only its shapes are left."""
         return Result(self.rows[:0], _emptied(self.value), {kind: real[:0] for kind, real in self.real.items()})
@@ -91,7 +88,7 @@ def joined(results: Sequence[Result], per_token: bool | None) -> Any:
             )
     if isinstance(first, (dict, tuple)):
         keys = first if isinstance(first, dict) else range(len(first))
-        parts = {key: joined([result.with_value(result.value[key]) for result in results], per_token) for key in keys}
+        parts = {key: joined([one._replace(value=one.value[key]) for one in results], per_token) for key in keys}
         return parts if isinstance(first, dict) else tuple(parts.values())
     places = np.concatenate([result.rows for result in results]).argsort()
     if not isinstance(first, list) and (tokens := _tokens_followed(results, per_token)):

@@ -7,7 +7,7 @@ from fastbatch.cli.main import main
 
 @pytest.fixture
 def report(capsys):
-    """The figures, or the message. Without `repeats`, only those that lengths alone would give."""
+    """The figures, or the message. Without `repeats`, not those of distinct tokens."""
 
     def run(*arguments, repeats=False):
         status = main(["report", *map(str, arguments), "--json"])

@@ -75,9 +75,15 @@ def chat_tokenizer(tmp_path_factory):
     return tokenizer, folder
 
 
+def by_lengths(figures):
+    """These rows share prefixes, which lengths alone do not show, and `attach` computes once."""
+    return figures | {"strategies": figures["strategies"] | {"unpadded": None}}
+
+
 @pytest.mark.parametrize("flags", [[], ["--text", "messages"], ["--text", "prompt", "completion"]], ids=str)
 def test_every_form_gives_the_same_rows(forms, report, flags):
-    expected = fb.report(WORDS).to_dict() | {"unit": "words"}
+    expected = report(*forms["a.jsonl"], *flags)
+    assert by_lengths(expected) == by_lengths(fb.report(WORDS).to_dict() | {"unit": "words"})
     assert len(forms) == 14
     assert {name: found for name, paths in forms.items() if (found := report(*paths, *flags)) != expected} == {}
 
@@ -89,7 +95,7 @@ def test_chats_go_through_the_template(forms, report, chat_tokenizer, tmp_path):
     halves = [{"prompt": row["messages"][:1], "completion": row["messages"][1:]} for row in ROWS]
     (tmp_path / "halves.json").write_text(json.dumps(halves))
     for path in (*forms["a.jsonl"], *forms["shards"], tmp_path / "halves.json"):
-        assert report(path, "--tokenizer", folder) == expected
+        assert by_lengths(report(path, "--tokenizer", folder)) == by_lengths(expected)
     assert "no chat template" in report(*forms["a.jsonl"], "--tokenizer", "openai-community/gpt2")
 
 

@@ -132,7 +132,7 @@ def test_placing_keeps_the_form_of_any_batch():
         (lambda: fb.Loader({"train": datasets.Dataset.from_list(ROWS)}, COLLATOR, 4), "one split"),
         (lambda: fb.Loader(ROWS, 4), "collator must be callable"),
         (lambda: fb.Loader(ROWS, COLLATOR), "batch_size, max_tokens"),
-        (lambda: fb.Loader(ROWS, COLLATOR, 4, shuffle=True), "no option 'shuffle'"),
+        (lambda: fb.Loader(ROWS, COLLATOR, 4, sorts=True), "no option 'sorts'"),
         (lambda: fb.Loader(ROWS, COLLATOR, 4, rank=1), "both rank and world_size"),
         (lambda: fb.Loader([{"x": 1}], COLLATOR, 4), "column="),
         (lambda: next(fb.Loader(ROWS, COLLATOR, **runs.OPTIONS["split"]).steps(3)), "would cut them"),

@@ -4,7 +4,7 @@ import torch
 from transformers import TrainerCallback
 
 from fastbatch.adapters.choice import KEEP_BATCHES, Choice
-from fastbatch.adapters.planned.loaders import TrainLoaders
+from fastbatch.adapters.planned.loaders import TrainLoaders, fit_packing
 from fastbatch.adapters.planned.loss_trial import LossKind, try_loss
 from fastbatch.adapters.planned.steps import loss_items
 from fastbatch.adapters.trainer.engines import is_prepared_later
@@ -20,7 +20,7 @@ from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.common.log import log_line, warn
 from fastbatch.models.known.head_rules import is_changed_head, rule_of
 from fastbatch.models.known.kinds import has_head, is_sharded, unwrapped
-from fastbatch.models.packing.collator import PackingCollator, can_run_now, fit
+from fastbatch.models.packing.collator import PackingCollator, can_run_now
 from fastbatch.models.packing.verify import verify_packing
 from fastbatch.table.columns import has_items
 from fastbatch.table.parts import sampled_rows
@@ -62,7 +62,8 @@ class Checks(TrainerCallback):
         subjects = unwrapped(trainer.model), *losses, trainer.data_collator
         if subjects == self._checked_for:
             return
-        if isinstance(collator := trainer.data_collator, PackingCollator) and fit(collator, trainer):
+        if isinstance(collator := trainer.data_collator, PackingCollator):
+            fit_packing(collator, trainer)
             verify_packing(model, collator)
         has_ranks = trainer.args.world_size > 1
         rests_on_weights = choice.cuts_unevenly or (choice.deals_rows and has_ranks)

@@ -14,8 +14,9 @@ from transformers.trainer_utils import seed_worker
 from fastbatch.adapters.choice import KEEP_BATCHES, Choice
 from fastbatch.adapters.trainer import upstream
 from fastbatch.adapters.trainer.columns import wanted_and_removed
-from fastbatch.adapters.trainer.profiles import datasets_of
+from fastbatch.adapters.trainer.profiles import datasets_of, unknown_methods
 from fastbatch.adapters.trainer.upstream import Trainer
+from fastbatch.collators.conventions import of_model
 from fastbatch.collators.kinds import parts_of
 from fastbatch.common.log import log_line
 from fastbatch.models.known.kinds import has_head, is_seq2seq
@@ -51,7 +52,13 @@ def data_seed(args: TrainingArguments) -> int:
 def collation_of(trainer: Trainer, collate: Collate | None = None) -> Collation:
     """The trainer's collator, or this one, after the removal of unused columns."""
     (wanted, removed), masker = wanted_and_removed(trainer), parts_of(trainer.data_collator).masker
-    return Collation(collate or trainer.data_collator, wanted, masker, is_seq2seq(trainer.model), removed=removed)
+    collate, known = collate or trainer.data_collator, of_model(trainer.model)
+    return Collation(collate, wanted, masker, is_seq2seq(trainer.model), removed=removed, least_sound=known.least_sound)
+
+
+def fit_packing(collator: PackingCollator, trainer: Trainer) -> None:
+    """Adapts the collator to the trainer's model. TRL asks for a router's loss in its calls, and unknown code may."""
+    fit(collator, trainer.model, getattr(trainer, "aux_loss_enabled", False) or bool(unknown_methods(trainer)))
 
 
 def measurer_of(trainer: Trainer, column: Measure, collates: bool) -> Measurer:
@@ -125,7 +132,7 @@ class TrainLoaders:
         if (made_for := (*identity(trainer, dataset), sizes, data_seed(args), loading, self.version)) != self._made_for:
             self._refuse_unknown_options(dataset)
             if isinstance(trainer.data_collator, PackingCollator):
-                fit(trainer.data_collator, trainer)
+                fit_packing(trainer.data_collator, trainer)
             self.loader, self.for_others = self._of_stream(dataset) if is_stream(dataset) else self._planned(dataset)
             self.for_others.device = args.device
             self._made_for, self._dataset = made_for, dataset
@@ -213,7 +220,7 @@ class TrainLoaders:
         if rank == 0 and self.choice.strategy != "unpadded":
             for name, of_dataset, sizes in zip(several or [""], planners, measured, strict=True):
                 plan = of_dataset.plan(0) if several else self.batches.sampler.plan(0)
-                line = describe(of_dataset, plan, trainer.data_collator, sizes.parts)
+                line = describe(of_dataset, plan, trainer.data_collator, sizes.parts, unpads=self._planner is None)
                 log_line(line.replace(": ", f": {name!r}, ", 1) if several else line)
         checked = replace(collation_of(trainer), budget=most_tokens(planner))
         make = partial(checked.loader, ConcatDataset(several.values()) if several else dataset)

@@ -38,6 +38,7 @@ def add_file_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--header", action=argparse.BooleanOptionalAction, help="whether the first row names the columns"
     )
+    group.add_argument("--conll", action=argparse.BooleanOptionalAction, help="whether a line is a word with its tags")
     group.add_argument("--key", nargs="+", help="in JSON, the keys that lead to the rows; default: where they are")
     group.add_argument("--sheet", metavar="NAME", help="in a workbook; default: the first that has the columns")
 
@@ -86,10 +87,10 @@ def _blocks_of(path: Path, options: argparse.Namespace, sought: Sought) -> Itera
     elif path.is_file():
         yield from read_text(path, path, options, sought)
     else:
-        with path.open("rb") as pipe, tempfile.NamedTemporaryFile() as kept:
-            shutil.copyfileobj(pipe, kept)
-            kept.flush()
-            yield from read_text(path, Path(kept.name), options, sought)
+        with tempfile.TemporaryDirectory() as folder:  # Windows cannot open a temporary file a second time.
+            with path.open("rb") as pipe, open(kept := Path(folder, "kept"), "wb") as file:
+                shutil.copyfileobj(pipe, file)
+            yield from read_text(path, kept, options, sought)
 
 
 def _column(columns: Any, names: list[str], number: int) -> Sequence[Any]:

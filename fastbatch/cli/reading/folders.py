@@ -7,11 +7,12 @@ from pathlib import Path
 from fastbatch.cli.printing import tell
 from fastbatch.cli.reading.json_files import JSON
 from fastbatch.cli.reading.lines import suffix_of
+from fastbatch.cli.reading.sentences import CONLL
 from fastbatch.store.folders import MANIFEST
 
 PARQUET, ARROW = (".parquet", ".pq"), (".arrow", ".feather")
 # A folder may also hold notes and settings. The kind that takes the most bytes is its data.
-_KINDS = PARQUET, ARROW, JSON[:2], JSON[2:], (".csv", ".tsv"), (".npy",), (".txt",)
+_KINDS = PARQUET, ARROW, JSON[:2], JSON[2:], (".csv", ".tsv"), CONLL, (".npy",), (".txt",)
 _SPLIT = re.compile(r"(?i)(?<![a-z])(train(?:ing)?|test|validation|valid|val|dev|eval)(?![a-z])")
 _NO_DATA = re.compile(r"[._].*|cache-\w+\.arrow|(dataset_infos?|dataset_dict|state)\.json")
 

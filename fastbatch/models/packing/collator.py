@@ -22,7 +22,7 @@ from fastbatch.models.known import upstream
 from fastbatch.models.known.kinds import has_head, is_sharded, shifts_labels, unwrapped
 from fastbatch.models.packing.verify import ALTERNATIVE, verify_packing
 
-# These build their own masks from positions that restart, given no mask and no cache. Tests run each.
+# Tests run each of these, so they are taken even where they cannot run yet to be verified.
 DECODERS = frozenset(
     {"gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi", "phi3", "olmo2"}
 )
@@ -70,8 +70,8 @@ class PackingCollator:
 
     Positions restart at each row, and a causal model's labels never cross from one row to the next.
     With `model=`, the batch has what keeps that model's rows from attending to each other, or the
-    model is refused; one of a family that is not listed is checked at once. A mixture of experts with a router
-    loss always gets one line, which has no filler.
+    model is refused; it is verified at once. A mixture of experts gets one line, which has no filler, wherever a call
+    may ask for its router's loss.
     Without it, the batch is a causal model's, with `cu_seq_lens` for flash attention, and labels that are one
     number a row stay so. `masking` takes a `MaskedLMCollator`. `return_seq_idx` numbers each token's row, for
     state-space models. It also takes `pad_token_id`, `pad_values`, `per_token`, `pad_to_multiple_of`,
@@ -105,14 +105,16 @@ class PackingCollator:
         self._masks: _Masks | None = None
         self._needs_bounds, self._needs_types = True, False
         self._widest_line: int | None = None
-        self._config, self._is_routed_by_trainer = None, False
-        if model is not None and not self._adapt(model):
-            if not can_run_now(model):
+        self._config, self._may_ask_for_router_loss = None, True
+        if model is not None:
+            self._adapt(model)
+            if can_run_now(model):
+                verify_packing(model, self)
+            elif getattr(self._config, "model_type", None) not in DECODERS | ENCODERS:
                 raise ValueError(
                     f"{type(unwrapped(model)).__name__} must show that it keeps packed rows apart, and cannot run "
                     "before it is prepared. Leave out model=; fb.attach then checks it before the first step."
                 )
-            verify_packing(model, self)
 
     def __call__(self, rows: Given) -> Batch:
         columns, numbers = columns_of(rows, has_choices=False)
@@ -131,8 +133,9 @@ class PackingCollator:
 
     @property
     def has_router_loss(self) -> bool:
-        """A router's loss counts every place of a batch that has no mask, so such a batch must have no filler."""
-        return self._is_routed_by_trainer or getattr(self._config, "output_router_logits", False)
+        """Whether a call may have a router's loss, which counts every place of a batch without a mask, also filler."""
+        is_on = getattr(self._config, "output_router_logits", None)
+        return is_on is not None and (is_on or self._may_ask_for_router_loss)
 
     def _unpacked(self, rows: Given) -> Batch:
         columns, numbers = columns_of(rows, has_choices=False)
@@ -146,8 +149,8 @@ class PackingCollator:
             self._isolate(batch, layout, self._packer.padder.settings.as_torch)
         return batch
 
-    def _adapt(self, model: Any) -> bool:
-        """Returns whether the model's family is one of those that tests run."""
+    def _adapt(self, model: Any) -> None:
+        """Makes its batches those that this model needs, or refuses the model. It does not verify them."""
         prompted = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
         model = unwrapped(model)
         config: Any = getattr(model, "config", None)
@@ -161,7 +164,7 @@ class PackingCollator:
         is_bare = getattr(model, "base_model", model) is model
         per_token = has_head(model, "ForMaskedLM", "ForTokenClassification") or is_bare
         causal = shifts_labels(model) or (family not in DECODERS | ENCODERS and is_bare)
-        both_ways = getattr(config, "use_bidirectional_attention", False)
+        both_ways = getattr(config, "use_bidirectional_attention", False) or getattr(config, "is_causal", None) is False
         obstacles = {
             "its head reads a line as one row": not (per_token or causal),
             "its virtual tokens stand only before the first row": prompted,
@@ -192,7 +195,6 @@ class PackingCollator:
         self._widest_line = config.n_positions if (family, attention, version_5) == ("gpt2", "eager", False) else None
         window = config.local_attention // 2 if family == "modernbert" else None
         self._masks = _Masks(model.dtype, version_5, window) if family in ENCODERS else None
-        return family in DECODERS | ENCODERS
 
     def _isolate(self, batch: Batch, layout: Layout, as_torch: bool) -> None:
         if self._widest_line is not None and layout.width > self._widest_line:
@@ -222,20 +224,19 @@ parts_of.register(
 )
 
 
-def fit(collator: PackingCollator, trainer: Any) -> bool:
-    """Adapts it to a trainer's model. Returns whether that has yet to show that it does not leak."""
-    collator._is_routed_by_trainer = getattr(trainer, "aux_loss_enabled", False)  # TRL asks for that loss by itself.
-    return not collator._adapt(trainer.model) or _uses_flash(trainer.model)
-
-
-def _uses_flash(model: nn.Module) -> bool:
-    config = getattr(unwrapped(model), "config", None)
-    return config is not None and "flash" in upstream.attention_name(config)
+def fit(collator: PackingCollator, model: nn.Module, may_ask_for_router_loss: bool) -> None:
+    """Adapts it to a trainer's model, which has yet to be verified."""
+    collator._may_ask_for_router_loss = may_ask_for_router_loss
+    collator._adapt(model)
 
 
 def can_run_now(model: nn.Module) -> bool:
-    """Flash attention needs a GPU and half precision, which a trainer may yet bring. Shards need the other ranks."""
+    """Liger needs a GPU, and flash attention half precision too, which a trainer may bring. Shards need all ranks."""
     weight = next(model.parameters(), None)
     if weight is None or weight.is_meta or hasattr(weight, "ds_id") or is_sharded(model):
         return False
-    return not _uses_flash(model) or (not weight.is_cpu and weight.dtype != torch.float32)
+    if weight.is_cpu and any("liger_kernel" in str(getattr(x.forward, "__module__", "")) for x in model.modules()):
+        return False
+    config = getattr(unwrapped(model), "config", None)
+    uses_flash = config is not None and "flash" in upstream.attention_name(config)
+    return not uses_flash or (not weight.is_cpu and weight.dtype != torch.float32)

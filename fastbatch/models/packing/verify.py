@@ -31,7 +31,10 @@ def verify_packing(model: nn.Module, collator: Collate) -> None:
     """
     device, packer = next(model.parameters()).device, parts_of(collator).packer
     unmasked = overridden(packer, masker=None) if packer else nullcontext()
-    with scratch(model, device, keeps_hooks=True) as model, unmasked:
+    # An assigned `forward`, as TRL's, may call the one that it replaced, which no copy would. A closure is not copied.
+    forward = vars(inner := unwrapped(model)).get("forward")
+    uncopied = overridden(inner, forward=lambda *args, **kwargs: forward(*args, **kwargs)) if forward else nullcontext()
+    with uncopied, scratch(model, device, keeps_hooks=True) as model, unmasked:
         _verify(model, collator, device)
 
 
