@@ -21,6 +21,7 @@ from fastbatch.models.forward.plan import (
     Kept,
     Plan,
     Rows,
+    left_out,
     missed_sharing,
     plan,
     refusal,
@@ -90,26 +91,15 @@ class UnpaddedBackbone(CalledPatch):
         self, module: Any, arguments: Arguments, needs: Needs, caller: Caller, compiler: object
     ) -> Admitted | Kept:
         """Applies the rule of known code, the check, and what the head needs."""
-        structure, implied = self.structure(), needs.implied_mask
         # Rows that fill their batch can still join other micro-batches, unless positions part them into documents.
-        may_join = bool(caller.step) and all(arguments.get(x) is None for x in ("attention_mask", "position_ids"))
-        if is_full := may_join and implied is None and isinstance(arguments.get("input_ids"), torch.Tensor):
-            implied = torch.ones_like(arguments["input_ids"])
-        if implied is not None and arguments.get("attention_mask") is None:
-            arguments = arguments | {"attention_mask": implied}
-        wants_cache = arguments.get("use_cache") if needs.wants_cache is None else needs.wants_cache
-        if (call := call_of(arguments, self.module.config)) is None or wants_cache:
+        has_no_bounds = arguments.get("attention_mask") is None and arguments.get("position_ids") is None
+        is_full = bool(caller.step) and has_no_bounds and needs.implied_mask is None
+        structure, call = self.structure(), self._call_of(arguments, needs, is_full)
+        if call is None:
             return _OTHER_INPUTS
-        if needs.refusal:
-            return Kept(needs.refusal)
-        if structure.has_row_hooks():
-            return Kept(" in calls that give its layers an argument for each row", warns=True)
-        # Ranks that share weights must all make the check's passes, also if one of them has a hook.
-        if structure.is_sharded and not structure.has_unknown_classes:
-            structure.support(module, self.stock, call, self.options.method)
         inside = structure.unknown()
-        if not (self.options.force or caller.force) and (inside or (needs.unknown and not needs.is_admitted)):
-            return self._keep_for(inside or needs.unknown, call, bool(inside) or needs.is_worth_a_warning)
+        if (kept := self._by_rule(module, structure, call, needs, caller, inside)) is not None:
+            return kept
         support = self.check(module, structure, call)
         if is_full and support.unshared:  # Only a causal model is sure not to make a mask of its ids.
             return _OTHER_INPUTS
@@ -135,6 +125,32 @@ class UnpaddedBackbone(CalledPatch):
             setting = setting._replace(may_replay=self._may_replay(module, structure, call, method, setting))
         call, unknown = call.without_cache() if support.cache else call, needs.unknown or inside
         return Admitted(call, rows, context_mask, method, setting, support.cache, structure.steady_width, unknown)
+
+    def _call_of(self, arguments: Arguments, needs: Needs, is_full: bool) -> Call | None:
+        """Sorts the arguments, with the mask that they imply. None if only the stock backbone can run them."""
+        if arguments.get("use_cache") if needs.wants_cache is None else needs.wants_cache:
+            return None
+        if is_full and isinstance(ids := arguments.get("input_ids"), torch.Tensor):
+            arguments = arguments | {"attention_mask": torch.ones_like(ids)}
+        elif arguments.get("attention_mask") is None:
+            arguments = arguments | {"attention_mask": needs.implied_mask}
+        return call_of(arguments, self.module.config)
+
+    def _by_rule(
+        self, module: nn.Module, structure: Structure, call: Call, needs: Needs, caller: Caller, inside: str
+    ) -> Kept | None:
+        """Keeps the padding for a head that needs it, and for unknown code unless the user has vouched for that."""
+        if needs.refusal:
+            return Kept(needs.refusal)
+        if inside and structure.has_row_hooks():
+            return Kept(" in calls that give its layers an argument for each row", warns=True)
+        # Ranks that share weights must all make the check's passes, also if one of them has a hook.
+        if structure.is_sharded and not structure.has_unknown_classes:
+            structure.support(module, self.stock, call, self.options.method)
+        unknown = inside or ("" if needs.is_admitted else needs.unknown)
+        if not unknown or self.options.force or caller.force:
+            return None
+        return self._keep_for(unknown, call, bool(inside) or needs.is_worth_a_warning)
 
     def check(self, module: nn.Module, structure: Structure, call: Call) -> Support:
         """Gives the check's verdict. It raises if the user has named a method that cannot serve."""
@@ -225,7 +241,7 @@ class UnpaddedBackbone(CalledPatch):
 
     def _scatter(self, module: nn.Module, line: Line, batch: Admitted, needs: Needs) -> Any:
         """Gives the outputs their padded shapes and, if unknown code gets them, the guard."""
-        guard = guarded(batch.call.mask, batch.method.margin, self.name, batch.unknown) if batch.unknown else None
+        guard = guarded(left_out(batch.rows, batch.method), self.name, batch.unknown) if batch.unknown else None
         if guard and needs.is_admitted and not line.output[0].requires_grad:  # Under a head that alone trains.
             hidden = line.output[0]
             line = line._replace(output=with_tensors(line.output, [hidden], [hidden.detach().requires_grad_()]))

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, pad
 
+from fastbatch._core.arguments import Array
 from fastbatch.collators.settings import IGNORED_LABEL
 from fastbatch.models.forward.logits import LabelledOnly, OnceForEachToken, decoder_inputs, implied_mask, places_read
 from fastbatch.models.forward.needs import ANY_CODE, NEEDS, Caller, Needs, Options, fetch, holding
@@ -56,16 +57,20 @@ class StockHead(CalledPatch):
         if last in (NEEDS.get() or ()):  # A head around this one, as in Llama 4, has the labels and has spoken.
             return run_under(compiler, self.stock, module, **arguments)
         call = self._prepare(module, arguments, caller, inside, compiler is not None)
-        # An encoder's outputs are returned too, but only the decoder reads them, through the mask.
-        of_encoder = replace(call.needs, places=None, implied_mask=None, pick=None)
-        if not call.needs.unknown and caller.unknown and not self._is_fused(arguments):
-            is_admitted = self._trains_in_own_loop(module, arguments, caller)
-            of_encoder = replace(of_encoder, unknown=caller.unknown, is_admitted=is_admitted)
+        told = {last: call.needs} | {encoder: self._of_encoder(call, caller) for encoder in encoders}
         if compiler is not None:  # Or the head would be compiled for each width, though the line has few sizes.
             self._sizes.mark(call.arguments)
-        with holding(NEEDS, dict.fromkeys(encoders, of_encoder) | {last: call.needs}):
+        with holding(NEEDS, told):
             output = run_under(compiler, self.stock, call.module, **call.arguments)
         return output if call.finish is None else call.finish(output)
+
+    def _of_encoder(self, call: _HeadCall, caller: Caller) -> Needs:
+        """Gives an encoder's needs. The decoder reads its outputs through the mask, but the caller gets them too."""
+        needs = replace(call.needs, places=None, implied_mask=None, pick=None)
+        if needs.unknown or not caller.unknown:
+            return needs
+        is_admitted = self._trains_in_own_loop(self.module, call.arguments, caller)
+        return replace(needs, unknown=caller.unknown, is_admitted=is_admitted)
 
     def _unknown_inside(self) -> str:
         """Names unknown code in the head, and notes what else depends on its layers."""
@@ -119,7 +124,7 @@ class StockHead(CalledPatch):
             return False
         if not (self._can_skip or (is_fused and self._shifts)):
             if not self.options.keep_logits and module.get_output_embeddings() is not None:
-                self.warn_once(f"{self.name} keeps its logits, because its loss is not known to need only labels'.")
+                self.warn_once(f"{self.name} keeps its logits, because its loss may need those without a label.")
             return False
         is_whole = isinstance(keep := arguments.get("logits_to_keep", 0), int) and not keep
         has_more = any(arguments.get(name) is not None for name in ("shift_labels", "support_ids", "score_ids"))
@@ -159,12 +164,8 @@ class StockHead(CalledPatch):
             needs = _with_inputs_fetched(needs, arguments | {"labels": labels, "implied": implied})
             on_host = fetch({"": labels}, needs.fetched)[""]
             labelled = on_host != IGNORED_LABEL
-            if implied is not None:
-                # A gap in the labels becomes a pad among the inputs, which a decoder without a mask may hide itself.
-                pads = ~labelled | (on_host == getattr(module.config, "pad_token_id", None))
-                implied = (
-                    None if (pads[:, :-1] & (fetch({"": implied}, needs.fetched)[""][:, 1:] != 0)).any() else implied
-                )
+            if implied is not None and _has_inner_pads(module, on_host, fetch({"": implied}, needs.fetched)[""]):
+                implied = None
             places = places_read(labelled, self._shifts and shifted is None)
             remedy = f"Give padded places the label {IGNORED_LABEL}"
             read = places | labelled if labels is of_caller else places  # A caller may shift them or not.
@@ -196,6 +197,12 @@ def _with_inputs_fetched(needs: Needs, arguments: Arguments) -> Needs:
     """Brings all that head and backbone need to the host, so that a batch waits for the device only once."""
     tensors = {name: x for name, x in arguments.items() if _are_token_labels(x)}
     return replace(needs, fetched=tuple(zip(tensors.values(), fetch(tensors).values(), strict=True)))
+
+
+def _has_inner_pads(module: Any, labels: Array, implied: Array) -> bool:
+    """Whether a gap in the labels becomes a pad among a decoder's inputs, which it may hide if it has no mask."""
+    pads = (labels == IGNORED_LABEL) | (labels == getattr(module.config, "pad_token_id", None))
+    return bool((pads[:, :-1] & (implied[:, 1:] != 0)).any())
 
 
 def _is_text(arguments: Arguments) -> bool:

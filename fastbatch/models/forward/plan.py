@@ -69,10 +69,16 @@ class Plan(NamedTuple):
 TOO_LITTLE = Kept(" in batches where skipping it would cost more time than it saves", is_for_rows=True)
 
 
-def refusal(rows: Rows, needs: Needs, method: Method, steady_width: float) -> Kept | None:
-    """Says why no layout would be right for this batch."""
+def left_out(rows: Rows, method: Method) -> HostMask:
+    """Finds the places whose outputs are not computed."""
     padded = ~rows.mask
     padded[:, 0] &= method.margin.lead == KEEP_NONE
+    return padded
+
+
+def refusal(rows: Rows, needs: Needs, method: Method, steady_width: float) -> Kept | None:
+    """Says why no layout would be right for this batch."""
+    padded = left_out(rows, method)
     if needs.places is not None and (needs.places.shape != padded.shape or (needs.places & padded).any()):
         before_first = np.arange(padded.shape[1]) == rows.mask.argmax(1)[:, None] - 1
         is_for_side = needs.places.shape == padded.shape and not (needs.places & padded & ~before_first).any()

@@ -9,17 +9,18 @@ from functools import partial, wraps
 from threading import Lock
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
-from fastbatch._core.layout import KEEP_NONE
+from fastbatch._core.arguments import Array
 from fastbatch.models.forward.needs import Caller, Options, holding
 from fastbatch.models.known import table, upstream
 from fastbatch.models.known.call import Arguments
 from fastbatch.models.known.head_rules import readers_in
 from fastbatch.models.known.kinds import backbones_of
 from fastbatch.models.known.outputs import NoCache
-from fastbatch.models.layout.line import Margin
+from fastbatch.models.layout.line import HostMask, select, to_device
 from fastbatch.models.patching.compiling import is_tracing, only_callees_compiled, present_compiler, uncompiled
 from fastbatch.models.patching.patch import ForwardPatch
 from fastbatch.models.patching.scratch import is_scratch
@@ -114,19 +115,17 @@ def _as_known_reader(kind: type, method: Callable[..., Any]) -> Callable[..., An
     return read
 
 
-def guarded(mask: torch.Tensor, margin: Margin, name: str, reader: str) -> Callable[[torch.Tensor], None]:
-    """Makes a hook for a (rows, width, ...) output, which raises if a padded place of it gets a gradient."""
-    padded = mask.eq(0)
-    padded[:, 0] &= margin.lead == KEEP_NONE
-    return partial(_guard, padded, name, reader)
+def guarded(padded: HostMask, name: str, reader: str) -> Callable[[torch.Tensor], None] | None:
+    """Makes a hook for a (rows, width, ...) output, which raises if one of these places gets a gradient."""
+    return partial(_guard, np.flatnonzero(padded), name, reader) if padded.any() else None
 
 
-def _guard(padded: torch.Tensor, name: str, reader: str, gradient: torch.Tensor | None) -> None:
+def _guard(places: Array, name: str, reader: str, gradient: torch.Tensor | None) -> None:
     if gradient is None:
         return
-    largest = torch.linalg.vector_norm(gradient.detach().flatten(2), torch.inf, 2)
+    pulls = select(gradient.flatten(0, 1), to_device(places, gradient.device))
     # An overflow in float16 gives NaN at every place, and is no reader.
-    if (largest.isfinite() & largest.ne(0) & padded.to(largest.device)).any():
+    if pulls.nan_to_num_(0, 0, 0).any():
         raise RuntimeError(
             f"The loss reads {name}'s outputs at padded places, which an unpadded pass does not compute. No weight has "
             f"moved in this step. Mask those places in {reader}, or keep the padding: leave out force=True, or call "
