@@ -165,7 +165,7 @@ def test_it_replaces_only_methods_of_the_trainer_and_none_that_makes_batches(tmp
     before = dict(vars(trainer))
     fb.attach(trainer)
     changed = {name for name, value in vars(trainer).items() if value is not before.get(name)}
-    steps = {"training_step", "prediction_step", "compute_loss", "get_batch_samples"}
+    steps = {"training_step", "prediction_step", "compute_loss", "get_batch_samples", "floating_point_ops"}
     loops = {"_inner_training_loop", "evaluate", "predict", "_save_checkpoint"}
     assert changed - {"_signature_columns", "fastbatch_replaced"} == steps | loops
 

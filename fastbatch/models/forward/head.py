@@ -75,12 +75,13 @@ class StockHead(CalledPatch):
     def _unknown_inside(self) -> str:
         """Names unknown code in the head, and notes what else depends on its layers."""
         if (snapshot := self._readers.snapshot()) is not self._snapshot:
-            self._snapshot, self._backbones = snapshot, backbones_of(self.module)
+            self._backbones = backbones_of(self.module)
             self._projection = lone_projection(self.module) if self._shifts else None
             # Liger's own `forward` for a model with images reads the mask at each label's place.
             has_liger = any("liger" in source_of(part) for part in wrapped_functions(self.module.forward))
             is_multimodal = has_head(self.module, "ForConditionalGeneration")
             self._can_skip = can_skip_logits(self.module) and not (has_liger and is_multimodal)
+            self._snapshot = snapshot  # Last, since nn.DataParallel's other threads go on once they see it.
         return snapshot.unknown()
 
     def _prepare(self, module: Any, arguments: Arguments, caller: Caller, inside: str, is_compiled: bool) -> _HeadCall:
