@@ -365,7 +365,8 @@ def trainer_for(folder, model, rows, **arguments):
 
 def training(make_trainer, device, how, **options):
     """A whole run as one step: its update and its logged losses."""
-    with running(how, device) as counts, warnings_of_ours() as said:
+    # transformers 4 leaves its mixed precision in the environment, for all later trainers.
+    with running(how, device) as counts, warnings_of_ours() as said, mock.patch.dict(os.environ):
         trainer = make_trainer()
         weights = [weight for weight in trainer.model.parameters() if weight.requires_grad]
         before = torch.nn.utils.parameters_to_vector(weights).detach()
