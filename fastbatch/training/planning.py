@@ -49,7 +49,7 @@ class LoopSettings:
         if strategy in ("split", "unpadded"):
             options["micro_batches"] = self.accumulated
         spec = (InOrderSpec if "shuffle" in given else BatchSpec)(**options)
-        return self._checked(spec.planner(lengths, self.world_size))
+        return self._checked(spec.planner(lengths, self.world_size), lengths.dtype.kind != "f")
 
     def adapted(self, planner: Planner) -> Planner:
         """A sampler's batches for this loop's ranks, whatever ranks it was made for."""
@@ -62,8 +62,9 @@ class LoopSettings:
         same = (planner.spec, planner.world_size) == (spec, self.world_size)
         return self._checked(planner if same else spec.planner(planner.sizes, self.world_size))
 
-    def _checked(self, planner: Planner) -> Planner:
-        check_agreement(planner.spec, self.collator, planner.sizes.dtype.kind != "f")
+    def _checked(self, planner: Planner, rounds: bool = True) -> Planner:
+        """A planner makes integers of whole seconds, so `rounds` says whether the lengths were integers before."""
+        check_agreement(planner.spec, self.collator, rounds and planner.sizes.dtype.kind != "f")
         if (rows := len(planner.sizes)) and not planner.batches:
             raise ValueError(f"All {rows:,} rows would be dropped. Use smaller batches, or turn drop_last off.")
         return planner
