@@ -142,6 +142,7 @@ def test_training_after_it_ends_at_the_same_weights(tmp_path, name):
     assert ends[0] == ends[1]
 
 
+@pytest.mark.usefixtures("no_plans")
 def test_nothing_is_saved_evaluated_or_reported(tmp_path, capsys):
     class Saving(transformers.Trainer):
         def train(self):
@@ -156,6 +157,7 @@ def test_nothing_is_saved_evaluated_or_reported(tmp_path, capsys):
     assert capsys.readouterr().out == ""
 
 
+@pytest.mark.usefixtures("no_plans")
 def test_a_trainer_that_has_trained_keeps_its_optimizer(tmp_path):
     (trainer := classifier(tmp_path, num_train_epochs=1)).train()
     before = copy.deepcopy(trainer.optimizer.state_dict()), weights_of(trainer.model), trainer.lr_scheduler.last_epoch
@@ -197,6 +199,7 @@ def test_the_verdict_on_a_gradient_is_measured(tmp_path):
         assert uniform["distance"] > 0.1 > found["half_precision_distance"] > 1e-3
 
 
+@pytest.mark.usefixtures("no_plans")
 def test_an_unpadded_gradient_that_is_wrong_is_not_called_stock(tmp_path, monkeypatch):
     def scatter(self, backbone, line, guard=None):
         output = stock(self, backbone, line, guard)
@@ -222,6 +225,7 @@ def test_in_half_precision_rounding_alone_is_the_measure(tmp_path, monkeypatch, 
     assert [found["strategies"][name]["stock_gradient"] for name in ("unpadded", "uniform")] == [True, False]
 
 
+@pytest.mark.usefixtures("no_plans")
 def test_under_data_parallel_in_bfloat16_each_replica_runs_its_own_weights(tmp_path, monkeypatch):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
     use_two_devices(monkeypatch)
@@ -256,6 +260,7 @@ def test_every_row_runs_liger_if_the_trainer_would(tmp_path, monkeypatch):
     assert "forward" not in vars(trainer.model)
 
 
+@pytest.mark.usefixtures("no_plans")
 def test_running_out_of_memory_is_a_row(tmp_path, monkeypatch):
     def allocating(hidden, inplace=False):
         if hidden.numel() > most:
@@ -302,6 +307,7 @@ def test_batch_normalization_changes_a_split_gradient_and_a_failure_is_a_row(tmp
         fb.attach(trainer, strategy="split")
 
 
+@pytest.mark.usefixtures("no_plans")
 def test_a_loss_scaler_is_left_as_it_was_and_its_first_step_does_not_overflow(tmp_path):
     trainer = classifier(tmp_path)
     trainer.accelerator.scaler = scaler = torch.amp.GradScaler("cpu", init_scale=float("inf"))

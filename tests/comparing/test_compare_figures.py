@@ -13,7 +13,6 @@ from trainer_runs import VERSION_5, task_rows, tiny, trainer_of, weights_of
 from unpadded_runs import smoothed
 
 import fastbatch as fb
-from fastbatch.comparing import race
 from fastbatch.comparing.comparison import Comparison
 
 
@@ -82,6 +81,7 @@ def test_a_row_takes_two_steps_more_than_it_times(tmp_path, monkeypatch):
     assert len(steps) == len(found) * 5 + 3  # One is in another precision, and two give the distance of "split".
 
 
+@pytest.mark.usefixtures("no_plans")
 def test_a_larger_pass_is_offered_only_where_steps_take_several(tmp_path):
     rows = [{"input_ids": (ids := [3 + i] * 12), "labels": ids} for i in range(24)]
     assert "one pass" not in rows_of(llama_trainer(tmp_path, rows))
@@ -96,6 +96,7 @@ def careless(outputs, labels, num_items_in_batch):
     return outputs.logits.square().mean()
 
 
+@pytest.mark.usefixtures("no_plans")
 def test_forcing_is_offered_where_code_is_unknown_and_is_never_called_safe(tmp_path, tokens):
     comparison = fb.compare(llama_trainer(tmp_path, extras={"compute_loss_func": smoothed}), steps=1)
     found = comparison.to_dict()
@@ -106,6 +107,7 @@ def test_forcing_is_offered_where_code_is_unknown_and_is_never_called_safe(tmp_p
     assert "forcing is unsafe, and a small one proves nothing" in repr(comparison)
 
 
+@pytest.mark.usefixtures("no_plans")
 def test_forcing_that_is_unsafe_is_shown_and_not_advised(tmp_path, tokens):
     found = rows_of(llama_trainer(tmp_path, extras={"compute_loss_func": careless}))
     assert "reads LlamaModel's outputs at padded places" in found["forced"]["note"]
@@ -118,6 +120,7 @@ def test_forcing_that_is_unsafe_is_shown_and_not_advised(tmp_path, tokens):
 
 @pytest.mark.skipif(not VERSION_5, reason="the stand-in for graphs needs a line")
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_plans")
 def test_graphs_are_offered_where_they_can_be_replayed(tmp_path):
     from recorded_graphs import graphs_on
 
@@ -127,6 +130,7 @@ def test_graphs_are_offered_where_they_can_be_replayed(tmp_path):
     assert counts.replays and not counts.alive
 
 
+@pytest.mark.usefixtures("no_plans")
 def test_checkpointing_shows_in_the_memory(tmp_path):
     def peak(**arguments):
         trainer = trainer_of(tmp_path, tiny("ForCausalLM", "llama", num_hidden_layers=4), rows, **arguments)
@@ -138,6 +142,7 @@ def test_checkpointing_shows_in_the_memory(tmp_path):
 
 @pytest.mark.parametrize("how", ["torch_compile", "regions", "by the user"])
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_plans")
 def test_it_times_the_compiled_model_and_counts_each_rows_graphs(tmp_path, ticks, monkeypatch, how):
     """A graph takes 100 ticks to make, and one to run."""
 
@@ -157,7 +162,6 @@ def test_it_times_the_compiled_model_and_counts_each_rows_graphs(tmp_path, ticks
         plugin = TorchDynamoPlugin("eager", dynamic=False, use_regional_compilation=how == "regions")
         monkeypatch.setattr(plugin, "to_kwargs", lambda: {"backend": backend, "dynamic": False})
         monkeypatch.setattr(trainer.accelerator.state, "dynamo_plugin", plugin)
-    monkeypatch.setattr("fastbatch.comparing.race._first_rows", lambda _, rows=race._first_rows: rows(trainer)[:2])
     before, comparison = weights_of(trainer.model), fb.compare(trainer, steps=1)
     found = comparison.to_dict()["strategies"]
     assert "under torch.compile" in repr(comparison) and weights_of(trainer.model).equal(before)
@@ -170,6 +174,7 @@ def test_it_times_the_compiled_model_and_counts_each_rows_graphs(tmp_path, ticks
     assert 100 in ticks  # No graph was left.
 
 
+@pytest.mark.usefixtures("no_plans")
 def test_speech_of_one_size_is_counted_by_its_labels(tmp_path):
     model = whisper(100, decoder_ffn_dim=4096)
     features = np.zeros((model.config.num_mel_bins, 100), np.float32)
@@ -204,6 +209,7 @@ def test_a_gain_that_may_be_chance_is_said_to_be(speeds, close_to):
     assert re.findall(r"within a tenth of (\w+)", repr(Comparison(strategies, ""))) == close_to
 
 
+@pytest.mark.usefixtures("no_plans")
 def test_it_shows_the_tokens_that_shared_prefixes_save(tmp_path):
     rows = [{"input_ids": (ids := [5] * 30 + [6 + i] * 10), "labels": ids} for i in range(16)]
     found = fb.compare(llama_trainer(tmp_path, rows), 1)

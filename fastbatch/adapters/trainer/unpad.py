@@ -20,7 +20,11 @@ from fastbatch.adapters.trainer.walks import Walks
 from fastbatch.common.overriding import overridden
 from fastbatch.models.forward.backbone import UnpaddedBackbone
 from fastbatch.models.forward.needs import Caller
+from fastbatch.models.forward.readers import CalledPatch
 from fastbatch.models.known.kinds import without_wrappers
+from fastbatch.models.known.upstream import COMPILED
+from fastbatch.models.patching.patch import PATCH, patch_of
+from fastbatch.models.patching.view import rebound
 from fastbatch.models.unpad import TrainerPatches, can_unpad
 
 Method = Callable[..., Any]
@@ -111,12 +115,22 @@ class Unpadding(TrainerCallback):
 
     def _training_step(self, step: Method, /, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         caller = replace(self._step_caller("training_step"), step=self.merging.step)
-        with self._applied(), self._sparing(model, "train"):
+        with self._applied(), self._also_on_copy(model), self._sparing(model, "train"):
             try:
                 return self._called_by(caller, step, model, *args, **kwargs)
             finally:
                 self.log.micro_batches += 1
                 self.merging.advance()
+
+    @contextmanager
+    def _also_on_copy(self, model: nn.Module) -> Iterator[None]:
+        """Lends the patches to the copy that accelerate trains when it compiles the layers one by one."""
+        with ExitStack() as stack:
+            for path, module in vars(model)[COMPILED].named_modules() if COMPILED in vars(model) else ():
+                if (patch := patch_of(module, CalledPatch)) and type(twin := model.get_submodule(path)) is type(module):
+                    forward = rebound(vars(module)["forward"], module, twin)
+                    stack.enter_context(overridden(twin, forward=forward, **{PATCH: patch}))
+            yield
 
     def _floating_point_ops(self, count: Method, /, inputs: object) -> Any:
         with self._sparing(self._trainer.model, "num_parameters"):

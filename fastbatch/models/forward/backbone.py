@@ -252,7 +252,7 @@ class UnpaddedBackbone(CalledPatch):
         return output
 
     def _count_pass(self, module: nn.Module, tokens: dict[object, int]) -> None:
-        self.count(module, tokens | {"passes": 1, "passes_with_gradients": torch.is_grad_enabled()})
+        self.count(module, tokens | {"passes": 1, "passes_with_gradients": int(torch.is_grad_enabled())})
 
     def put_on(self) -> bool:
         for patch in self._structure.inner_patches if self._structure else ():
