@@ -24,13 +24,9 @@ FLOORS = "floor", "no padding", "a plain copy"
 _PACKAGES = "torch", "transformers", "datasets", "trl", "sentence-transformers", "numpy"
 # The README's rows: the results that they are from, and how they are named there.
 _HEADLINES = [
-    ("training", "MiniLM on Banking77, batch 32", "stock Trainer", "fine-tuning MiniLM, batch 32"),
-    ("training", "MiniLM on Banking77, batch 8", "stock Trainer", "fine-tuning MiniLM, batch 8"),
-    ("trainers", "SFT on Dolly", "stock SFTTrainer", "SFT of a small Llama"),
-    ("trainers", "SFT on Dolly", "TRL's padding_free", "SFT of a small Llama"),
-    ("trainers", "SFT on Dolly", "TRL's packing", "SFT of a small Llama"),
+    ("gpu", "LoRA SFT, Llama 1B, 2 x 4: attach", "stock", "LoRA on a Llama of 1B, before passes were merged"),
+    ("gpu", "BERT-base on QNLI, batch 256: attach", "stock", "BERT-base, batch 256"),
     ("trainers", "DPO on OpenAssistant", "stock DPOTrainer", "DPO"),
-    ("trainers", "GRPO's update on GSM8K", "stock GRPOTrainer", "GRPO's update"),
     ("trainers", "embeddings on QNLI", "stock SentenceTransformerTrainer", "training embeddings"),
     ("micro", "pad from lists: QNLI", "DataCollatorWithPadding", "the collator alone"),
     ("micro", "sample an epoch of 1M rows", "LengthGroupedSampler", "the sampler alone"),
@@ -108,8 +104,10 @@ def versions(*more_packages: str) -> dict[str, str]:
 def tables(ratios: Iterable[Ratio], figures: Iterable[Figure] = ()) -> str:
     lines = []
     if ratios := list(ratios):
-        lines += ["| work | fastbatch | against | its time | ratio |", "|---|--:|---|--:|--:|"]
-        lines += [f"| {r.work} | {_time(r.ours)} | {r.peer} | {_time(r.theirs)} | {_ratio(r)} |" for r in ratios]
+        lines += ["| work | fastbatch | against | its time | times as fast |", "|---|--:|---|--:|--:|"]
+        for before, r in zip([None, *ratios], ratios, strict=False):
+            ours = "| |" if before and before.work == r.work else f"| {r.work} | {_time(r.ours)}"
+            lines.append(f"{ours} | {r.peer} | {_time(r.theirs)} | {_ratio(r)} |")
     by_work: dict[str, dict[str, float]] = {}
     for figure in figures:
         by_work.setdefault(figure.work, {})[figure.what] = figure.value
@@ -125,8 +123,8 @@ def tables(ratios: Iterable[Ratio], figures: Iterable[Figure] = ()) -> str:
 def _ratio(ratio: Ratio) -> str:
     is_floor = ratio.peer in FLOORS
     middle, *spread = (1 / speed if is_floor else speed for speed in (ratio.speed, *(ratio.spread or ())))
-    shown = f"{_number(middle)}× {'its time' if is_floor else 'as fast'}"  # noqa: RUF001
-    return f"{shown} ({_number(min(spread))} to {_number(max(spread))})" if spread else shown
+    shown = _number(middle) + (" times its time" if is_floor else "")
+    return f"{shown} ({_number(min(spread))}–{_number(max(spread))})" if spread else shown  # noqa: RUF001
 
 
 def _number(value: float) -> str:
@@ -142,7 +140,7 @@ def _headlines(results: dict[str, Any]) -> str:
     lines = ["| work | against | times as fast | measured on |", "|---|---|--:|---|"]
     for name, work, peer, shown in _HEADLINES:
         speed = next(r["speed"] for r in results[name]["ratios"] if (r["work"], r["peer"]) == (work, peer))
-        device = results[name]["machine"]["gpu"] or "a CPU, not a GPU"
+        device = results[name]["machine"]["gpu"] or "a CPU"
         lines.append(f"| {shown} | {peer} | {speed:.{0 if speed >= 10 else 1}f} | {device} |")
     return "\n".join(lines)
 
@@ -151,7 +149,7 @@ def _machines(results: dict[str, Any]) -> str:
     runs: dict[str, list[str]] = {}
     for name, run in results.items():
         host, packages = run["machine"], ", ".join(map(" ".join, run["versions"].items()))
-        where = f"{host['cores']} cores of an {host['cpu']}, {host['gpu'] or 'no GPU'}"
+        where = f"one {host['gpu']}" if host["gpu"] else f"{host['cores']} cores of an {host['cpu']}, no GPU"
         commit = f"; commit {run['commit']}" if "commit" in run else ""
         runs.setdefault(f"{where}; {packages}{commit}", []).append(name)
     return "\n".join(f"- {where}" + (f": {', '.join(names)}" if len(runs) > 1 else "") for where, names in runs.items())

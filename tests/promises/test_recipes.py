@@ -25,6 +25,11 @@ def test_it_runs(name, tmp_path, monkeypatch):
         fb.unpad(names["model"], method="off")
         alone = [names["score"](names["tokenizer"]([text], return_tensors="pt")).item() for text in names["texts"]]
         assert names["scores"].tolist() == pytest.approx(alone, abs=1e-3)
+    elif name == "Inference":
+        model = names["SentenceTransformer"](names["name"])
+        assert names["vectors"] == pytest.approx(model.encode(names["texts"]), abs=1e-5)
+        alone = [names["classifier"](text)[0]["score"] for text in names["texts"]]
+        assert [answer["score"] for answer in names["answers"]] == pytest.approx(alone, abs=1e-5)
     elif "trainer" in names:
         assert 0 < names["trainer"].state.log_history[-1]["train_loss"] < math.inf
     else:
