@@ -1,7 +1,5 @@
 """`attach` against the stock trainers. `make slow` also runs this on the lowest torch and TRL that we declare."""
 
-from importlib import metadata
-
 import pytest
 import torch
 import transformers
@@ -13,15 +11,11 @@ from merged_runs import (
     assert_one_pass_a_step,
     same_runs,
 )
-from packaging.requirements import Requirement
 
 import fastbatch as fb
 from fastbatch.adapters.trainer import upstream
 from fastbatch.adapters.trainer.profiles import unknown_loss
 from fastbatch.models.checking.structure import Structure
-
-_NEEDED = next(needed for needed in map(Requirement, metadata.requires("trl")) if needed.name == "transformers")
-needs_trl = pytest.mark.skipif(transformers.__version__ not in _NEEDED.specifier, reason=f"TRL needs {_NEEDED}")
 
 
 def tokens(run):
@@ -58,7 +52,6 @@ def test_a_classifier_gains(tmp_path):
     assert_gains(*same_runs(lambda: accumulating(tmp_path, "classification")))
 
 
-@needs_trl
 @pytest.mark.parametrize(("kind", "with_lora"), [("SFT", False), ("DPO", False), ("DPO", True), ("Reward", False)])
 def test_a_step_of_trl_is_one_pass_and_logs_the_stock_values(tmp_path, kind, with_lora):
     ours, stock = same_runs(lambda: accumulating_trl(tmp_path, kind, with_lora, 16), **ANY_STEP)
@@ -70,19 +63,16 @@ def grpo(folder, **arguments):
     return accumulating_trl(folder, "GRPO", per_device_train_batch_size=4, max_steps=2, **arguments)
 
 
-@needs_trl
 def test_grpo_gains(tmp_path, uneven_answers):
     assert_gains(*same_runs(lambda: grpo(tmp_path, beta=0.1), REGROUPED_MEANS))
 
 
-@needs_trl
 def test_with_truncated_answers_masked_grpo_logs_the_stock_entropy(tmp_path, uneven_answers):
     ours, stock = same_runs(lambda: grpo(tmp_path, mask_truncated_completions=True))
     assert 0 < stock.figures[0]["completions/clipped_ratio"] < 1
     assert_gains(ours, stock)
 
 
-@needs_trl
 def test_luspo_keeps_its_padding_in_the_versions_in_which_it_reads_that(tmp_path, uneven_answers):
     ours, stock = same_runs(lambda: grpo(tmp_path, loss_type="luspo"), REGROUPED_MEANS)
     if upstream.trl_version() >= (1, 10):
@@ -92,7 +82,6 @@ def test_luspo_keeps_its_padding_in_the_versions_in_which_it_reads_that(tmp_path
         assert ["TRL before 1.10" in line for line in ours.warnings] == [True]
 
 
-@needs_trl
 @pytest.mark.parametrize("version", ["1.17.1", "1.99.0.dev0"])
 def test_answers_stay_in_their_micro_batches_under_a_version_that_nobody_has_read(tmp_path, monkeypatch, version):
     monkeypatch.setattr("trl.__version__", version)
@@ -111,7 +100,6 @@ def test_answers_stay_in_their_micro_batches_under_a_version_that_nobody_has_rea
     assert prompts[:8] == prompts[8:] != []
 
 
-@needs_trl
 @pytest.mark.parametrize(
     ("kind", "has_liger", "unknown_in", "known_in"),
     [("SFT", True, "0.29.1", "1.0.0"), ("KTO", False, "1.8.0", "1.10.0"), ("DPO", True, "1.13.0", "1.15.0")],
@@ -127,7 +115,6 @@ def test_a_loss_of_trl_is_known_only_in_versions_that_read_no_padding(
     assert unknown_loss(trainer) == ""
 
 
-@needs_trl
 def test_the_model_is_looked_over_once_though_trl_adds_a_hook_at_each_micro_batch(tmp_path, monkeypatch):
     made, stock = [], Structure.__init__
     monkeypatch.setattr(Structure, "__init__", lambda self, *args: made.append(self) or stock(self, *args))

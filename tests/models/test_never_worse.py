@@ -112,7 +112,7 @@ def test_selective_checkpointing_saves_our_attention_as_it_does_the_stock_one(en
     assert relative(found, expected) < 1e-6
 
 
-@pytest.mark.parametrize("policy", [saves_sdpa, lambda _, operator, *a, **k: operator is aten.bmm.default])
+@pytest.mark.parametrize("policy", [saves_sdpa, lambda _, operator, *a, **k: operator is aten.mul.Tensor])
 def test_a_kernels_trial_and_its_dropout_leave_selective_checkpointing_right(policy):
     """Dropout is new to the kernel in the first pass, inside a checkpoint. The LoRA after it draws too."""
 
