@@ -1,6 +1,7 @@
 """Trainer under the engine that ENGINE names, on two CPU ranks, when torchrun runs this file."""
 
 import os
+import sys
 import warnings
 from contextlib import nullcontext
 
@@ -36,10 +37,10 @@ CASES = {
 
 
 def let_deepspeed_run_on_the_cpu():
-    import deepspeed
     from deepspeed.comm.torch import TorchBackend
 
-    deepspeed.comm.torch.build_shm_op = lambda: None
+    # Or it would compile an extension. As an attribute, `deepspeed.comm.torch` is torch itself.
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
     # Before 0.19 it gathers into weights with gradients on, which gloo does not allow.
     TorchBackend.all_gather_into_tensor = torch.no_grad()(TorchBackend.all_gather_into_tensor)
     PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_CPU)
