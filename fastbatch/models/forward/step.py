@@ -121,8 +121,8 @@ def _switches_of(backbone: torch.nn.Module) -> list[_Switch]:
 def _set(switches: list[_Switch]) -> list[_Switch]:
     """Sets the switches, and returns those that undo it."""
     before = [(owner, name, getattr(owner, name)) for owner, name, _ in switches]
-    for switch in switches:
-        setattr(*switch)
+    for owner, name, value in switches:
+        setattr(owner, name, value)
     return before
 
 
