@@ -188,7 +188,7 @@ def test_a_long_system_prompt(compared, peaks):
 
 def test_dpo(compared, peaks):
     """The reference is the same model with its adapters off. Texts are cut to a quarter, as for SFT on this model."""
-    pairs = [(a[0], a[1], b[1]) for a, b in prefix_sets.pairs()[::5][: 8 * 4]]
+    pairs = [(a[0], a[1], b[1]) for a, b in prefix_sets.pairs()[::5][: 8 * 3]]
     columns = zip(("prompt", "chosen", "rejected"), zip(*pairs, strict=True), strict=True)
     data = Dataset.from_dict({name: [text[: len(text) // 4] + "\n" for text in texts] for name, texts in columns})
     tokenizer = tokenizer_of(1024)

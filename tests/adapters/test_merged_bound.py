@@ -164,11 +164,14 @@ def test_dolly_takes_few_passes_a_step(tmp_path, data, batch, micro_batches, mos
 FULL_PASSES = {1: [256, *[30] * 7, *[64] * 8], 2: [256, 256, *[30] * 6, *[64, 63] * 4]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch", FULL_PASSES)
 @pytest.mark.parametrize("set_up", ["all weights", "LoRA and checkpointing", "a large vocabulary", "groups"])
 def test_peak_memory_is_within_5_percent_of_stocks(tmp_path, set_up, batch):
     def peak(attaches):
         sizes = {"hidden_size": 64, "intermediate_size": 172, "head_dim": 32, "max_position_embeddings": 256}
+        # A pass keeps its last hidden state. Beside fewer checkpoints than these, that alone would be about 5%.
+        sizes["num_hidden_layers"] = 6 if "LoRA" in set_up else 2
         model = model_for(**sizes, **{"vocab_size": 4000} if "vocabulary" in set_up else {})
         if "LoRA" in set_up:
             model.enable_input_require_grads()

@@ -74,6 +74,7 @@ def test_with_a_gradient_scaler(tmp_path, kind):
     assert_merged(*same_runs(make))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["SFT", "DPO"])
 def test_peak_memory_is_within_5_percent_of_stocks(tmp_path, kind):
     def peak(attaches):

@@ -159,7 +159,8 @@ def test_with_force_a_part_goes_only_to_the_call_that_it_was_made_for(tmp_path, 
 
 
 def test_with_force_a_checkpointed_pass_is_computed_again_under_its_own_adapters(tmp_path):
-    ours, _ = same_runs(lambda: with_compute_loss(tmp_path, switches_adapters, gradient_checkpointing=True), **FORCED)
+    arguments = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": False}}
+    ours, _ = same_runs(lambda: with_compute_loss(tmp_path, switches_adapters, **arguments), **FORCED)
     assert ours.most_rows() > 2
 
 
