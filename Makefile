@@ -22,8 +22,10 @@ PYTEST_ON_LOWEST := OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(LOWEST)
 ON_LOWEST := $(wildcard tests/*/test_upstream.py) tests/adapters/test_versions.py
 REMAKE_TABLES := $(if $(filter --record,$(ARGS)),$(BIN)/python bench/results.py)
 SANITIZED := $(abspath build/sanitized)
+VERSIONS ?= 3.10 3.11 3.12 3.13 3.14
+PYTHONS ?= $(addprefix python,$(VERSIONS))
 
-.PHONY: demo test test-all slow engines lint sanitize wheel wheels recipes bench races gpu
+.PHONY: demo test test-all slow engines lint sanitize wheel wheels cross-wheels test-arm test-windows recipes bench races gpu
 
 demo: $(VENV)/.package
 	$(BIN)/fastbatch demo
@@ -66,11 +68,23 @@ sanitize: $(VENV)/.tools
 wheel: $(VENV)/.tools
 	.ci/check-wheel $(BIN)/python $(BIN)/python
 
-# The same for each of PYTHONS, as in: make wheels PYTHONS="python3.10 python3.13"
-wheels: $(VENV)/.tools
+# Every platform's wheels, in dist/release, as in: make wheels VERSIONS="3.10 3.14"
+# This machine's are built and tested with PYTHONS, by default python3.10 and so on.
+wheels: $(VENV)/.tools cross-wheels
 	$(PIP) auditwheel patchelf
 	.ci/check-wheel $(BIN)/python $(PYTHONS)
-	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist/repaired dist/*.whl
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist/release dist/*.whl
+
+# Those for Arm Linux, Windows and macOS alone. It needs micromamba.
+cross-wheels: $(VENV)/.tools
+	$(PIP) ziglang 'wheel>=0.40'
+	$(BIN)/python .ci/cross_build.py $(VERSIONS) $(if $(PLATFORMS),--platforms $(PLATFORMS))
+
+# The core's tests on wheels of cross-wheels, under qemu and under wine. .ci/check-emulated names what they need.
+test-arm: PLATFORM := linux-aarch64
+test-windows: PLATFORM := win-64
+test-arm test-windows: $(VENV)/.tools
+	for version in $(VERSIONS); do .ci/check-emulated $(abspath $(BIN))/python $(PLATFORM) $$version $(ARGS) || exit 1; done
 
 # Every recipe of the manual, outside the checkout, on the last commit as installed from a wheel and from a git URL.
 recipes: $(VENV)/.tools

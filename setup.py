@@ -1,16 +1,17 @@
 import os
-import sys
 from glob import glob
 
 from Cython.Build import cythonize
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 # Fused multiply-adds round differently, and every rank must compute the same plan.
-FLAGS = ["/O2", "/std:c11", "/fp:precise"] if sys.platform == "win32" else ["-O3", "-std=c11", "-ffp-contract=off"]
+MSVC_FLAGS = ["/O2", "/std:c11", "/fp:precise"]
+GNU_FLAGS = ["-O3", "-std=c11", "-ffp-contract=off"]
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"] if os.getenv("FASTBATCH_SANITIZE") else []
 if SANITIZERS:
     # Python's own flags include -fwrapv, which would hide signed overflow.
-    FLAGS += [*SANITIZERS, "-O1", "-fno-wrapv", "-fstrict-overflow", "-Wall", "-Werror"]
+    GNU_FLAGS += [*SANITIZERS, "-O1", "-fno-wrapv", "-fstrict-overflow", "-Wall", "-Werror"]
 
 # Each Cython module, and the files of csrc/ whose kernels it calls.
 MODULES = {
@@ -29,10 +30,21 @@ extensions = [
         sources=[f"fastbatch/_core/{module}.pyx", *(f"csrc/{name}.c" for name in kernels)],
         depends=sorted(glob("csrc/*.h")),
         include_dirs=["csrc"],
-        extra_compile_args=FLAGS,
         extra_link_args=SANITIZERS,
     )
     for module, kernels in MODULES.items()
 ]
 
-setup(ext_modules=cythonize(extensions, build_dir="build", compiler_directives={"language_level": 3}))
+
+class BuildWithCompilersFlags(build_ext):
+    """Picks the flags by the compiler, which may be gcc or clang on Windows, or build for another system."""
+
+    def build_extension(self, extension):
+        extension.extra_compile_args = MSVC_FLAGS if self.compiler.compiler_type == "msvc" else GNU_FLAGS
+        super().build_extension(extension)
+
+
+setup(
+    ext_modules=cythonize(extensions, build_dir="build", compiler_directives={"language_level": 3}),
+    cmdclass={"build_ext": BuildWithCompilersFlags},
+)
