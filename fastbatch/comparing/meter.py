@@ -81,10 +81,10 @@ class Meter(TrainerCallback):
         control.should_training_stop = state.global_step >= state.max_steps
         self._begin_step()
 
-    def on_train_end(self, args: Any, *_: object, model: Any, **__: object) -> None:
+    def on_train_end(self, args: Any, *_: object, **__: object) -> None:
         if args.device.type == "cpu":  # Only the first step was counted, without what is always held.
-            states = (x for _, x in tensors_in(list(self.trainer.optimizer.state.values())))
-            self._peak = sum((x.nbytes for x in (*model.parameters(), *model.buffers(), *states)), self._peak)
+            model, states = self.trainer.model, tensors_in(list(self.trainer.optimizer.state.values()))
+            self._peak += sum(x.nbytes for x in (*model.parameters(), *model.buffers(), *(x for _, x in states)))
         elif self._peak is not None:
             graphs = sum(x.replayer.captured().bytes_held for x in self.backbones if x.replayer)
             self._peak = torch.get_device_module(args.device).max_memory_allocated(args.device) + graphs
