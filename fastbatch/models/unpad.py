@@ -20,7 +20,7 @@ from fastbatch.models.known.call import call_of
 from fastbatch.models.known.head_rules import rule_of
 from fastbatch.models.known.kinds import backbones_of, parameters_of, token_embeddings, without_wrappers
 from fastbatch.models.patching.patch import ForwardPatch, needs_patch, patch_of, patches_in
-from fastbatch.reporting.advice import wrong_object
+from fastbatch.reporting.advice import for_answers, wrong_object
 
 Model = TypeVar("Model", bound=nn.Module)
 MethodName = Literal["auto", "flat", "groups", "off"]
@@ -149,22 +149,12 @@ def _install(root: nn.Module, options: Options, explains: bool = True) -> list[C
         elif (rule := rule_of(module)) and backbones_of(module)[-1] in backbones:
             StockHead(module, options)
             if rule == "answers" and explains:
-                _explain_answers(type(module).__name__, options.method)
+                warn(for_answers(type(module).__name__, options.method))
     let_readers_speak()
     patches = patches_in(root, CalledPatch)
     for patch in patches:
         patch.options = options
     return patches
-
-
-def _explain_answers(name: str, method: str) -> None:
-    warn(
-        f'{name} keeps its padding, because its softmax reads padded places. fb.unpad(model, method="flat") or '
-        '"groups" leaves them out, which changes the loss to what each row has alone.'
-        if method == "auto"
-        else f"{name} now leaves padded places out of its softmax. Each row has the loss that it has alone, "
-        "which is lower than the stock model's on a padded batch."
-    )
 
 
 def _check_at_once(patch: UnpaddedBackbone) -> None:

@@ -59,6 +59,19 @@ def refuse_options_of_unpad(options: Mapping[str, object]) -> None:
         raise TypeError(f"attach has no option {next(iter(given))!r}. Call {call} first, whose options attach keeps.")
 
 
+def for_answers(name: str, method: str) -> str:
+    """Says what unpadding by this method does to a head for question answering."""
+    if method == "auto":
+        return (
+            f'{name} keeps its padding, because its softmax reads padded places. fb.unpad(model, method="flat") or '
+            '"groups" leaves them out, which changes the loss to what each row has alone.'
+        )
+    return (
+        f"{name} now leaves padded places out of its softmax. Each row has the loss that it has alone, "
+        "which is lower than the stock model's on a padded batch."
+    )
+
+
 def without_noise(backbone: Any, rates: Iterable[tuple[Any, str]]) -> str:
     """Names the settings that turn off these rates, each of which is a module of the backbone and its attribute."""
     paths, config = {module: path for path, module in backbone.named_modules()}, vars(backbone.config)
