@@ -159,6 +159,8 @@ def test_a_narrow_model_stands_in_for_a_gpus_host(compared):
     """Rows have a quarter of their lengths, or a CPU's attention would take longer than the host's work."""
     rows = dolly_ids(8 * 7, NARROW, every=4)
     contenders = sft_contenders(NARROW, rows) | {ONE_BATCH: attached(partial(sft, NARROW, rows, 8, 1))}
+    # The default bound grows with the longest row so far, so a run this short takes more passes than a long one.
+    contenders["`pass_tokens=1024`"] = attached(partial(sft, NARROW, rows, 2, 4), pass_tokens=1024)
     compared("a narrow Llama, batch 2 in steps of 8", for_our_tokens(*rounds_of(contenders)))
 
 
