@@ -1,5 +1,6 @@
 """The files that a function reads, so that its results are not used once one of them has changed."""
 
+import ctypes
 import json
 import os
 import re
@@ -116,8 +117,20 @@ def _stamp_of(name: str) -> Stamp:
     with suppress(OSError, ValueError):
         status = os.stat(name)
         if stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode):
-            return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+            return [status.st_size, status.st_mtime_ns, _time_of_change(name, status)]
     return None
+
+
+def _time_of_change(name: str, status: os.stat_result) -> int:
+    """Returns when the file last changed. On Windows, `st_ctime` says when it was created, so ask the system."""
+    if sys.platform == "win32":
+        system, basic_info = ctypes.windll.kernel32, (ctypes.c_int64 * 5)()
+        # To read attributes only, shared with everyone, of a file or folder that exists.
+        handle = ctypes.c_void_p(system.CreateFileW(name, 0x80, 7, None, 3, 0x02000000, None))
+        system.GetFileInformationByHandleEx(handle, 0, basic_info, ctypes.sizeof(basic_info))
+        system.CloseHandle(handle)
+        return int(basic_info[3])
+    return status.st_ctime_ns
 
 
 @cache
