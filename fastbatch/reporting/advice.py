@@ -111,7 +111,7 @@ def for_padded_batches(batches: list[tuple[Array, int]], size: int, padding: Pad
     if not helps(padded, grouped):
         return f"on these {len(lengths):,} rows, nothing would help: other batches would have as much padding"
     # Rows that were padded beforehand all look equally long to a plan.
-    has_one_width = len({places // len(rows) for rows, places in batches}) == 1
+    has_one_width = len({places // len(rows) for rows, places in batches}) == 1 and trimmed < padded
     first = f"{trimming} and then " if padding.fixed or has_one_width else ""
     return f'on these {len(lengths):,} rows, {first}strategy="uniform" would save {1 - grouped / padded:.0%}'
 

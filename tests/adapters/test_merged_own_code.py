@@ -365,3 +365,12 @@ def test_an_epoch_that_is_stopped_inside_a_step_keeps_that_gradient(tmp_path):
         lambda: accumulating(tmp_path, extras={"callbacks": [Stopping]}, num_train_epochs=2), **ANY_STEP
     )
     assert ours.most_rows() == 8
+
+
+def test_no_pass_outlives_an_optimizer_step_inside_the_fetched_micro_batches(tmp_path):
+    class FetchesTwoSteps(transformers.Trainer):
+        def get_batch_samples(self, epoch_iterator, num_batches, device):
+            return super().get_batch_samples(epoch_iterator, 2 * num_batches, device)
+
+    ours, _ = same_runs(lambda: accumulating(tmp_path, kind=FetchesTwoSteps, max_steps=2), **ANY_STEP)
+    assert ours.most_rows() <= 2

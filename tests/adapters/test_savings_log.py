@@ -88,7 +88,7 @@ WIDE = fb.Collator(pad_token_id=0, padding="max_length", max_length=128)
 @pytest.mark.parametrize(
     ("head", "rows", "arguments", "ending"),
     [
-        ("ForQuestionAnswering", ANSWERS, {}, r'softmax reads padded places; on these 24 rows, .*strategy="uniform"'),
+        ("ForQuestionAnswering", ANSWERS, {}, r'softmax reads padded places; on these 24 rows, strategy="uniform"'),
         ("ForQuestionAnswering", ANSWERS, {"kind": Weighted}, "another strategy would discard Weighted's own"),
         ("ForQuestionAnswering", ANSWERS, {"kind": OwnStep}, r'"uniform" would save \d+%$'),
         ("ForQuestionAnswering", Stream(ANSWERS), {"max_steps": 3}, r'"uniform" would save \d+%$'),

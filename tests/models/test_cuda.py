@@ -356,9 +356,8 @@ def test_compare_times_the_device_and_leaves_the_weights(tmp_path, compiles):
 
 @pytest.mark.parametrize("precision", ["float32", "tf32", "bfloat16", "autocast"])
 @pytest.mark.parametrize(("family", "head"), [("llama", "ForCausalLM"), ("roberta", "ForMaskedLM")])
-def test_verify_packing_passes_what_is_isolated_and_no_more(family, head, precision, request):
-    request.addfinalizer(partial(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()))
-    torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
+def test_verify_packing_passes_what_is_isolated_and_no_more(family, head, precision, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32" if precision == "tf32" else "ieee")
     model = small(family, head, hidden_size=256, initializer_range=0.02)
     model.to("cuda", torch.bfloat16 if precision == "bfloat16" else torch.float32)
     with torch.autocast("cuda", torch.bfloat16, enabled=precision == "autocast"):

@@ -9,6 +9,7 @@ from functools import partial
 import plain_kernels
 import pytest
 import torch
+import transformers
 from families import (
     VERSION_5,
     batch_of,
@@ -24,7 +25,7 @@ from families import (
     with_labels,
 )
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from trainer_runs import task_rows, tiny, trainer_of
+from trainer_runs import task_rows, tiny, trainer_of, weights_of
 from transformers import modeling_flash_attention_utils as flash_utils
 from transformers.integrations import flash_attention
 
@@ -261,6 +262,21 @@ def test_packs_under_flash_attention_are_checked_once_the_model_is_prepared(use_
         assert not calls
         trainer.train()
     assert trainer.state.global_step == (not leaks and not too_old)
+
+
+def test_documents_that_flash_attention_parts_by_their_positions_stay_apart_in_a_step(use_flash, tmp_path):
+    use_flash()
+    ids = torch.randint(5, 50, (4, 12), generator=torch.Generator().manual_seed(0)).tolist()
+    rows = [{"input_ids": x, "labels": x, "attention_mask": [1] * 12, "position_ids": [*range(6)] * 2} for x in ids]
+    model, updates = with_flash(tiny("ForCausalLM", "llama", initializer_range=0.2).bfloat16()), []
+    for attaches in (False, True):
+        steps = {"max_steps": 1, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 4}
+        trainer = trainer_of(tmp_path, copy.deepcopy(model), rows, transformers.default_data_collator, **steps)
+        if attaches:
+            fb.attach(trainer, pass_tokens=100)
+        trainer.train()
+        updates.append(weights_of(trainer.model) - weights_of(model))
+    assert updates[0].any() and torch.equal(*updates)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)

@@ -8,12 +8,15 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from unittest import mock
 
+import peft
 import pytest
 import replay_runs as runs
 import torch
 from families import batch_of, with_labels
 from replay_runs import bert, bert_with_dropout, llama, made_up_batch, own_loss
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import fastbatch as fb
 
 pytestmark = pytest.mark.usefixtures("no_accelerator")
 CHANGED = 1, 2
@@ -285,3 +288,22 @@ def test_checkpointing_that_is_turned_on_later_saves_memory():
         return between(enable, model.gradient_checkpointing_disable)
 
     assert check(llama, change).counts.captures >= 4
+
+
+def test_an_adapter_that_has_never_been_turned_off_before():
+    def make(device):
+        config = peft.TrainableTokensConfig(token_indices=list(range(3, 60)), init_weights=False)
+        return peft.get_peft_model(llama(device), config).eval()
+
+    check(make, lambda model: model.disable_adapter(), gradients=False)
+
+
+def test_under_reentrant_checkpointing_the_two_passes_of_a_cached_loss_draw_alike():
+    model = fb.unpad(bert_with_dropout("cpu", checkpointing="reentrant"), force=True, cuda_graphs=True)
+    batch, losses = made_up_batch(model, 0), []
+    with runs.running("replayed", "cpu"), runs.warnings_of_ours(), torch.autocast("cpu", torch.bfloat16):
+        for has_gradients in (False, True):
+            torch.manual_seed(0)
+            with torch.set_grad_enabled(has_gradients):
+                losses.append(own_loss(model, batch)[0].item())
+    assert losses[0] == losses[1]

@@ -75,7 +75,7 @@ def test_past_the_last_pool_a_pass_runs_eagerly():
 def test_past_the_last_graph_new_sizes_run_eagerly_and_old_ones_are_replayed(monkeypatch):
     monkeypatch.setattr(replay, "MOST_GRAPHS", 1)
     found = steps_of(llama, "cpu", "replayed", dtype=None)
-    runs.assert_one_line(found, "already has")
+    runs.assert_one_line(found, "has made")
     assert found.counts.captures == 2 and [*map(bool, found.replays)] == [size == 100 for size in runs.TOKENS[:4]]
     runs.assert_agree(found, steps_of(llama, "cpu", "stock", dtype=None), 1e-5)
 

@@ -278,6 +278,11 @@ def with_a_hook_that_waits(device):
     return model
 
 
+def with_loha(device):
+    config = peft.LoHaConfig(target_modules="all-linear", module_dropout=0.3, init_weights=False)
+    return peft.get_peft_model(llama(device), config).train()
+
+
 @contextmanager
 def hidden_wait(*_):
     """Makes a stock layer wait for the device, in a way that only a rehearsal can find."""
@@ -289,6 +294,7 @@ def hidden_wait(*_):
 EAGER = {
     "reentrant checkpointing": (partial(llama, checkpointing="reentrant"), {"naming": "reentrant"}),
     "LayerDrop": (partial(model_of, "opt", layerdrop=0.5), {}),
+    "LoHa's dropout of modules": (with_loha, {"naming": "module_dropout"}),
     "a hook that waits": (with_a_hook_that_waits, {"force": True, "naming": "hook"}),
     "a wait that no rule knows": (llama, {"during": hidden_wait, "naming": "wait"}),
 }

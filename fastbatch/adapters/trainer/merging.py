@@ -39,7 +39,8 @@ class Merging(TrainerCallback):
 
     def get_batch_samples(self, fetch: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
         batches, items = fetch(*args, **kwargs)
-        self.expect(batches)
+        # A longer list has an optimizer step inside it.
+        self.expect(batches if len(batches) <= self._trainer.args.gradient_accumulation_steps else [])
         return batches, items
 
     def save_checkpoint(self, save: Callable[..., object], /, *args: object, **kwargs: object) -> object:

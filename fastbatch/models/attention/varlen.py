@@ -66,7 +66,8 @@ class Kernel(NamedTuple):
 
     def attend(self, parts: list[torch.Tensor], scale: float | None, dropout: float) -> torch.Tensor:
         """Takes and gives (tokens, heads, size) tensors."""
-        name, dtype, rows, (left, right), size, value_size, aligned = self
+        name, dtype, rows, window, size, value_size, aligned = self
+        left, right = window.left, window.right  # torch 2.11 cannot compile the unpacking of a constant.
         # Under autocast, rotary embeddings leave queries and keys in float32.
         parts = [part if part.dtype == dtype else part.to(dtype) for part in parts]
         if not size == value_size == aligned:

@@ -1,7 +1,7 @@
 """What a backbone is made of, and what the check has found for it. Both hold until its layers change."""
 
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from collections.abc import Hashable, Iterator
+from itertools import product, starmap
 
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -38,8 +38,11 @@ class Structure(Snapshot):
         self._checkpointers = [part for part in self.modules if hasattr(part, "gradient_checkpointing")]
         self._rates = [(part, name) for part in self.modules for name in vars(part) if is_rate(part, name)]
         held = [*map(vars, self.modules), vars(backbone.config)]
-        self._numbers = _places(held, lambda _, value: type(value) in (bool, int, float))
-        self._adapters = _places(held, lambda name, x: name in upstream.ADAPTER_SETTINGS and type(x) is not float)
+        numbers = [(values, name) for values in held for name, x in values.items() if type(x) in (bool, int, float)]
+        self._numbers = [values for values, _ in numbers], [name for _, name in numbers]
+        # A layer has some of these only on its class until they are first set.
+        adapted = [vars(part) for part in self.modules if hasattr(part, upstream.ADAPTER_SETTINGS[0])]
+        self._adapters = list(product(adapted, upstream.ADAPTER_SETTINGS))
         weights = ((part, name) for part in self.modules for name, _ in part.named_parameters(recurse=False))
         self._first_weight = next(weights, (None, ""))
         # A `forward` may have been wrapped on one rank alone, where a new check would wait for ever.
@@ -67,7 +70,7 @@ class Structure(Snapshot):
 
     def settings(self) -> Hashable:
         """Gives what the modules' Python decides by: their modes, rates and other numbers, adapters, and hooks."""
-        numbers, adapters = (tuple(map(dict.get, *places)) for places in (self._numbers, self._adapters))
+        numbers, adapters = tuple(map(dict.get, *self._numbers)), list(starmap(dict.get, self._adapters))
         attention = upstream.attention_name(self.modules[0].config)
         return numbers, repr(adapters), attention, tuple(map(id, self.unknown_hooks()))
 
@@ -75,8 +78,8 @@ class Structure(Snapshot):
         functions = upstream.checkpoint_functions(self._checkpointers)
         return any(getattr(function, "keywords", {}).get("use_reentrant") is not False for function in functions)
 
-    def replay_obstacle(self, has_gradients: bool) -> str:
-        """Names what a graph could not follow in a pass of this backbone."""
+    def replay_obstacle(self) -> str:
+        """Names what a graph could not follow. Gradients make no difference: a cached loss needs equal passes."""
         if unknown := self.unknown():
             return f"fastbatch does not know {unknown}"
         if self._has_shards:
@@ -86,9 +89,9 @@ class Structure(Snapshot):
             return f"the hook {name_of(hook)} must run in every pass"
         if not self.modules[0].training:
             return ""
-        if any("layerdrop" in name and vars(part)[name] for part, name in self._rates):
-            return "its LayerDrop draws on the host"
-        functions = upstream.checkpoint_functions(self._checkpointers) if has_gradients else []
+        if name := next((name for _, name in self.active_noise() if name.endswith(table.DRAWN_ON_HOST)), None):
+            return f"its {'LayerDrop' if 'layerdrop' in name else name} draws on the host"
+        functions = upstream.checkpoint_functions(self._checkpointers)
         if functions and self.checkpoints_reentrantly():
             return "its checkpointing is reentrant. Pass use_reentrant=False"
         return "" if all(getattr(x, "func", x) is checkpoint for x in functions) else "its checkpointing offloads"
@@ -115,12 +118,6 @@ class Structure(Snapshot):
                 for patch in patches_in(module, PatchedAttention):
                     patch.avoids_cudnn = True
         return self._supports[kind]
-
-
-def _places(tables: list[dict[str, Any]], is_wanted: Callable[[str, object], bool]) -> tuple[list[Any], list[str]]:
-    """Gives the tables and the names of some attributes, so that one `map` can read them all."""
-    places = [(held, name) for held in tables for name, value in held.items() if is_wanted(name, value)]
-    return [held for held, _ in places], [name for _, name in places]
 
 
 def is_rate(module: object, name: str) -> bool:

@@ -1,4 +1,7 @@
-"""A backbone that takes padded inputs and gives padded outputs, and computes no padding in between."""
+"""A backbone that takes padded inputs and gives padded outputs, and computes no padding in between.
+
+In between, the stock backbone runs on one line of tokens, and `attention/attend.py` keeps the rows apart.
+"""
 
 from functools import partial
 from typing import Any
@@ -59,7 +62,7 @@ class UnpaddedBackbone(CalledPatch):
         """Runs one call. `module` is the patched backbone, or a replica of it."""
         needs = (NEEDS.get() or {}).get(self) or Needs(caller.unknown, is_worth_a_warning=caller.is_worth_a_warning)
         verdict = self._admit(module, arguments, needs, caller, compiler)
-        batch, kept = (verdict, TOO_LITTLE) if isinstance(verdict, Admitted) else (None, verdict)
+        batch = verdict if isinstance(verdict, Admitted) else None
         run = partial(self._run_line, module, compiler)
         part = caller.step.part_for(batch, partial(self._kind, batch), run) if caller.step else None
         if batch and not part and (planned := plan(batch.rows, batch.method, batch.setting)):
@@ -67,7 +70,7 @@ class UnpaddedBackbone(CalledPatch):
         if batch is None or part is None:
             if batch and batch.setting.is_compiled:
                 self._sizes.mark(arguments)
-            output = self._run_padded(module, arguments, kept, compiler)
+            output = self._run_padded(module, arguments, verdict if isinstance(verdict, Kept) else TOO_LITTLE, compiler)
             return needs.pick(output, None) if needs.pick else output
         line, tokens = part
         output = self._scatter(module, line, batch, needs)
@@ -195,8 +198,8 @@ class UnpaddedBackbone(CalledPatch):
 
     def _may_replay(self, module: Any, structure: Structure, call: Call, method: Method, setting: Setting) -> bool:
         """Whether graphs may run such calls. If not, it says why."""
-        has_gradients = torch.is_grad_enabled()
-        needs_gradient = has_gradients and (method.embeds_padded or any(x.requires_grad for x in call.tokens.values()))
+        is_embedded = method.embeds_padded or "inputs_embeds" in call.tokens
+        needs_gradient = (setting.training and is_embedded) or any(x.requires_grad for x in call.tokens.values())
         flat = method if isinstance(method, Flat) and method.mixers is None else None
         has_kernel = flat is not None and flat.has_kernel(call.mask.shape[1], setting.training)
         obstacles = {
@@ -205,10 +208,10 @@ class UnpaddedBackbone(CalledPatch):
             "nn.DataParallel spreads it over several devices": upstream.is_replica(module),
             'it runs in "groups", or has layers that need whole rows': flat is None,
             "no variable-length kernel serves its attention": not has_kernel,
-            "its inputs need a gradient": needs_gradient,
+            "its inputs may need a gradient": needs_gradient,
         }
         obstacle = next((text for text, holds in obstacles.items() if holds), "")
-        if obstacle := obstacle or structure.replay_obstacle(has_gradients):
+        if obstacle := obstacle or structure.replay_obstacle():
             self._say_eager(obstacle)
             return False
         self.replayer = self.replayer or Replayer(structure.modules, structure.settings, self._say_eager)

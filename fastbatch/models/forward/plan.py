@@ -58,7 +58,8 @@ class Kept(NamedTuple):
 
 class Plan(NamedTuple):
     layout: Layout
-    # The tokens that go through the backbone, and those whose activations take memory.
+    # The tokens that go through the backbone, and those that count against the bound on a pass. A graph's
+    # filler does not, or short micro-batches could never meet.
     computed: int
     held: int
     # Where rows share tokens: each place's token, and how many real tokens are spared.
@@ -84,6 +85,10 @@ def refusal(rows: Rows, needs: Needs, method: Method, steady_width: float) -> Ke
         is_for_side = needs.places.shape == padded.shape and not (needs.places & padded & ~before_first).any()
         remedy = PAD_ON_THE_RIGHT if is_for_side else needs.remedy
         return Kept(" in batches whose loss reads a padded place", warns=True, is_for_rows=True, remedy=remedy)
+    positions = rows.inputs.get("position_ids")
+    # Flash attention drops a mask of ones, and then parts the documents at which positions begin again.
+    if positions is not None and positions.ndim == 2 and rows.mask.all() and (np.diff(positions) != 1).any():
+        return Kept(" in batches that have none, and whose positions begin again")
     if padded.shape[1] > steady_width and (method.name != "flat" or not rows.mask[:, -1].any()):
         return Kept(" in batches so wide that its rotary frequencies depend on it", warns=True, is_for_rows=True)
     return None
@@ -97,12 +102,14 @@ def plan(rows: Rows, method: Method, setting: Setting) -> Plan | None:
         # Padding gets numbers of its own, so that its logits lead back to a padded place, where the guard looks.
         tokens = tree.arrays[3].reshape(rows.mask.shape)
         tokens = np.where(rows.mask, tokens, -1 - tokens)
-        return Plan(layout, method.computed(layout), method.held(layout, setting), tokens, repeats)
+        held = tree.tokens if layout.is_replayed else method.held(layout, setting)
+        return Plan(layout, method.computed(layout), held, tokens, repeats)
     if (layout := method.lay_out(rows.mask, setting)) is None:
         return None
     saving = 1 - method.computed(layout) / rows.mask.size
     pays = saving > (LEAST_SAVING if setting.is_auto else 0) or setting.is_joined or layout.is_replayed
-    return Plan(layout, method.computed(layout), method.held(layout, setting)) if pays else None
+    held = int(rows.mask.sum()) if layout.is_replayed else method.held(layout, setting)
+    return Plan(layout, method.computed(layout), held) if pays else None
 
 
 def missed_sharing(rows: Rows, method: Method, setting: Setting, is_barred: bool) -> tuple[float, str] | None:

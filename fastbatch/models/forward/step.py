@@ -113,7 +113,7 @@ _Switch = tuple[object, str, object]
 
 def _switches_of(backbone: torch.nn.Module) -> list[_Switch]:
     """Notes what a backward pass depends on, and a user's loss may switch: modes, adapters, and which weights train."""
-    names = "training", "_disable_adapters", *ADAPTER_SETTINGS
+    names = "training", *ADAPTER_SETTINGS
     held = [(part, name, copy(vars(part)[name])) for part in backbone.modules() for name in names if name in vars(part)]
     return [*held, *((weight, "requires_grad", weight.requires_grad) for weight in backbone.parameters())]
 
@@ -208,7 +208,7 @@ class Step:
 
         A part is served only to a call of the kind that made it. That begins with the backbone's patch.
         """
-        agreed, kind = self._agreed or int, kind_now()
+        agreed, kind = self._agreed or int, kind_now()  # A rank that shares no weights agrees with itself.
         column, first = (call and self._find(call, kind)) or (None, None)
         stop = first.start + len(call.rows.mask) if call and first else 0
         made = next((x for x in self._passes if first in x.parts and (x.kind, x.column) == (kind, column)), None)

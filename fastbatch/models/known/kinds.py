@@ -76,7 +76,7 @@ def backbones_of(module: nn.Module) -> list[nn.Module]:
 
 def is_stock_head(module: nn.Module) -> bool:
     """Whether transformers or Liger wrote the module's `forward`, so that its labels mean what they usually do."""
-    return is_pretrained(module) and type(module).forward.__module__.startswith(("transformers", "liger_kernel."))
+    return is_pretrained(module) and type(module).forward.__module__.startswith(("transformers.", "liger_kernel."))
 
 
 def has_shards(module: nn.Module) -> bool:

@@ -40,6 +40,8 @@ HOOKS = (
 )
 # A graph may leave out these hooks' Python: they only mark a tensor as needing a gradient, or record outputs.
 HOOKS_IN_GRAPHS = "transformers.modeling_utils", "transformers.utils", "peft.utils", "peft.peft_model"
+# How the names of rates end by which Python, and not the device, draws whether a layer runs.
+DRAWN_ON_HOST = "layerdrop", "module_dropout", "rank_dropout"
 # By these PEFT hands its layers an argument for each row of the batch. A line has no rows, so no override helps.
 ROW_HOOKS = ("peft.tuners",)
 # Parts of the names of transformers' own attention functions.

@@ -21,8 +21,8 @@ REPLICATE = "_replicate_for_data_parallel"
 COMPILED, COMPILED_CALL = "_orig_mod", "_compiled_call_impl"
 # A config's attention, by its name in transformers' registries.
 ATTENTION = "_attn_implementation"
-# The lists and dicts in which PEFT keeps which adapters a layer applies, and how strongly.
-ADAPTER_SETTINGS = "_active_adapter", "merged_adapters", "scaling"
+# Where PEFT keeps which adapters a layer applies, and how strongly.
+ADAPTER_SETTINGS = "_disable_adapters", "_active_adapter", "merged_adapters", "scaling"
 # Where accelerate keeps the hook that it has added to a module.
 ACCELERATE_HOOK = "_hf_hook"
 # Where a model keeps a loss function that was assigned to it.

@@ -34,7 +34,8 @@ _COPY_IN_GROUPS, _SLOT_IN_PAIRS = 2, 64
 # Rows of one length lie side by side in the line, so such groups need no copy.
 _EQUAL_ROWS = Costs(group=1, slot=2, pair=0)
 # A line is replayed if by the prices the device needs at most so many times the host's seconds for it.
-REPLAYED_OVER_HOST = 1.0
+# On an H100, BERT gained nothing at 0.95.
+REPLAYED_OVER_HOST = 0.9
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ class _Ticket:
 
 
 class _Pool:
-    """Memory that graphs of all sizes share. They are freed together, since torch cannot free one of them alone."""
+    """Memory that graphs of all sizes share."""
 
     def __init__(self, handle: object) -> None:
         self.handle, self.graphs = handle, dict[Hashable, Graphs]()
@@ -81,7 +81,9 @@ class Replayer(Runner):
             upstream.copy_all(graphs.inputs, inputs)
             weights = [graphs.gradients.weights[number] for number in graphs.used]
             again = partial(self._differentiate_eagerly, job, settings, autocast_of(job.call.inputs.device))
-            return [with_tensors(graphs.output, graphs.outputs, _replay(recorder, pool, graphs, again, *weights))]
+            # Freeing any graph frees its stream's workspace, so a pass that awaits its backward holds all pools.
+            outputs = _replay((recorder, self._pools), pool, graphs, again, *weights)
+            return [with_tensors(graphs.output, graphs.outputs, outputs)]
 
     def _weights(self) -> Tensors:
         """Gives the weights that train now. Graphs are dropped if a weight or a buffer has moved."""
@@ -108,8 +110,8 @@ class Replayer(Runner):
         if self.ending:
             return None
         if self._graphs >= MOST_GRAPHS or (not free and len(self._pools) >= MOST_POOLS):
-            too_many = f"it already has {MOST_GRAPHS} graphs" if free else "too many passes await their backward pass"
-            self._say(too_many)
+            is_full = self._graphs >= MOST_GRAPHS
+            self._say(f"it has made {MOST_GRAPHS} graphs" if is_full else "too many passes await their backward pass")
             return None
         start = time.perf_counter()
         try:
@@ -180,8 +182,8 @@ def _eagerly(job: Job) -> list[Any]:
 
 class _Replay(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, recorder: Any, pool: _Pool, graphs: Graphs, again: Any, *weights: torch.Tensor) -> Any:
-        ctx.parts, ctx.position, ctx.ticket = (recorder, pool, graphs, again), recorder.position(), _Ticket()
+    def forward(ctx: Any, owners: Any, pool: _Pool, graphs: Graphs, again: Any, *weights: torch.Tensor) -> Any:
+        ctx.parts, ctx.position, ctx.ticket = (owners, graphs, again), owners[0].position(), _Ticket()
         ctx.save_for_backward(*weights)  # So that autograd objects if one is changed before the backward pass.
         ctx.set_materialize_grads(False)
         pool.holder = weakref.ref(ctx.ticket) if weights else pool.holder
@@ -192,7 +194,7 @@ class _Replay(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *given: torch.Tensor | None) -> Any:
-        (recorder, _, graphs, again), weights = ctx.parts, ctx.saved_tensors
+        ((recorder, _), graphs, again), weights = ctx.parts, ctx.saved_tensors
         pulls = {number: pull for number, pull in enumerate(given) if pull is not None and number in graphs.pulls}
         position = recorder.position()
         recorder.seek(ctx.position)  # Layers that run again must draw what they drew at first.
