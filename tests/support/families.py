@@ -146,11 +146,11 @@ def gradient(model, batch, dtype=None, steps=1):
     return gradient_of(model).float()
 
 
-def rounds_no_worse_than_stock(stock, ours, batch, dtype=torch.bfloat16):
+def rounds_no_worse_than_stock(stock, ours, batch, dtype=torch.bfloat16, most=0.1):
     exact = gradient(stock, batch)
     with expecting(ours):
         found = gradient(ours, batch, dtype)
-    return relative(found, exact) < 1.5 * relative(gradient(stock, batch, dtype), exact) < 0.1
+    return relative(found, exact) < 1.5 * relative(gradient(stock, batch, dtype), exact) < most
 
 
 def pair(model, **options):

@@ -84,7 +84,9 @@ class Flat(Method):
         seconds = prices.seconds(real - spared, shared[0], gathers=shared[1])
         of_line = prices.seconds(real, plain[0], gathers=plain[1])
         pays = spared >= LEAST_SHARED * real and seconds <= of_line + prices.tie
-        if setting.is_auto and not (pays and prices.is_no_loss(seconds, mask.shape)):
+        # In a joined pass, shared tokens also make room for more micro-batches.
+        makes_room = setting.is_joined and plain == (0, 0) and spared >= LEAST_SHARED * real
+        if setting.is_auto and not makes_room and not (pays and prices.is_no_loss(seconds, mask.shape)):
             return None
         return self._with_whole_rows(tree.lay_out(len(mask), setting.device, by_branch), mask, setting.device)
 
