@@ -22,15 +22,16 @@ OURS = "fastbatch"
 # A floor does less than the work, so the table gives our time as a multiple of its own.
 FLOORS = "floor", "no padding", "a plain copy"
 _PACKAGES = "torch", "transformers", "datasets", "trl", "sentence-transformers", "numpy"
-# The README's rows: the results that they are from, and how they are named there.
-_HEADLINES = [
-    ("gpu", "LoRA SFT, Llama 1B, 2 x 4: attach", "stock", "LoRA on a Llama of 1B, before passes were merged"),
-    ("gpu", "BERT-base on QNLI, batch 256: attach", "stock", "BERT-base, batch 256"),
-    ("trainers", "DPO on OpenAssistant", "stock DPOTrainer", "DPO"),
-    ("trainers", "embeddings on QNLI", "stock SentenceTransformerTrainer", "training embeddings"),
-    ("micro", "pad from lists: QNLI", "DataCollatorWithPadding", "the collator alone"),
-    ("micro", "sample an epoch of 1M rows", "LengthGroupedSampler", "the sampler alone"),
-]
+# The README's rows, by their names in the results of the GPU and of the microbenchmarks.
+_GPU_HEADLINES = {
+    "LoRA SFT, Llama 1B, 2 x 4": "LoRA, Llama 1B, batch 2, accumulation 4",
+    "LoRA SFT, Llama 8B, 2 x 4": "the same, Llama 8B",
+    "QLoRA SFT, Llama 1B, 2 x 4": "QLoRA, Llama 1B",
+    "LoRA DPO, Llama 1B, 2 x 4": "DPO with LoRA, Llama 1B",
+    "BERT-base on QNLI, batch 32": "BERT-base, batch 32",
+    "BERT-base embeddings, batch 64": "embeddings, batch 64",
+}
+_GPU_FIGURES = "median step, ms", "whole run, s", "GB reserved"
 
 
 class Ratio(NamedTuple):
@@ -137,11 +138,27 @@ def _time(seconds: float) -> str:
 
 
 def _headlines(results: dict[str, Any]) -> str:
-    lines = ["| work | against | times as fast | measured on |", "|---|---|--:|---|"]
-    for name, work, peer, shown in _HEADLINES:
-        speed = next(r["speed"] for r in results[name]["ratios"] if (r["work"], r["peer"]) == (work, peer))
-        device = results[name]["machine"]["gpu"] or "a CPU"
-        lines.append(f"| {shown} | {peer} | {speed:.{0 if speed >= 10 else 1}f} | {device} |")
+    speeds = {r["work"]: r["speed"] for r in results["gpu"]["ratios"] if r["peer"] == "stock"}
+    lines = ["| times as fast as the stock step | `attach` | with `cuda_graphs=True` |", "|---|--:|--:|"]
+    for work, shown in _GPU_HEADLINES.items():
+        lines.append(f"| {shown} | {speeds[f'{work}: attach']:.1f} | {speeds[f'{work}: graphs']:.1f} |")
+    return "\n".join(lines)
+
+
+def _gpu(results: dict[str, Any]) -> str:
+    """Gives each job one row, with the better of its two stock runs, and each other contender a row of its own."""
+    jobs: dict[str, dict[str, dict[str, float]]] = {}
+    for figure in results["gpu"]["figures"]:
+        job, _, contender = figure["work"].rpartition(": ")
+        jobs.setdefault(job, {}).setdefault(contender, {})[figure["what"]] = figure["value"]
+    lines = [f"| | steps | {' | '.join(_GPU_FIGURES)} |", "|---|" + "--:|" * (1 + len(_GPU_FIGURES))]
+    for job, runs in jobs.items():
+        baselines = [runs.pop(name) for name in ("stock", "nocudnn") if name in runs]
+        stock = {what: min(run[what] for run in baselines) for what in baselines[0]}
+        rows = {job: [stock, *(runs.pop(name) for name in ("attach", "graphs") if name in runs)]}
+        for name, shown in (rows | {f"the same, `{name}`": [run] for name, run in runs.items()}).items():
+            cells = (", ".join(_number(run[what]) for run in shown) for what in _GPU_FIGURES)
+            lines.append(f"| {name} | {stock['steps']} | {' | '.join(cells)} |")
     return "\n".join(lines)
 
 
@@ -159,11 +176,11 @@ def with_tables(page: str) -> str:
     results = json.loads(RESULTS.read_text("utf-8"))
 
     def table(marked: re.Match[str]) -> str:
-        if (name := marked[1]) in results:
+        if make := {"headlines": _headlines, "machines": _machines, "gpu": _gpu}.get(name := marked[1]):
+            text = make(results)
+        else:
             run = results[name]
             text = tables((Ratio(**row) for row in run["ratios"]), (Figure(**row) for row in run["figures"]))
-        else:
-            text = {"headlines": _headlines, "machines": _machines}[name](results)
         return f"<!-- {name} -->\n{text}\n<!-- end -->"
 
     return re.sub(r"(?s)<!-- (\w+) -->.*?<!-- end -->", table, page)
