@@ -18,6 +18,9 @@ def pytest_addoption(parser):
 def pytest_ignore_collect(collection_path, config):
     if config.getoption("--core-only") and collection_path.is_file():
         return collection_path.parent.name not in CORE or collection_path.name in NEED_TORCH or None
+    # A folder's own conftest.py may need torch.
+    if config.getoption("--core-only") and collection_path.parent.name == "tests":
+        return collection_path.name not in CORE or None
 
 
 def pytest_runtest_setup():

@@ -89,7 +89,9 @@ def without_noise(backbone: Any, rates: Iterable[tuple[Any, str]]) -> str:
     return f"noise must be drawn for each row. To save them, set {' and '.join(dict.fromkeys(settings))}"
 
 
-def for_padded_batches(batches: list[tuple[Array, int]], size: int, padding: Padded, obstacle: str | None) -> str:
+def for_padded_batches(
+    batches: list[tuple[Array, int]], size: int, padding: Padded, obstacle: str | None, has_stored_padding: bool
+) -> str:
     """Says what would help a model that keeps its padding.
 
     A batch is its lengths as (rows, parts), and its padded size. `padding` is the collator's. `obstacle` says why
@@ -111,8 +113,7 @@ def for_padded_batches(batches: list[tuple[Array, int]], size: int, padding: Pad
     if not helps(padded, grouped):
         return f"on these {len(lengths):,} rows, nothing would help: other batches would have as much padding"
     # Rows that were padded beforehand all look equally long to a plan.
-    has_one_width = len({places // len(rows) for rows, places in batches}) == 1 and trimmed < padded
-    first = f"{trimming} and then " if padding.fixed or has_one_width else ""
+    first = f"{trimming} and then " if padding.fixed or has_stored_padding else ""
     return f'on these {len(lengths):,} rows, {first}strategy="uniform" would save {1 - grouped / padded:.0%}'
 
 

@@ -16,6 +16,7 @@ from unpadded_runs import inputs_of, logged_lines, smoothed, tokens_trained
 
 import fastbatch as fb
 
+pytestmark = pytest.mark.slow
 needs_a_line = pytest.mark.skipif(not VERSION_5, reason="rows share prefixes under transformers 5")
 CHATS = [{"input_ids": (ids := [5] * 30 + [6 + i] * (2 + i % 7)), "labels": [-100] * 30 + ids[30:]} for i in range(16)]
 WIDE = {"pad_token_id": 0, "padding": "max_length", "max_length": 128}
@@ -223,7 +224,6 @@ def test_other_wrong_calls_are_told_the_right_one(tmp_path):
     assert 'unpadded by "groups"' in told(trainer)[1]
 
 
-@pytest.mark.slow
 def test_lightnings_trainer_is_told_apart():
     lightning = pytest.importorskip("lightning")
     with warnings.catch_warnings(action="ignore"):

@@ -12,6 +12,7 @@ from trainer_runs import VERSION_5, tiny
 
 import fastbatch as fb
 
+pytestmark = pytest.mark.slow
 CHECKPOINTING = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": False}}
 needs_version_5 = pytest.mark.skipif(not VERSION_5, reason="TRL needs transformers 5")
 

@@ -28,6 +28,7 @@ from unpadded_runs import logged_lines
 import fastbatch as fb
 from fastbatch.comparing.memory import peak_bytes_added
 
+pytestmark = pytest.mark.slow
 # Steps of four micro-batches of 2. The bound is 24, then 60 from the third step's last micro-batch, and then 120.
 GROWING = [12, 3, 4, 5, 6, 2, 3, 3, *[9, 3, 8, 4, 7, 6, 2, 9], *[9, 3, 8, 4, 7, 6, 30, 2], *[9, 3, 8, 4, 7, 6, 2, 9]]
 GROWING += [20, 19, 60, 2, 18, 17, 16, 15, *[14, 13] * 4]
@@ -146,7 +147,6 @@ def test_without_accumulation_the_log_says_nothing_of_it(tmp_path):
     assert not re.search("micro-batch|pass_tokens", ours.lines[-1])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("batch", "micro_batches", "most"), [(2, 4, 1.15), (1, 8, 2)])
 def test_dolly_takes_few_passes_a_step(tmp_path, data, batch, micro_batches, most):
     generator = torch.Generator().manual_seed(0)
@@ -164,7 +164,6 @@ def test_dolly_takes_few_passes_a_step(tmp_path, data, batch, micro_batches, mos
 FULL_PASSES = {1: [256, *[30] * 7, *[64] * 8], 2: [256, 256, *[30] * 6, *[64, 63] * 4]}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("batch", FULL_PASSES)
 @pytest.mark.parametrize("set_up", ["all weights", "LoRA and checkpointing", "a large vocabulary", "groups"])
 def test_peak_memory_is_within_5_percent_of_stocks(tmp_path, set_up, batch):

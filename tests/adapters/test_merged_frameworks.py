@@ -21,6 +21,7 @@ if not VERSION_5:
     pytest.skip("TRL and sentence-transformers are run on transformers 5", allow_module_level=True)
 from sentence_trainers import sentence_trainer, texts
 
+pytestmark = pytest.mark.slow
 KINDS = ["SFT", "DPO", "Reward", "KTO"]
 
 
@@ -74,7 +75,6 @@ def test_with_a_gradient_scaler(tmp_path, kind):
     assert_merged(*same_runs(make))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["SFT", "DPO"])
 def test_peak_memory_is_within_5_percent_of_stocks(tmp_path, kind):
     def peak(attaches):

@@ -22,6 +22,7 @@ from torch.nn.functional import cross_entropy
 
 import fastbatch as fb
 
+pytestmark = pytest.mark.slow
 FORCED = {"force": True, **ANY_STEP}
 # The outputs are one for each row, so the user's code may read them, and only the rule for merging is at stake.
 TASK = "classification"

@@ -14,7 +14,7 @@ from unpadded_runs import logged_lines
 
 import fastbatch as fb
 
-pytestmark = pytest.mark.usefixtures("no_accelerator")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_accelerator")]
 
 
 @pytest.mark.parametrize("name", runs.TRAININGS)
@@ -35,7 +35,6 @@ def test_steps_of_several_passes(tmp_path, options):
     runs.assert_agree(found, expected, 2e-4)
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not VERSION_5, reason="TRL needs transformers 5")
 @pytest.mark.parametrize("lora", [False, True], ids=["whole", "LoRA"])
 @pytest.mark.parametrize("kind", ["SFT", "DPO"])

@@ -63,3 +63,13 @@ def test_trl_holds_its_micro_batches_ready():
         assert {*upstream.OF_ROLLOUTS, upstream.SCORES_ROLLOUTS} <= vars(kind).keys()
         assert "self.reward_funcs" in inspect.getsource(getattr(kind, upstream.SCORES_ROLLOUTS))
         assert "inputs = self._buffered_inputs[" in inspect.getsource(getattr(kind, upstream.PREPARES_INPUTS))
+
+
+def test_a_unit_of_fsdp_2_knows_its_modules_and_gathers_them_for_a_backward_pass():
+    from torch.distributed.fsdp import FSDPModule
+    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+
+    assert callable(FSDPModule._get_fsdp_state) and callable(FSDPModule.unshard)
+    assert "self._modules = modules" in inspect.getsource(FSDPState.init)
+    assert len(inspect.signature(FSDPState._pre_backward).parameters) == 2
+    assert ".pre_backward(" in inspect.getsource(FSDPState._pre_backward)

@@ -30,6 +30,7 @@ from fastbatch.comparing.memory import peak_bytes_added
 from fastbatch.models.attention import dense
 from fastbatch.models.layout.prices import prices_of
 
+pytestmark = pytest.mark.slow
 CPU, aten = torch.device("cpu"), torch.ops.aten
 LENGTHS = 96, 6, 40, 17, 71, 9, 25, 55
 needs_version_5 = pytest.mark.skipif(not VERSION_5, reason="it is written for transformers 5")
@@ -59,7 +60,6 @@ def test_a_soft_cap_under_flex_attention_stays_with_flex_attention(monkeypatch, 
 
 
 @needs_version_5
-@pytest.mark.slow
 def test_a_soft_cap_under_flash_attention_stays_with_it_when_compiled(monkeypatch, no_eager_attention):
     kernels = plain_kernels.flash_attn_func, torch.compiler.disable(plain_kernels.flash_attn_varlen_func), None
     found = *kernels, flash_utils._pad_input, flash_utils._unpad_input

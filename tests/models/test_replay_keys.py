@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fastbatch as fb
 
-pytestmark = pytest.mark.usefixtures("no_accelerator")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_accelerator")]
 CHANGED = 1, 2
 
 

@@ -16,10 +16,9 @@ import fastbatch as fb
 from fastbatch.models.layout.prices import prices_of
 from fastbatch.models.running import capture, flat, replay
 
-pytestmark = pytest.mark.usefixtures("no_accelerator")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_accelerator")]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("make", [runs.bert_with_dropout, partial(llama, lora=0.0)], ids=["BERT", "Llama with LoRA"])
 def test_a_replayed_step_has_under_a_tenth_of_the_operators(make):
     """The head is small, and is counted with the backbone."""

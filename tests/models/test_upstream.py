@@ -72,7 +72,7 @@ def test_peft_keeps_an_adapters_settings_where_we_look():
     model = peft.get_peft_model(small("llama"), peft.LoraConfig(r=2, lora_alpha=6, target_modules=["v_proj"]), "a")
     model.merge_adapter()
     layer = model.layers[0].self_attn.v_proj
-    assert [vars(layer)[name] for name in upstream.ADAPTER_SETTINGS] == [["a"], ["a"], {"a": 3}]
+    assert [vars(layer)[name] for name in upstream.ADAPTER_SETTINGS] == [False, ["a"], ["a"], {"a": 3}]
 
 
 @pytest.mark.parametrize("reentrant", [True, False])

@@ -100,7 +100,7 @@ def test_results_are_recorded_against_the_faster_baseline_and_for_each_token(rec
     )
     assert {ratio["peer"]: ratio["speed"] for ratio in run["ratios"]} == {"stock": 8, "packing": 1.5}
     assert (run["machine"]["gpu"], run["versions"], run["commit"]) == ("H100", {"torch": "2.11.0"}, "abc1234")
-    assert "| stock | 800 ms | 8.00" in results.with_tables("<!-- gpu --><!-- end -->")
+    assert "2 x 4 | 20 | 800, 100 |" in results.with_tables("<!-- gpu --><!-- end -->")
 
 
 @pytest.mark.parametrize(

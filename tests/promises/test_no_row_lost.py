@@ -231,7 +231,7 @@ def test_a_source_that_is_used_up_is_refused(kind):
 def test_a_generator_of_numpys_without_a_seed_is_refused_on_ranks():
     source = Part(Trap())
     source.generator = np.random.RandomState()
-    with pytest.raises(ValueError, match="without a seed"):
+    with pytest.raises(ValueError, match="shows no seed"):
         fb.BatchStream(source, Trap().collate, 3, rank=0, world_size=2)
     source.generator = np.random.RandomState(0)
     assert len(list(fb.BatchStream(source, Trap().collate, 3, rank=0, world_size=2))) == 10

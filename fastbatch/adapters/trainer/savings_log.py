@@ -19,6 +19,9 @@ from fastbatch.models.running import cuda
 from fastbatch.models.running.replay import Captured
 from fastbatch.planning.cost import padding_of
 from fastbatch.reporting import advice
+from fastbatch.table.arrow import has_transform, is_dataset
+from fastbatch.table.parts import sampled_rows
+from fastbatch.table.sources import source_of
 from fastbatch.training.tokens import input_masks
 
 _FIRST_STEPS = 5
@@ -176,7 +179,18 @@ class SavingsLog(TrainerCallback):
         if not self._has_masks and len({padded // len(lengths) for lengths, padded in self._batches}) > 1 < size:
             return advice.NO_MASKS if obstacle is None else obstacle
         batches = [(lengths.cpu().numpy(), padded) for lengths, padded in self._batches]
-        return advice.for_padded_batches(batches, size, padding_of(trainer.data_collator), obstacle)
+        return advice.for_padded_batches(
+            batches, size, padding_of(trainer.data_collator), obstacle, _has_stored_padding(trainer)
+        )
+
+
+def _has_stored_padding(trainer: Trainer) -> bool:
+    """Looks at a few rows, unless that would run code of the user's in the middle of training."""
+    dataset = trainer.train_dataset
+    if type(dataset) is not list and (not is_dataset(dataset) or has_transform(dataset)):
+        return False
+    rows = (row for _, row in sampled_rows(source_of(dataset)))
+    return any(isinstance(row, Mapping) and 0 in row.get("attention_mask", ()) for row in rows)
 
 
 def _passes_for(passes: int, micro_batches: int) -> str:
