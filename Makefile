@@ -94,7 +94,7 @@ bench: $(VENV)/.bench
 	$(BIN)/pytest -q bench/micro $(ARGS)
 	$(REMAKE_TABLES)
 
-# docs/benchmarks.md says where to get their data.
+# bench/README.md says where to get their data.
 races: $(VENV)/.tools
 	$(BIN)/pytest -q bench/races $(ARGS)
 	$(REMAKE_TABLES)
