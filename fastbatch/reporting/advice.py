@@ -121,12 +121,15 @@ def for_report(strategies: Mapping[str, Mapping[str, Any]], step_tokens: int | N
     """Gives the line to type, if any would help, and the words before it. A whole step fits in `step_tokens`."""
     before, after = strategies["random"], strategies.get("unpadded", strategies["uniform"])
     if helps(before["tokens"], after["tokens"]) or helps(before["passes"], after["passes"]):
-        work = "{tokens:,} tokens in {passes:,} passes".format_map
-        return after["code"], f"To go from {work(before)} to {work(after)}, add:"
+        return after["code"], f"To go from {_work(before)} to {_work(after)}, add:"
     if step_tokens and "unpadded" in strategies and before["passes"] > 1:
         code = attach_line({"pass_tokens": step_tokens})
         return code, "There are next to no tokens to save. If memory allows, this makes one pass of each step:"
     return None, "Nothing would help: your batches have next to no padding, and no prefix was found to repeat."
+
+
+def _work(figures: Mapping[str, Any]) -> str:
+    return f"{figures['tokens']:,} tokens in {figures['passes']:,} pass{'' if figures['passes'] == 1 else 'es'}"
 
 
 def fastest(rows: Mapping[str, Mapping[str, Any]]) -> tuple[str | None, str | None]:
