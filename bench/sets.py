@@ -17,9 +17,7 @@ LABELLED_SETS = {
 
 def read_rows(path: str) -> list[dict[str, str]]:
     if not (DATA / path).is_file():
-        raise FileNotFoundError(
-            f"There is no {DATA / path}. bench/README.md says where to get it; set FASTBATCH_DATA."
-        )
+        raise FileNotFoundError(f"There is no {DATA / path}. bench/README.md says where to get it; set FASTBATCH_DATA.")
     with open(DATA / path, newline="", encoding="utf-8") as file:
         if path.endswith(".jsonl"):
             return [json.loads(line) for line in file]
