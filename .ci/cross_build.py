@@ -62,10 +62,14 @@ def target_python(name, version):
     """Returns the folder of that platform's Python, which is fetched if it is not there."""
     folder = CHECKOUT / "build" / "targets" / f"{name}-{version}"
     if not any(folder.glob("conda-meta/python-3*.json")):
+        shutil.rmtree(folder, ignore_errors=True)  # What a failed attempt left would stop this one.
         command = ["micromamba", "create", "--quiet", "--yes", "--no-pyc", "--prefix", folder, "--platform", name]
         # The build's name rules out the free-threaded Python, which has another ABI.
         python = f"python={version}.*=*_cp{version.replace('.', '')}" if int(version[2:]) >= 13 else f"python={version}"
-        subprocess.run([*command, "--override-channels", "--channel", "conda-forge", python], check=True)
+        environment = os.environ | {"CONDA_OVERRIDE_OSX": "11.0"}  # Newer Pythons ask which macOS they are for.
+        subprocess.run(
+            [*command, "--override-channels", "--channel", "conda-forge", python], check=True, env=environment
+        )
     return folder
 
 
