@@ -3,7 +3,6 @@
 import copy
 from contextlib import contextmanager
 from time import perf_counter
-from unittest import mock
 
 import plain_kernels
 import pytest
@@ -56,10 +55,7 @@ def copies_for_kernels(seconds):
     backward = timed(lambda _, query, key, value, *__: (query.clone(), key.clone(), value.clone()))
     library.impl(FUSED, timed(lambda query, *_: (query.clone(), unused)), "CPU")
     library.impl(f"{FUSED}_backward", backward, "CPU")
-    with (
-        plain_kernels.registered(notes=False, flash_forward=forward, flash_backward=backward),
-        mock.patch("fastbatch.models.attention.varlen._passes_trial", return_value=True),
-    ):
+    with plain_kernels.registered(notes=False, flash_forward=forward, flash_backward=backward):
         try:
             yield
         finally:

@@ -3,6 +3,7 @@
 import gc
 import re
 from functools import partial
+from unittest import mock
 
 import pytest
 import replay_runs as runs
@@ -13,6 +14,7 @@ from replay_runs import llama, text_rows, trainer_for, training
 from unpadded_runs import logged_lines
 
 import fastbatch as fb
+from fastbatch.models.running import flat
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_accelerator")]
 
@@ -90,11 +92,18 @@ def test_the_log_gives_graphs_seconds_and_memory(tmp_path):
     assert re.search(r"\d s\b", line) and re.search(r"\d [kKMG]i?B", line)
 
 
-def test_without_the_option_nothing_is_captured_or_said(tmp_path):
-    with runs.running("replayed", "cpu") as counts, logged_lines() as lines:
-        fb.attach(trainer := llama_trainer(tmp_path))
+@pytest.mark.parametrize("obstacle", [None, "reentrant checkpointing", "long passes"])
+def test_without_the_option_nothing_is_captured_and_the_log_names_it_where_it_would_replay(tmp_path, obstacle):
+    reentrant = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}
+    make = partial(llama_trainer, tmp_path, **reentrant if obstacle == "reentrant checkpointing" else {})
+    limit = mock.patch.object(flat, "REPLAYED_OVER_HOST", 1e-9 if obstacle == "long passes" else 1e9)
+    with runs.running("replayed", "cpu") as counts, limit, runs.warnings_of_ours(), logged_lines() as lines:
+        fb.attach(trainer := make())
         trainer.train()
-    assert not counts.captures and lines and not any("graph" in line for line in lines)
+        assert not counts.captures and ("cuda_graphs=True" in lines[-1]) == (obstacle is None)
+        fb.attach(trainer := make(), cuda_graphs=True)
+        trainer.train()
+        assert bool(counts.replays) == (obstacle is None) and "cuda_graphs=True" not in lines[-1]
 
 
 def test_attach_keeps_the_option_of_an_earlier_unpad(tmp_path):

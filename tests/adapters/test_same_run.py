@@ -167,7 +167,7 @@ def test_it_replaces_only_methods_of_the_trainer_and_none_that_makes_batches(tmp
     changed = {name for name, value in vars(trainer).items() if value is not before.get(name)}
     steps = {"training_step", "prediction_step", "compute_loss", "get_batch_samples", "floating_point_ops"}
     loops = {"_inner_training_loop", "evaluate", "predict", "_save_checkpoint"}
-    assert changed - {"_signature_columns", "fastbatch_replaced"} == steps | loops
+    assert changed - {"_signature_columns", "fastbatch_stand_ins", "_clip_grad_norm"} == steps | loops
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,7 @@ def test_trainer_calls_the_methods_that_we_look_at_or_replace():
     for name in upstream.REMOVE_COLUMNS:
         assert f"self.{name}(" in inspect.getsource(transformers.Trainer._get_dataloader)
     assert f"self.{upstream.PREPARES_INPUTS}(" in inspect.getsource(transformers.Trainer.training_step)
+    assert not VERSION_5 or f"self.{upstream.CLIPS_GRADIENTS}(" in inspect.getsource(transformers.Trainer)
     assert "save_to_json" in inspect.getsource(getattr(transformers.Trainer, upstream.SAVES_CHECKPOINT))
     assert f"self.{upstream.RUNS_TRAINING}" in inspect.getsource(transformers.Trainer.train)
     assert "resume_from_checkpoint=resume_from_checkpoint" in inspect.getsource(transformers.Trainer.train)

@@ -122,9 +122,9 @@ def test_forcing_that_is_unsafe_is_shown_and_not_advised(tmp_path, tokens):
 @pytest.mark.slow
 @pytest.mark.usefixtures("no_plans")
 def test_graphs_are_offered_where_they_can_be_replayed(tmp_path):
-    from recorded_graphs import graphs_on
+    from replay_runs import running
 
-    with graphs_on("cpu") as counts:
+    with running("replayed", "cpu") as counts:
         found = rows_of(llama_trainer(tmp_path, task_rows("causal")), steps=2)["graphs"]
     assert found["code"] == "fb.attach(trainer, cuda_graphs=True)" and found["stock_gradient"] and not found["note"]
     assert counts.replays and not counts.alive

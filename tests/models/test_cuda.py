@@ -31,18 +31,18 @@ from families import (
     with_labels,
 )
 from host_work import attention_shapes
+from kernel_checks import check_kernel
 from torch.utils.data import dataloader
 from trainer_runs import task_rows, trainer_of, weights_of
 
 import fastbatch as fb
 from fastbatch.common.nested import tensors_in
-from fastbatch.models.attention import varlen
 from fastbatch.models.layout.ladder import line_size
 from fastbatch.models.unpad import unpadded_backbones
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"),
-    pytest.mark.filterwarnings("error:fastbatch", "error:torch's .* attention gives wrong results"),
+    pytest.mark.filterwarnings("error:fastbatch"),
 ]
 needs_version_5 = pytest.mark.skipif(not VERSION_5, reason="encoders run flat only under transformers 5")
 MANY = (150, *(9, 40, 12, 3, 31) * 8)
@@ -155,11 +155,8 @@ def test_the_variable_length_kernel_gets_the_real_tokens_and_is_right(family, ke
 @pytest.mark.parametrize("sides", [(-1, -1), (-1, 0), (3, 0), (3, 3)], ids=str)
 @pytest.mark.parametrize("heads", [(12, 12, 64, 64), (8, 2, 128, 128), (4, 4, 12, 12), (4, 4, 192, 128)], ids=str)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-def test_the_real_kernels_pass_their_trial(dtype, heads, sides, has_dropout, has_more_keys):
-    """It holds outputs and gradients against plain attention's, under the dropout mask that the kernel drew."""
-    case = torch.empty(0).cuda().device, dtype, *heads, has_more_keys, has_dropout, *sides
-    in_float32 = None if has_dropout or sides[0] > 0 else varlen.EFFICIENT
-    assert varlen.trusted_kernel(case, True, True) == (in_float32 if dtype == torch.float32 else varlen.FLASH)
+def test_the_real_kernels_give_plain_attention(dtype, heads, sides, has_dropout, has_more_keys):
+    check_kernel("cuda", dtype, heads, sides, has_dropout, has_more_keys)
 
 
 @needs_version_5

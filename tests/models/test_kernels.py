@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import warnings
 from contextlib import ExitStack, nullcontext
 from functools import partial
 
@@ -24,12 +23,14 @@ from families import (
     tokens_of,
     with_labels,
 )
+from kernel_checks import check_kernel
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from trainer_runs import task_rows, tiny, trainer_of, weights_of
 from transformers import modeling_flash_attention_utils as flash_utils
 from transformers.integrations import flash_attention
 
 import fastbatch as fb
+from fastbatch.models.attention import varlen
 from fastbatch.models.attention.attend import attend
 from fastbatch.models.attention.line_mask import LineMask
 from fastbatch.models.layout.line import Layout
@@ -59,7 +60,7 @@ def use_kernels():
 
 
 def on_the_line(calls, tokens=None):
-    """The kernels that got the real tokens, which no trial has."""
+    """The kernels that got the real tokens, which the check does not have."""
     return [name for name, given in calls if given["query"].shape[-3] == (tokens or sum(LENGTHS))]
 
 
@@ -136,12 +137,12 @@ def test_no_kernel_runs_that_the_user_has_turned_off(use_kernels):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_dropout_goes_to_the_kernel_and_its_trial_leaves_the_random_state_alone(use_kernels, reentrant):
+def test_dropout_goes_to_the_kernel_and_the_check_leaves_the_random_state_alone(use_kernels, reentrant):
     calls, model = use_kernels(), fb.unpad(small("mistral", "ForCausalLM", attention_dropout=0.2).bfloat16())
     batch, gradients = with_labels(batch_of(model, lengths=LENGTHS)), []
     checkpointed = fb.unpad(copy.deepcopy(model), keep_logits=False)
     checkpointed.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    # The first has the trial, inside a checkpoint.
+    # The first has the check, inside a checkpoint.
     for own in (checkpointed, fb.unpad(model, keep_logits=False)):
         torch.manual_seed(0)
         own(**batch).loss.backward()
@@ -176,12 +177,6 @@ def with_dropout(name, place, change):
     return kernel
 
 
-def refuses(dropout):
-    if dropout:
-        raise RuntimeError("no dropout here")
-    return dropout
-
-
 FAULTS = {
     "leaks": {"flash_forward": leaks},
     "forgets the window": {"flash_backward": forgets_the_window},
@@ -190,27 +185,58 @@ FAULTS = {
     "drops nothing": {
         name: with_dropout(name, place, lambda _: 0.0) for name, place in (("flash_forward", 7), ("flash_backward", 10))
     },
-    "refuses dropout": {"flash_forward": with_dropout("flash_forward", 7, refuses)},
 }
 
 
+@pytest.mark.parametrize("has_dropout", [False, True])
+@pytest.mark.parametrize("sides", [(-1, -1), (-1, 0), (3, 0), (3, 3)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_kernel_is_called_so_that_it_gives_plain_attention(use_kernels, dtype, sides, has_dropout):
+    use_kernels()
+    check_kernel("cpu", dtype, (4, 2, 12, 8), sides, has_dropout, has_more_keys=True)
+
+
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_kernel_that_fails_its_trial_is_not_used(use_kernels, fault):
-    calls, stock = use_kernels(**FAULTS[fault]), small("mistral", sliding_window=50, attention_dropout=1e-9)
-    ours, batch = fb.unpad(copy.deepcopy(stock), method="flat", force=True), batch_of(stock, lengths=LENGTHS)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert rounds_no_worse_than_stock(stock, ours, batch)
-    assert any("flash attention gives wrong results" in str(w.message) for w in caught) == (fault != "refuses dropout")
+def test_the_test_of_the_real_kernels_would_find_a_wrong_one(use_kernels, fault):
+    use_kernels(**FAULTS[fault])
+    with pytest.raises(AssertionError, match="differs"):
+        check_kernel("cpu", torch.bfloat16, (4, 2, 8, 8), (3, 0), has_dropout=True, has_more_keys=False)
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "size", "has_dropout", "kernel"),
+    [
+        ((7, 5), torch.float16, 64, False, "efficient"),
+        ((7, 5), torch.float16, 64, True, None),
+        ((7, 5), torch.bfloat16, 64, False, None),
+        ((8, 9), torch.bfloat16, 192, True, "flash"),
+        ((8, 9), torch.bfloat16, 224, False, "efficient"),
+        ((8, 9), torch.bfloat16, 256, False, "flash"),
+        ((12, 0), torch.bfloat16, 256, True, None),
+        ((9, 0), torch.bfloat16, 224, True, "flash"),
+        ((9, 0), torch.bfloat16, 512, False, "efficient"),
+    ],
+    ids=str,
+)
+def test_a_device_gets_a_kernel_that_is_built_for_it(
+    use_kernels, monkeypatch, capability, dtype, size, has_dropout, kernel
+):
+    use_kernels()
+    monkeypatch.setattr(varlen, "_capability", lambda device: capability)
+    places, offsets = torch.arange(3), torch.tensor([0, 3], dtype=torch.int32)
+    layout = Layout(places, places[None], offsets, offsets, 3, 3, None, None)
+    found = varlen.kernel_for([torch.zeros(1, 2, 3, size, dtype=dtype)] * 3, layout, Window(UNLIMITED, 0), has_dropout)
+    assert (found and ("flash" if found.is_flash else "efficient")) == kernel
+
+
+def test_a_kernel_that_cannot_run_is_not_used(use_kernels):
+    def missing(*_, **__):
+        raise RuntimeError("no kernel image is available")
+
+    calls, stock = use_kernels(flash_forward=missing), small("llama")
+    ours = fb.unpad(copy.deepcopy(stock), method="flat", force=True)
+    assert rounds_no_worse_than_stock(stock, ours, batch_of(stock, lengths=LENGTHS))
     assert on_the_line(calls) == []
-
-
-def test_a_device_without_flash_attention_takes_the_other_kernel(use_kernels):
-    calls, stock = use_kernels(flash_forward=lambda *_, **__: refuses(1)), small("llama")
-    assert rounds_no_worse_than_stock(
-        stock, fb.unpad(copy.deepcopy(stock), force=True), batch_of(stock, lengths=LENGTHS)
-    )
-    assert on_the_line(calls) == ["efficient_forward"] * 2 + ["efficient_backward"] * 2
 
 
 @needs_version_5

@@ -10,7 +10,6 @@ import pytest
 import torch
 import transformers
 from families import VERSION_5, small
-from host_work import Operators
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from fastbatch.models.known import upstream
@@ -118,15 +117,6 @@ def test_a_buffer_is_cut_into_views_and_filled_in_one_call_each():
 def test_nested_values_are_flattened_and_put_together_again():
     leaves, form = upstream.flatten(([1, 2], {"a": 3}))
     assert upstream.unflatten([-leaf for leaf in leaves], form) == ([-1, -2], {"a": -3})
-
-
-def test_operators_can_be_hidden_from_what_watches_them():
-    ones = torch.ones(2)
-    with Operators() as operators:
-        with upstream.unwatched():
-            ones.sin()
-        ones.cos()
-    assert operators.names == ["cos.default"]
 
 
 def test_a_policy_of_selective_checkpointing_is_asked_about_a_kernel_by_the_name_of_sdpa():

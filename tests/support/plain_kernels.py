@@ -140,13 +140,11 @@ def registered(notes=True, **instead):
         warnings.simplefilter("ignore")
         for name, operator in OPERATORS.items():
             library.impl(operator, noting(name, instead.get(name, globals()[name])), "CPU")
-    varlen.trusted_kernel.cache_clear()
     try:
         with mock.patch.object(varlen, "DEVICES", ("cpu",)):
             yield calls
     finally:
         library._destroy()
-        varlen.trusted_kernel.cache_clear()
 
 
 def flash_attn_varlen_func(

@@ -10,6 +10,7 @@ from transformers import TrainerCallback
 from fastbatch.adapters.choice import Choice
 from fastbatch.adapters.trainer.engines import merging_obstacle, updates_in_backward
 from fastbatch.adapters.trainer.profiles import losses_of, profile_of, unknown_methods
+from fastbatch.adapters.trainer.tensors import quick_tensors
 from fastbatch.adapters.trainer.upstream import Trainer, fsdp_units_around
 from fastbatch.models.forward.step import Column, Step, Text
 from fastbatch.models.known import table, upstream
@@ -29,16 +30,22 @@ class Merging(TrainerCallback):
         self.step, self._largest = Step(choice.force), 0
         # Why the latest micro-batches that could have met stayed apart.
         self.why_apart = ""
-        self._model: tuple[object, bool, bool] = None, False, False
+        self._is_sharded = self._joins_texts = False
 
     def on_train_begin(self, args: Any, state: Any, control: object, **_: object) -> None:
         saved = (state.stateful_callbacks or {}).get(STATE_NAME) or [0]
         self._largest = saved[args.process_index] if len(saved) == args.world_size else max(saved)
         self.step.expect([], 0)
-        self.step.wanted_bound, self.step.was_found, self.why_apart, self._model = 0, False, "", (None, False, False)
+        self.step.wanted_bound, self.step.was_found, self.why_apart = 0, False, ""
+        model = self._trainer.model
+        backbones, self._is_sharded = backbones_of(model), is_sharded(model)
+        self.step.units = fsdp_units_around(model, backbones)
+        # sentence-transformers gives all texts to the model. Other trainers have some for other kinds of pass.
+        self._joins_texts = len(backbones) == 1 and not profile_of(self._trainer).has_head_loss
 
     def get_batch_samples(self, fetch: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
-        batches, items = fetch(*args, **kwargs)
+        with quick_tensors():
+            batches, items = fetch(*args, **kwargs)
         # A longer list has an optimizer step inside it.
         self.expect(batches if len(batches) <= self._trainer.args.gradient_accumulation_steps else [])
         return batches, items
@@ -51,24 +58,19 @@ class Merging(TrainerCallback):
 
     def expect(self, batches: Sequence[object]) -> None:
         """Takes the micro-batches that come next, in their order."""
-        trainer, texts = self._trainer, list(map(_texts_in, batches))
-        if self._model[0] is not trainer.model:  # These walk the model.
-            backbones = backbones_of(trainer.model)
-            self._model = trainer.model, is_sharded(trainer.model), len(backbones) == 1
-            self.step.units = fsdp_units_around(trainer.model, backbones)
-        _, is_shared, has_one_backbone = self._model
-        # sentence-transformers gives all texts to the model. Other trainers have some for other kinds of pass.
-        joins_texts = has_one_backbone and not profile_of(trainer).has_head_loss
+        texts = list(map(_texts_in, batches))
         names = [name for name in texts[0] if all(name in batch for batch in texts)] if texts else []
         columns: list[Column] = [[[batch[name]] for batch in texts] for name in names]
-        if joins_texts and texts and all(texts):  # Those from different datasets may have different names.
+        if self._joins_texts and texts and all(texts):  # Those from different datasets may have different names.
             columns = [[list(batch.values()) for batch in texts]]
         if columns and sum(map(len, columns[0])) > 1:
             sizes = (sum(text["input_ids"].numel() for text in batch) for column in columns for batch in column)
             self._largest, self.why_apart = max(self._largest, *sizes), self._obstacle()
         else:
             columns = []
-        agreed = self._least_of_ranks if is_shared and len(batches) * (1 + joins_texts) > 1 else None
+        agreed = (
+            self._least_of_ranks if self._is_sharded and (len(batches) > 1 or (batches and self._joins_texts)) else None
+        )
         if not (agreed or int)(bool(columns) and not self.why_apart):
             columns = []
         self.step.expect(columns, self._choice.pass_tokens or self._largest, agreed)
@@ -76,7 +78,7 @@ class Merging(TrainerCallback):
     def advance(self) -> None:
         """Ends a micro-batch."""
         trainer = self._trainer
-        is_averaged = trainer.args.world_size > 1 and trainer.accelerator.sync_gradients and not self._model[1]
+        is_averaged = trainer.args.world_size > 1 and trainer.accelerator.sync_gradients and not self._is_sharded
         control: Any = trainer.control
         self.step.advance(may_send=not is_averaged, stops=control.should_epoch_stop or control.should_training_stop)
 

@@ -14,8 +14,6 @@ from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.common.log import log_line
 from fastbatch.models.forward.backbone import UnpaddedBackbone
 from fastbatch.models.forward.plan import Kept
-from fastbatch.models.known.kinds import has_compiled_parts
-from fastbatch.models.running import cuda
 from fastbatch.models.running.replay import Captured
 from fastbatch.planning.cost import padding_of
 from fastbatch.reporting import advice
@@ -150,18 +148,23 @@ class SavingsLog(TrainerCallback):
 
     def further_options(self) -> dict[str, dict[str, object]]:
         """Gives the options of `attach` that could have made the latest run faster, each under a short name."""
-        trainer, counts = self._trainer, self._trained.counts
+        counts = self._trained.counts
         further: dict[str, dict[str, object]] = {}
         if bound := self._wanted_bound():
             further["one pass"] = {"pass_tokens": bound}
-        was_checked = any(patch.support and patch.support.method for patch in self._backbones()[0])
-        if was_checked and trainer.args.device.type in cuda.DEVICES and not has_compiled_parts(trainer.model_wrapped):
+        if self._would_replay():
             further["graphs"] = {"cuda_graphs": True}
         if counts and any(advice.FORCE in str(reason) for reason in (self._merging.why_apart, *counts[-1])):
             further["forced"] = {"force": True}
         return further
 
+    def _would_replay(self) -> bool:
+        pairs = zip(self._backbones()[0], self._trained.counts, strict=False)
+        return any(patch.would_replay(counts["computed"] / max(counts["passes"], 1)) for patch, counts in pairs)
+
     def _graphs(self) -> str:
+        if self._would_replay():
+            return "cuda_graphs=True would replay its passes, which is faster and takes more memory"
         replayers = filter(None, (patch.replayer for patch in (*self._trained.backbones, *self._others.backbones)))
         graphs, seconds, held = map(sum, zip(Captured(), *(replayer.captured() for replayer in replayers), strict=True))
         counted = "1 graph" if graphs == 1 else f"{graphs} graphs"

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from fastbatch.models.known.code import is_listed
 
-_ATTRIBUTE = "fastbatch_replaced"
+_ATTRIBUTE = "fastbatch_stand_ins"
 
 
 class _Replaced(NamedTuple):

@@ -44,7 +44,7 @@ class Unpadding(TrainerCallback):
         self._trained, self._models = trainer.model, list[TrainerPatches]()
         # Those of the step that is under way.
         self._caller: Caller | None = None
-        self._unknown_loss, self._is_running, self._walks = "", False, dict[str, Walks]()
+        self._unknown_loss, self._is_running, self._walks = "", False, dict[nn.Module, Walks]()
         # A user who has chosen other batches needs no word about a model that cannot be unpadded.
         self._explains = choice.is_default or choice.strategy == "unpadded"
         self._find_models()
@@ -56,11 +56,13 @@ class Unpadding(TrainerCallback):
             "training_step": self._training_step,
             "prediction_step": self._prediction_step,
             "compute_loss": self._compute_loss,
-            "floating_point_ops": self._floating_point_ops,
+            "floating_point_ops": self._without_walks,
             "get_batch_samples": self.merging.get_batch_samples,
             upstream.SAVES_CHECKPOINT: self.merging.save_checkpoint,
             **dict.fromkeys((upstream.RUNS_TRAINING, "evaluate", "predict"), self._freeing_graphs),
         }
+        if hasattr(trainer, upstream.CLIPS_GRADIENTS):
+            around[upstream.CLIPS_GRADIENTS] = self._without_walks
         if getattr(trainer, "evaluator", None) is not None:  # sentence-transformers' own, which calls `encode`.
             around["evaluation_loop"] = partial(self._called_by, replace(self._trainer_itself, unknown="the evaluator"))
         if hasattr(trainer, upstream.SCORES_ROLLOUTS):
@@ -115,7 +117,8 @@ class Unpadding(TrainerCallback):
 
     def _training_step(self, step: Method, /, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         caller = replace(self._step_caller("training_step"), step=self.merging.step)
-        with self._applied(), self._also_on_copy(model), self._sparing(model, "train"):
+        spared = ["train"] if caller.unknown else ["train", "named_modules", "get_model_status"]
+        with self._applied(), self._also_on_copy(model), self._sparing(model, *spared):
             try:
                 return self._called_by(caller, step, model, *args, **kwargs)
             finally:
@@ -132,17 +135,16 @@ class Unpadding(TrainerCallback):
                     stack.enter_context(overridden(twin, forward=forward, **{PATCH: patch}))
             yield
 
-    def _floating_point_ops(self, count: Method, /, inputs: object) -> Any:
-        with self._sparing(self._trainer.model, "num_parameters"):
-            return count(inputs)
+    def _without_walks(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+        with self._sparing(self._trainer.model, "num_parameters", "named_modules"):
+            return method(*args, **kwargs)
 
-    def _sparing(self, model: nn.Module, method: str) -> AbstractContextManager[None]:
-        """Puts the method of `Walks` in the place of the model's. A replica would run it on the original."""
-        if self._trainer.args.n_gpu > 1 or not hasattr(model, method):
+    def _sparing(self, model: nn.Module, *methods: str) -> AbstractContextManager[None]:
+        if self._trainer.args.n_gpu > 1:  # A replica would run the methods on the original.
             return nullcontext()
-        if method not in self._walks or not self._walks[method].is_of(model):
-            self._walks[method] = Walks(model)
-        return overridden(model, **{method: partial(getattr(self._walks[method], method), getattr(model, method))})
+        if model not in self._walks or self._walks[model].has_changed():
+            self._walks[model] = Walks(model)
+        return self._walks[model].spared(*methods)
 
     def _freeing_graphs(self, run: Method, /, *args: Any, **kwargs: Any) -> Any:
         """Runs `train`, `evaluate` or `predict`. Graphs live until the outermost of those ends."""

@@ -24,6 +24,8 @@ MAKES_EVALUATION_SAMPLER = "_get_eval_sampler"
 RUNS_TRAINING = "_inner_training_loop"
 # Every rank calls this, before `trainer.state` is written.
 SAVES_CHECKPOINT = "_save_checkpoint"
+# Only transformers 5 has this.
+CLIPS_GRADIENTS = "_clip_grad_norm"
 REMOVE_COLUMNS, PREPARES_INPUTS = ("_remove_unused_columns", "_get_collator_with_removed_columns"), "_prepare_inputs"
 # The methods of TRL's GRPO and RLOO that make micro-batches of generated answers, and their loss.
 OF_ROLLOUTS = PREPARES_INPUTS, "training_step", "compute_loss", "_compute_loss", "_get_per_token_logps_and_entropies"

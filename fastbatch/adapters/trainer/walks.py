@@ -1,35 +1,76 @@
-"""Sparing Trainer two walks over all modules for each micro-batch. Under LoRA they take longer than a replayed pass."""
+"""Sparing the walks over all modules that Trainer, PEFT and TRL make for each micro-batch.
 
-from collections.abc import Callable
+Under LoRA a model has thousands of modules, and these walks take longer than a replayed pass.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import repeat
 from typing import Any
 
 from torch import nn
 
+from fastbatch.common.overriding import overridden
 from fastbatch.models.known import upstream
 from fastbatch.models.known.code import is_known_function
+from fastbatch.models.known.kinds import is_pretrained
 
 
 class Walks:
-    """Stands in for two methods of one model, for as long as it `is_of` that."""
+    """Stands in for methods of one model, until it `has_changed`. Each gets the stock method, and gives its result."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model, modules = model, list(model.modules())
         self._children, self._attributes = list(map(upstream.children_of, modules)), list(map(vars, modules))
         self._as_they_were = list(map(dict, self._children))
-        self._only_sets_modes = all(is_known_function(kind.train) for kind in {type(part) for part in modules})
+        self._only_sets_modes = all(is_known_function(kind.train) for kind in set(map(type, modules)))
         self._tables = list(filter(None, (held[upstream.TENSOR_TABLES[0]] for held in self._attributes)))
-        self._counted: tuple[object, int] = None, 0
+        # Walks begin at the transformers model, or at one of its wrappers, which come just before it.
+        self._roots = modules[: next((i for i, part in enumerate(modules) if is_pretrained(part)), 0) + 1]
+        self._results: dict[object, tuple[object, Any]] = {}
 
-    def is_of(self, model: nn.Module) -> bool:
-        return model is self._model and self._children == self._as_they_were
+    def has_changed(self) -> bool:
+        return self._children != self._as_they_were
 
-    def train(self, stock: Callable[..., nn.Module], mode: bool = True) -> nn.Module:
+    @contextmanager
+    def spared(self, *names: str) -> Iterator[None]:
+        """Puts these methods in the place of the model's own."""
+        with ExitStack() as stack:
+            for root in self._roots:
+                # The module comes first, so that a copy of it can be bound in its place.
+                methods = {name: partial(self._call, root, name) for name in names if _inherits(root, name)}
+                stack.enter_context(overridden(root, **methods))
+            yield
+
+    def _call(self, module: nn.Module, name: str, /, *args: object, **options: object) -> Any:
+        stock = partial(getattr(module.__class__, name), module, *args, **options)
+        return stock() if args or module not in self._roots else getattr(self, name)(module, stock, **options)
+
+    def _remembered(self, question: object, state: object, walk: Callable[[], Any]) -> Any:
+        """Walks again only if the `state` that the answer depends on is another."""
+        if question not in self._results or self._results[question][0] != state:
+            self._results[question] = state, walk()
+        return self._results[question][1]
+
+    def train(self, module: nn.Module, stock: Callable[[], nn.Module], mode: bool = True) -> nn.Module:
         is_done = mode and self._only_sets_modes and False not in map(dict.get, self._attributes, repeat("training"))
-        return self._model if is_done else stock(mode)
+        return module if is_done else stock()
 
-    def num_parameters(self, stock: Callable[..., int], **options: Any) -> int:
-        asked = options, [weight is None or weight.numel() for table in self._tables for weight in table.values()]
-        if asked != self._counted[0] or options.get("only_trainable"):
-            self._counted = asked, stock(**options)
-        return self._counted[1]
+    def num_parameters(self, module: nn.Module, stock: Callable[[], int], **options: Any) -> Any:
+        sizes = [weight is None or weight.numel() for table in self._tables for weight in table.values()]
+        return stock() if options.get("only_trainable") else self._remembered((module, *options.items()), sizes, stock)
+
+    def named_modules(self, module: nn.Module, stock: Callable[[], Iterator[object]], **options: Any) -> Any:
+        if "memo" in options or self.has_changed():
+            return stock()
+        return iter(self._remembered((module, "modules", *options.items()), None, lambda: list(stock())))
+
+    def get_model_status(self, module: nn.Module, stock: Callable[[], object]) -> Any:
+        """Serves only PEFT's `disable_adapter`, which reads no more of the status than whether adapters are on."""
+        are_off = list(map(dict.get, self._attributes, repeat(upstream.ADAPTER_SETTINGS[0])))
+        return self._remembered((module, "status"), are_off, stock)
+
+
+def _inherits(module: nn.Module, name: str) -> bool:
+    return name not in vars(module) and hasattr(type(module), name)

@@ -13,6 +13,7 @@ from fastbatch._core.layout import KEEP_FIRST, KEEP_LEFT, KEEP_NONE
 from fastbatch.common.nested import tensors_in
 from fastbatch.models.attention import varlen
 from fastbatch.models.attention.attend import NOT_CAUSAL
+from fastbatch.models.attention.cudnn import without_cudnn
 from fastbatch.models.attention.mixers import mixers_of
 from fastbatch.models.checking.check import FIRST_LAYER, Check, Run
 from fastbatch.models.checking.probe import first_layer_inputs, probe_like, probe_tree
@@ -53,7 +54,7 @@ def find_support(backbone: nn.Module, stock: Forward, call: Call, wanted: str, n
         return Support(None, obstacle)
     if call.ready_masks and (attention := upstream.attention_name(backbone.config)) not in ("sdpa", "eager"):
         return Support(None, f"it is given ready-made masks for {attention}")
-    with scratch(backbone, call.inputs.device) as model:
+    with scratch(backbone, call.inputs.device) as model, without_cudnn():
         try:
             search = _Search(model, stock, call, noisy and "input_ids" in call.tokens)
         except Exception as error:

@@ -55,8 +55,9 @@ class UnpaddedBackbone(CalledPatch):
         self._structure: Structure | None = None
         self.replayer: Replayer | None = None
         self._sizes = VaryingSizes()
-        # For reports: the check's verdict on the latest call.
+        # For reports: the check's verdict on the latest call, and what would have kept the first from being replayed.
         self.support: Support | None = None
+        self._why_eager: str | None = None
 
     def forward(self, module: nn.Module, arguments: Arguments, caller: Caller, compiler: object) -> Any:
         """Runs one call. `module` is the patched backbone, or a replica of it."""
@@ -126,6 +127,8 @@ class UnpaddedBackbone(CalledPatch):
             setting = setting._replace(may_share=True)
         if self.options.cuda_graphs or caller.cuda_graphs:
             setting = setting._replace(may_replay=self._may_replay(module, structure, call, method, setting))
+        elif self._why_eager is None and module.training:
+            self._why_eager = _replay_obstacle(module, structure, call, method, setting)
         call, unknown = call.without_cache() if support.cache else call, needs.unknown or inside
         return Admitted(call, rows, context_mask, method, setting, support.cache, structure.steady_width, unknown)
 
@@ -198,24 +201,16 @@ class UnpaddedBackbone(CalledPatch):
 
     def _may_replay(self, module: Any, structure: Structure, call: Call, method: Method, setting: Setting) -> bool:
         """Whether graphs may run such calls. If not, it says why."""
-        is_embedded = method.embeds_padded or "inputs_embeds" in call.tokens
-        needs_gradient = (setting.training and is_embedded) or any(x.requires_grad for x in call.tokens.values())
-        flat = method if isinstance(method, Flat) and method.mixers is None else None
-        has_kernel = flat is not None and flat.has_kernel(call.mask.shape[1], setting.training)
-        obstacles = {
-            "it is not on a CUDA device": setting.device.type not in cuda.DEVICES,
-            "it is compiled": setting.is_compiled,
-            "nn.DataParallel spreads it over several devices": upstream.is_replica(module),
-            'it runs in "groups", or has layers that need whole rows': flat is None,
-            "no variable-length kernel serves its attention": not has_kernel,
-            "its inputs may need a gradient": needs_gradient,
-        }
-        obstacle = next((text for text, holds in obstacles.items() if holds), "")
-        if obstacle := obstacle or structure.replay_obstacle():
+        if obstacle := _replay_obstacle(module, structure, call, method, setting):
             self._say_eager(obstacle)
             return False
         self.replayer = self.replayer or Replayer(structure.modules, structure.settings, self._say_eager)
         return not self.replayer.ending and not is_scratch(module)
+
+    def would_replay(self, tokens: float) -> bool:
+        """Whether asking for graphs would replay training passes of so many tokens."""
+        method = self.support and self.support.method
+        return self._why_eager == "" and isinstance(method, Flat) and method.is_set_by_host(tokens)
 
     def _say_eager(self, reason: str) -> None:
         self.warn_once(f"{self.name} runs eagerly, and not from CUDA graphs, because {reason}.")
@@ -272,6 +267,22 @@ class UnpaddedBackbone(CalledPatch):
         if not self.options.share_prefixes or (self.support is not None and self.support.unshared):
             return False
         return not any(self.structure().active_noise())
+
+
+def _replay_obstacle(module: nn.Module, structure: Structure, call: Call, method: Method, setting: Setting) -> str:
+    is_embedded = method.embeds_padded or "inputs_embeds" in call.tokens
+    needs_gradient = (setting.training and is_embedded) or any(x.requires_grad for x in call.tokens.values())
+    flat = method if isinstance(method, Flat) and method.mixers is None else None
+    has_kernel = flat is not None and flat.has_kernel(call.mask.shape[1], setting.training)
+    obstacles = {
+        "it is not on a CUDA device": setting.device.type not in cuda.DEVICES,
+        "it is compiled": setting.is_compiled,
+        "nn.DataParallel spreads it over several devices": upstream.is_replica(module),
+        'it runs in "groups", or has layers that need whole rows': flat is None,
+        "no variable-length kernel serves its attention": not has_kernel,
+        "its inputs may need a gradient": needs_gradient,
+    }
+    return next((text for text, holds in obstacles.items() if holds), "") or structure.replay_obstacle()
 
 
 def _on_host(call: Call, needs: Needs) -> tuple[Rows, HostMask | None]:

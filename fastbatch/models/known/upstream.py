@@ -44,8 +44,6 @@ _SDPA_OF = {
     flash_attention: torch.ops.aten._scaled_dot_product_flash_attention.default,
     efficient_attention: torch.ops.aten._scaled_dot_product_efficient_attention.default,
 }
-# Hides operators from whatever watches them, such as selective checkpointing.
-unwatched: Forward = _python_dispatch._disable_current_modes
 # Sets what compiles the frames of this thread, and gives what did.
 set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
 

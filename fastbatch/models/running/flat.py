@@ -104,10 +104,13 @@ class Flat(Method):
         fits = self.widest_by_kernel is None or longest <= self.widest_by_kernel
         return self.use_kernel and fits and (self.trains_by_kernel or not training)
 
+    def is_set_by_host(self, tokens: float) -> bool:
+        """Whether the host would set the pace of a pass over so many tokens."""
+        return tokens * self.prices.token <= REPLAYED_OVER_HOST * self.prices.host
+
     def _replays(self, tokens: int, longest: int, setting: Setting) -> bool:
-        """Whether a graph runs the line: only one so short that the host would set the pace, so pools stay small."""
-        is_short = tokens * self.prices.token <= REPLAYED_OVER_HOST * self.prices.host
-        return setting.may_replay and is_short and self.has_kernel(longest, setting.training)
+        """Whether a graph runs the line. A longer one would gain nothing, and would make the pools large."""
+        return setting.may_replay and self.is_set_by_host(tokens) and self.has_kernel(longest, setting.training)
 
     def _grouping(self, mask: HostMask) -> Grouping | None:
         """Picks the cheaper of a few padded groups, and one for each length."""

@@ -130,7 +130,7 @@ class Replayer(Runner):
     ) -> tuple[_Pool, Graphs, Hashable] | None:
         recorder = self._recorder = self._recorder or cuda.Recorder(job.call.inputs.device)
         if is_first := self._kind(job, weights) not in self._checked:
-            # Kernels' trials, and layers that set themselves up in their first pass, may wait for the device this once.
+            # Layers that set themselves up in their first pass may wait for the device this once.
             position = recorder.position()
             with torch.no_grad(), torch.autocast(*autocast_of(job.call.inputs.device), cache_enabled=False):
                 try:
