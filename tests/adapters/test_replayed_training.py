@@ -7,10 +7,12 @@ from unittest import mock
 
 import pytest
 import replay_runs as runs
+import replayed_trainers as trainers
 import torch
 import transformers
 from families import VERSION_5
-from replay_runs import llama, text_rows, trainer_for, training
+from replay_runs import llama
+from replayed_trainers import text_rows, trainer_for, training
 from unpadded_runs import logged_lines
 
 import fastbatch as fb
@@ -19,9 +21,9 @@ from fastbatch.models.running import flat
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_accelerator")]
 
 
-@pytest.mark.parametrize("name", runs.TRAININGS)
+@pytest.mark.parametrize("name", trainers.TRAININGS)
 def test_trainer_makes_the_same_run(tmp_path, name):
-    runs.check_training("cpu", tmp_path, *runs.TRAININGS[name])
+    trainers.check_training("cpu", tmp_path, *trainers.TRAININGS[name])
 
 
 def llama_trainer(folder, **arguments):
@@ -30,7 +32,7 @@ def llama_trainer(folder, **arguments):
 
 @pytest.mark.parametrize("options", [{"pass_tokens": 0}, {"pass_tokens": 100}, {"strategy": "uniform"}], ids=str)
 def test_steps_of_several_passes(tmp_path, options):
-    make = partial(llama_trainer, tmp_path, **runs.MERGED)
+    make = partial(llama_trainer, tmp_path, **trainers.MERGED)
     found, expected = (training(make, "cpu", "replayed", cuda_graphs=on, **options) for on in (True, False))
     runs.assert_replayed(found)
     assert not expected.counts.captures
@@ -65,7 +67,7 @@ def test_trl_with_its_checkpointing_and_its_reference(tmp_path, kind, lora):
 @pytest.mark.parametrize("call", ["evaluate", "predict"])
 def test_evaluation_is_replayed_and_leaves_no_graph(tmp_path, call):
     rows = text_rows(24, labels=3)
-    stock, ours = (trainer_for(tmp_path, runs.classifier("cpu"), rows) for _ in range(2))
+    stock, ours = (trainer_for(tmp_path, trainers.classifier("cpu"), rows) for _ in range(2))
     with runs.running("replayed", "cpu") as counts:
         fb.attach(ours, cuda_graphs=True)
         found, expected = (getattr(trainer, call)(rows) for trainer in (ours, stock))

@@ -3,6 +3,7 @@
 import pytest
 import recorded_graphs
 import replay_runs as runs
+import replayed_trainers as trainers
 import torch
 from torch.utils.checkpoint import checkpoint
 
@@ -96,9 +97,9 @@ def test_replay_gives_the_stock_result(name):
 
 
 @needs_cuda
-@pytest.mark.parametrize("name", runs.TRAININGS)
+@pytest.mark.parametrize("name", trainers.TRAININGS)
 def test_trainer_makes_the_same_run(tmp_path, name):
-    runs.check_training("cuda", tmp_path, *runs.TRAININGS[name])
+    trainers.check_training("cuda", tmp_path, *trainers.TRAININGS[name])
 
 
 @needs_cuda

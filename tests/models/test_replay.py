@@ -9,6 +9,7 @@ from functools import partial
 import accelerate
 import pytest
 import replay_runs as runs
+import replayed_trainers as trainers
 import torch
 from families import VERSION_5, gradient_of, relative
 from recorded_graphs import graphs_on
@@ -367,8 +368,8 @@ def test_the_graphs_go_when_replay_is_turned_off_or_the_model_goes(ending):
 
 
 def test_apply_replays():
-    rows = [{"input_ids": row["input_ids"]} for row in runs.text_rows()]
-    stock, collator = runs.classifier("cpu").eval(), fb.Collator(pad_token_id=0)
+    rows = [{"input_ids": row["input_ids"]} for row in trainers.text_rows()]
+    stock, collator = trainers.classifier("cpu").eval(), fb.Collator(pad_token_id=0)
     with runs.running("replayed", "cpu") as counts:
         ours = fb.unpad(copy.deepcopy(stock), cuda_graphs=True)
         found, expected = (fb.apply(lambda x, m=model: m(**x).logits, rows, collator, 8) for model in (ours, stock))
