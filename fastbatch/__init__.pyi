@@ -20,9 +20,9 @@ from fastbatch.store.folders import save as save
 from fastbatch.store.precompute import precompute as precompute
 from fastbatch.streams.batch_stream import BatchStream as BatchStream
 from fastbatch.streams.mixture_stream import MixtureStream as MixtureStream
-from fastbatch.table.joining import concat as concat
 from fastbatch.table.lengths import lengths_of as lengths_of
 from fastbatch.table.ragged import Ragged as Ragged
 from fastbatch.table.table import Table as Table
+from fastbatch.table.table import concat as concat
 from fastbatch.training.apply import apply as apply
 from fastbatch.training.loader import Loader as Loader

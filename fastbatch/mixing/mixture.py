@@ -12,8 +12,7 @@ from fastbatch._core.arguments import Array, Int64s, one_of, seed_number, whole_
 from fastbatch._core.lists import transpose
 from fastbatch._core.plans import MAX_MIXTURE, mix, sort_rows, stream_key
 from fastbatch.mixing import shares
-from fastbatch.table.columns import blocks, is_indexed
-from fastbatch.table.joining import merged
+from fastbatch.table.columns import blocks, is_indexed, merged
 from fastbatch.table.lengths import Measure, real_tokens_in
 from fastbatch.table.ragged import row_number
 from fastbatch.table.row_source import Columns, Row, RowSource

@@ -1,5 +1,6 @@
 """How values become the Arrow arrays of a stored column, and how those become a column again."""
 
+from bisect import bisect_left
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +10,7 @@ import pyarrow as pa
 from fastbatch._core.arguments import Array, Int64s
 from fastbatch._core.buffers import BFLOAT16, as_array, check_offsets, is_supported, is_tensor
 from fastbatch._core.cells import Cells, Chunks
-from fastbatch._core.lists import rank_of, read_integers, read_sequences
+from fastbatch._core.lists import rank_of, read_sequences
 from fastbatch.table import arrow
 from fastbatch.table.columns import (
     Column,
@@ -20,6 +21,7 @@ from fastbatch.table.columns import (
     compact,
     has_choices,
     is_buffers,
+    locate_rows,
 )
 
 # Arrow has no bfloat16 and packs bools into bits, so these are stored as their bytes.
@@ -116,8 +118,6 @@ def encode(values: Any, name: str, first_row: int) -> Piece:
         if whole.ndim > 1 or whole.dtype == BFLOAT16:
             return _arrays(whole.ravel(), np.tile(whole.shape[1:], (len(whole), 1)), is_tensor(values))
         return _plain(pa.array(whole.astype(whole.dtype.newbyteorder("="), copy=False)))
-    if (integers := read_integers(values)) is not None and len(values):
-        return _plain(pa.array(integers))
     values = values.tolist() if isinstance(values, np.ndarray) else list(values)
     kinds = set(map(type, values))
     if any(_is_array(next(v for v in values if type(v) is kind)) for kind in kinds):
@@ -127,8 +127,9 @@ def encode(values: Any, name: str, first_row: int) -> Piece:
     try:
         array = pa.array(values)
     except _UNSTORABLE as error:
+        first_bad = bisect_left(range(len(values)), True, key=lambda last: _is_unstorable(values[: last + 1]))
         raise ValueError(
-            f"column {name!r}, row {rows[_first_unstorable(values)]} cannot be stored ({error}). "
+            f"column {name!r}, row {rows[first_bad]} cannot be stored ({error}). "
             "Use numbers, text, bytes, arrays, tensors, or lists of one type."
         ) from None
     if "binary" in str(array.type) or "date" in str(array.type):  # Arrow would make bytes of text, and cut off times.
@@ -155,16 +156,12 @@ def _token_lists(values: list[object], name: str, rows: range) -> pa.Array | Non
     return _from_cells(cells, compact(cells.flat()))
 
 
-def _first_unstorable(values: list[object]) -> int:
-    good, bad = 0, len(values)
-    while bad - good > 1:
-        middle = (good + bad) // 2
-        try:
-            pa.array(values[:middle])
-            good = middle
-        except _UNSTORABLE:
-            bad = middle
-    return good
+def _is_unstorable(values: list[object]) -> bool:
+    try:
+        pa.array(values)
+    except _UNSTORABLE:
+        return True
+    return False
 
 
 def _widened(kind: pa.DataType) -> pa.DataType:
@@ -231,9 +228,8 @@ class ArrayColumn(Column):
         self.chunks = Chunks(self._parts) if form.rank == 1 else None
 
     def _views(self, indices: Int64s) -> list[Array]:
-        parts = np.searchsorted(self._starts, indices, side="right") - 1
         views = []
-        for part, row in zip(parts.tolist(), (indices - self._starts[parts]).tolist(), strict=True):
+        for part, row in locate_rows(self._starts, indices):
             values, offsets = self._parts[part]
             views.append(values[offsets[row] : offsets[row + 1]].reshape(self._shapes[part][row]))
         return views
@@ -251,9 +247,10 @@ class ArrayColumn(Column):
     def cells(self, indices: Int64s, name: str, rows: Int64s, fetched: Fetched) -> Cells | list[Any]:
         return self._views(indices) if (self._form.rank or 0) > 1 else super().cells(indices, name, rows, fetched)
 
-    def lengths(self, name: str) -> Int64s | None:
-        by_first_axis = self._form.rank == 1 or (self._form.rank and not has_choices(name))
-        return np.concatenate([shapes[:, 0] for shapes in self._shapes]) if by_first_axis and self._shapes else None
+    def lengths(self, name: str, indices: Int64s | slice) -> Int64s | None:
+        if not self._shapes or not self._form.rank or (self._form.rank > 1 and has_choices(name)):
+            return None
+        return np.concatenate([shapes[:, 0] for shapes in self._shapes])[indices]
 
 
 def decode(array: pa.ChunkedArray, form: Form, name: str) -> Column:

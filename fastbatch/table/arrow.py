@@ -15,7 +15,7 @@ from fastbatch._core.arguments import Array, Int64s
 from fastbatch._core.cells import Cells
 from fastbatch._core.lists import read_scalars, read_sequences
 from fastbatch.table import upstream
-from fastbatch.table.columns import BufferColumn, Column, Fetched, Reordered, has_choices
+from fastbatch.table.columns import BufferColumn, Column, Fetched, Reordered, has_choices, locate_rows
 from fastbatch.table.media import MEDIA, WITH_GAPS
 from fastbatch.table.reopening import file_number, replaced
 
@@ -97,14 +97,20 @@ class ArrowColumn(Column):
         self.array, self.size = array, len(array)
         self._arrays = [chunk for chunk in array.chunks if len(chunk)]
         self._starts = np.cumsum([0, *map(len, self._arrays)])
-        self.origin = ArrowColumn, (_Compacted(array),)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Copies each chunk, since Arrow pickles the whole buffers of a slice."""
+        return ArrowColumn, (pa.chunked_array([pa.concat_arrays([chunk]) for chunk in self._arrays], self.array.type),)
 
     def values(self, indices: Int64s, fetched: Fetched) -> list[object]:
         if isinstance(self.array.type, pa.FixedShapeTensorType):
-            rows = (self._arrays[chunk].slice(row, 1) for chunk, row in self._places(indices))
+            rows = (self._arrays[chunk].slice(row, 1) for chunk, row in locate_rows(self._starts, indices))
             return [None if row.null_count else row.to_numpy_ndarray()[0].copy() for row in rows]
         try:
-            return self._as_objects(indices)
+            if len(indices) > 1 and (np.diff(indices) == 1).all():
+                return list(self.array.slice(indices[0], len(indices)).to_pylist())
+            # ChunkedArray.take would first join all the chunks.
+            return [self._arrays[chunk][row].as_py() for chunk, row in locate_rows(self._starts, indices)]
         except UnicodeDecodeError as error:
             if len(indices) > 1:
                 return [self.values(index, fetched)[0] for index in np.split(indices, len(indices))]
@@ -113,20 +119,10 @@ class ArrowColumn(Column):
                 "load(path, verify=True) names it."
             ) from error
 
-    def _as_objects(self, indices: Int64s) -> list[object]:
-        if len(indices) > 1 and (np.diff(indices) == 1).all():
-            return list(self.array.slice(indices[0], len(indices)).to_pylist())
-        return [self._arrays[chunk][row].as_py() for chunk, row in self._places(indices)]
-
-    def _places(self, indices: Int64s) -> Iterator[tuple[int, int]]:
-        """ChunkedArray.take would first join all the chunks."""
-        chunks = np.searchsorted(self._starts, indices, side="right") - 1
-        return zip(chunks.tolist(), (indices - self._starts[chunks]).tolist(), strict=True)
-
     def cells(self, indices: Int64s, name: str, rows: Int64s, fetched: Fetched) -> Cells | list[object]:
         kind = self.array.type
         if name in MEDIA and is_list(kind):
-            return [_as_array(self._arrays[chunk][row]) for chunk, row in self._places(indices)]
+            return [_as_array(self._arrays[chunk][row]) for chunk, row in locate_rows(self._starts, indices)]
         values = self.values(indices, fetched)
         if name in WITH_GAPS:
             return values
@@ -137,28 +133,13 @@ class ArrowColumn(Column):
             return read_sequences(values, name, rows)
         return values
 
-    def lengths(self, name: str) -> Int64s | None:
-        return None if self.array.null_count else self._lengths_also_of_nulls(name)
-
-    def lengths_at(self, name: str, indices: Int64s) -> Int64s | None:
-        lengths = self._lengths_also_of_nulls(name)
-        has_nulls = self.array.null_count and self.array.is_null().to_numpy()[indices].any()
-        return None if lengths is None or has_nulls else lengths[indices]
-
-    def _lengths_also_of_nulls(self, name: str) -> Int64s | None:
+    def lengths(self, name: str, indices: Int64s | slice) -> Int64s | None:
         if not is_list(self.array.type) or (is_list(self.array.type.value_type) and has_choices(name)):
             return None
-        return np.concatenate([np.zeros(0, np.int64), *(np.diff(offsets_of(chunk)) for chunk in self._arrays)])
-
-
-class _Compacted:
-    """Arrow pickles the whole buffers of every slice."""
-
-    def __init__(self, array: pa.ChunkedArray) -> None:
-        self._array = array
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return pa.chunked_array, ([pa.concat_arrays([chunk]) for chunk in self._array.chunks], self._array.type)
+        if self.array.null_count and self.array.is_null().to_numpy()[indices].any():
+            return None
+        lengths = [np.diff(offsets_of(chunk)) for chunk in self._arrays]
+        return np.concatenate([np.zeros(0, np.int64), *lengths])[indices]
 
 
 def _without_views(array: pa.Array) -> pa.Array:
@@ -203,8 +184,8 @@ class DatasetColumn(Column):
     def cells(self, indices: Int64s, name: str, rows: Int64s, fetched: Fetched) -> Cells | list[object]:
         return self.values(indices, fetched) if self.stored is None else self.stored.cells(indices, name, rows, fetched)
 
-    def lengths(self, name: str) -> Int64s | None:
-        return None if self.stored is None else self.stored.lengths(name)
+    def lengths(self, name: str, indices: Int64s | slice) -> Int64s | None:
+        return None if self.stored is None else self.stored.lengths(name, indices)
 
 
 class DatasetColumns(Mapping[str, Column]):
@@ -231,10 +212,9 @@ class DatasetColumns(Mapping[str, Column]):
 
 
 def may_be_transformed(column: Column) -> bool:
-    inner = column.column if isinstance(column, Reordered) else column
-    if isinstance(inner, DatasetColumn):
-        return has_transform(inner.dataset)
-    return may_be_transformed(inner) if inner is not column else not column.is_stored
+    if isinstance(column, Reordered):
+        return may_be_transformed(column.column)
+    return has_transform(column.dataset) if isinstance(column, DatasetColumn) else not column.is_stored
 
 
 def dataset_row_map(dataset: "Dataset") -> Int64s | None:

@@ -2,20 +2,20 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any, SupportsIndex
 
 import numpy as np
 
 from fastbatch._core.arguments import Array, DType, Int64s
 from fastbatch._core.buffers import as_array, check_offsets
-from fastbatch._core.cells import Cells, Chunks, as_lists
+from fastbatch._core.cells import Cells, Chunks, as_lists, merge_cells
 from fastbatch._core.lists import rank_of, read_scalars, read_sequences
 from fastbatch.table.ragged import Ragged, row_number
-from fastbatch.table.reopening import Lost, by_path, reduced
+from fastbatch.table.reopening import by_path, reduced
 
 # What one read of a table has fetched from datasets, so that a random transform runs once for all its columns.
 Fetched = dict[tuple[int, bytes], Any]
+ALL_ROWS = slice(None)
 BLOCK_ROWS = 1024
 # Looking a row up costs about as much as going through this many in order.
 _FEW = 16
@@ -23,6 +23,12 @@ _FEW = 16
 
 def blocks(rows: int, size: int = BLOCK_ROWS) -> Iterator[Int64s]:
     return (np.arange(start, min(start + size, rows), dtype=np.int64) for start in range(0, rows, size))
+
+
+def locate_rows(starts: Int64s, indices: Int64s) -> Iterator[tuple[int, int]]:
+    """Gives each row's chunk and its number there. `starts` has each chunk's first row."""
+    chunks = np.searchsorted(starts, indices, side="right") - 1
+    return zip(chunks.tolist(), (indices - starts[chunks]).tolist(), strict=True)
 
 
 def is_sequence(value: object) -> bool:
@@ -69,14 +75,9 @@ class Column(Sequence[Any]):
         """Those rows for a collator: `Cells` over the buffers if there are any, else a list."""
         return self.chunks.locate(indices, name, rows) if self.chunks else self.values(indices, fetched)
 
-    def lengths(self, name: str) -> Int64s | None:
-        """Every row's length, if that can be had without reading rows."""
+    def lengths(self, name: str, indices: Int64s | slice) -> Int64s | None:
+        """Returns the lengths of those rows, or None if that would take reading them."""
         return None
-
-    def lengths_at(self, name: str, indices: Int64s) -> Int64s | None:
-        """The same for some rows, which may have lengths where others do not."""
-        lengths = self.lengths(name)
-        return None if lengths is None else lengths[indices]
 
     def __len__(self) -> int:
         return self.size
@@ -102,34 +103,7 @@ class Column(Sequence[Any]):
         return f"Column({self.size:,} rows)"
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
-        return (
-            reduced(*self.origin, partial(_LostColumn, self.size)) if self.origin else super().__reduce_ex__(protocol)
-        )
-
-
-class _LostColumn(Column):
-    def __init__(self, size: int, error: Exception) -> None:
-        self.size, self._lost = size, Lost(error)
-
-    def values(self, indices: Int64s, fetched: Fetched) -> list[Any]:
-        self._lost.fail()
-
-
-class _Part:
-    """Pickles as a pair of values and offsets. Slices of one array each bring only their own values."""
-
-    def __init__(self, values: Array, offsets: Array | None) -> None:
-        self._pair = by_path(values), by_path(offsets)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        values, offsets = self._pair
-        if (
-            isinstance(values, np.ndarray)
-            and isinstance(offsets, np.ndarray)
-            and offsets[-1] - offsets[0] < len(values)
-        ):
-            values, offsets = values[offsets[0] : offsets[-1]], offsets - offsets[0]
-        return tuple, ([values, offsets],)
+        return reduced(*self.origin) if self.origin else super().__reduce_ex__(protocol)
 
 
 class BufferColumn(Column):
@@ -141,18 +115,18 @@ class BufferColumn(Column):
         self.parts = parts
         self.chunks = Chunks(parts)
         self.size = sum(len(values) if offsets is None else len(offsets) - 1 for values, offsets in parts)
-        self.origin = BufferColumn, ([_Part(*part) for part in parts],)
+        self._pickled = [(by_path(values), by_path(offsets)) for values, offsets in parts]
+
+    def __reduce__(self) -> Any:
+        return reduced(BufferColumn, ([_own_values(*part) for part in self._pickled],))
 
     def values(self, indices: Int64s, fetched: Fetched) -> list[Any]:
         return as_lists(self.chunks.locate(indices, None, indices))
 
-    def lengths_at(self, name: str, indices: Int64s) -> Int64s | None:
-        if len(indices) * _FEW > self.size:
-            return super().lengths_at(name, indices)
-        cells = self.chunks.locate(indices, name, indices)
-        return None if cells.scalar else cells.lengths()
-
-    def lengths(self, name: str) -> Int64s | None:
+    def lengths(self, name: str, indices: Int64s | slice) -> Int64s | None:
+        if not isinstance(indices, slice) and len(indices) * _FEW <= self.size:
+            cells = self.chunks.locate(indices, name, indices)
+            return None if cells.scalar else cells.lengths()
         lengths, start = np.empty(self.size, np.int64), 0
         for values, offsets in self.parts:
             if offsets is None and values.ndim == 1:
@@ -164,7 +138,14 @@ class BufferColumn(Column):
                 check_offsets(offsets, len(values), f"column {name!r}", start)
                 np.subtract(offsets[1:], offsets[:-1], out=lengths[start:end])
             start = end
-        return lengths
+        return lengths[indices]
+
+
+def _own_values(values: Any, offsets: Any) -> tuple[Any, Any]:
+    """Cuts off the values outside the offsets, so that slices of one array do not each pickle all of it."""
+    if isinstance(values, np.ndarray) and isinstance(offsets, np.ndarray) and offsets[-1] - offsets[0] < len(values):
+        return values[offsets[0] : offsets[-1]], offsets - offsets[0]
+    return values, offsets
 
 
 class ObjectColumn(Column):
@@ -179,9 +160,10 @@ class ObjectColumn(Column):
     def values(self, indices: Int64s, fetched: Fetched) -> list[Any]:
         return [self.items[row] for row in indices.tolist()]
 
-    def lengths(self, name: str) -> Int64s | None:
+    def lengths(self, name: str, indices: Int64s | slice) -> Int64s | None:
         axes = getattr(self.items, "ndim", 0)
-        return np.full(self.size, self.items.shape[1]) if axes == 2 or (axes > 2 and not has_choices(name)) else None
+        by_first_axis = axes == 2 or (axes > 2 and not has_choices(name))
+        return np.full(self.size, self.items.shape[1])[indices] if by_first_axis else None
 
 
 class Reordered(Column):
@@ -197,8 +179,8 @@ class Reordered(Column):
     def cells(self, indices: Int64s, name: str, rows: Int64s, fetched: Fetched) -> Cells | list[Any]:
         return self.column.cells(self.row_map[indices], name, rows, fetched)
 
-    def lengths(self, name: str) -> Int64s | None:
-        return self.column.lengths_at(name, self.row_map)
+    def lengths(self, name: str, indices: Int64s | slice) -> Int64s | None:
+        return self.column.lengths(name, self.row_map[indices])
 
 
 class Windows(Reordered):
@@ -225,9 +207,55 @@ class Windows(Reordered):
     def _sliced(self, whole: list[Any], indices: Int64s) -> list[Any]:
         return [row[start : start + self.width] for row, start in zip(whole, self.starts[indices], strict=True)]
 
-    def lengths(self, name: str) -> Int64s | None:
-        lengths = super().lengths(name)
-        return None if lengths is None else np.minimum(lengths - self.starts, self.width)
+    def lengths(self, name: str, indices: Int64s | slice) -> Int64s | None:
+        lengths = super().lengths(name, indices)
+        return None if lengths is None else np.minimum(lengths - self.starts[indices], self.width)
+
+
+def joined_column(columns: list[Column]) -> Column:
+    buffers = [part for column in columns if isinstance(column, BufferColumn) for part in column.parts]
+    are_numbers = {offsets is None and values.ndim == 1 for values, offsets in buffers}
+    are_buffers = all(isinstance(column, BufferColumn) for column in columns) and len(are_numbers) == 1
+    column = BufferColumn(buffers) if are_buffers else _Joined(columns)
+    column.origin = joined_column, (columns,)  # Each part may pickle as its path.
+    return column
+
+
+class _Joined(Column):
+    def __init__(self, columns: list[Column]) -> None:
+        self._columns, self._starts = columns, np.cumsum([0, *map(len, columns)])
+        self.size, self.is_stored = int(self._starts[-1]), all(column.is_stored for column in columns)
+
+    def _by_part(self, indices: Int64s) -> Iterator[tuple[Column, Int64s, Int64s]]:
+        """Each part, its places among the indices, and its rows there."""
+        parts = self._starts.searchsorted(indices, side="right") - 1
+        for part in np.unique(parts).tolist():
+            places = np.flatnonzero(parts == part)
+            yield self._columns[part], places, indices[places] - self._starts[part]
+
+    def values(self, indices: Int64s, fetched: Fetched) -> list[Any]:
+        by_place: dict[int, object] = {}
+        for column, places, rows in self._by_part(indices):
+            by_place.update(zip(places.tolist(), column.values(rows, fetched), strict=True))
+        return [by_place[place] for place in range(len(indices))]
+
+    def cells(self, indices: Int64s, name: str, rows: Int64s, fetched: Fetched) -> Cells | list[Any]:
+        groups = list(self._by_part(indices))
+        parts = [column.cells(local, name, rows[places], fetched) for column, places, local in groups]
+        return merged(parts, np.concatenate([places for _, places, _ in groups]), name, rows) if groups else []
+
+    def lengths(self, name: str, indices: Int64s | slice) -> Int64s | None:
+        lengths = [part for column in self._columns if (part := column.lengths(name, ALL_ROWS)) is not None]
+        return np.concatenate(lengths)[indices] if len(lengths) == len(self._columns) else None
+
+
+def merged(parts: list[Cells | list[object]], places: Int64s, name: str, numbers: Int64s) -> Cells | list[object]:
+    """The parts' rows as one column, in which the i-th of them all stands at `places[i]`."""
+    cells = [part for part in parts if isinstance(part, Cells)]
+    if len(cells) == len(parts) and len({part.scalar for part in cells}) == 1:
+        return merge_cells(cells, places, name, numbers)
+    values = [value for part in parts for value in (as_lists(part) if isinstance(part, Cells) else part)]
+    return [values[i] for i in places.argsort().tolist()]
 
 
 def is_buffers(column: Column) -> bool:

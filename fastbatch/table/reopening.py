@@ -23,20 +23,19 @@ class Lost:
     def fail(self, *_: object, **__: object) -> NoReturn:
         raise self.error
 
-    __array__ = __len__ = __getitem__ = __iter__ = fail
-    values = offsets = property(fail)
+    __getattr__ = __len__ = __getitem__ = __iter__ = fail
 
 
-def reduced(make: Callable[..., Any], arguments: tuple[object, ...], lost: Callable[[Exception], object] = Lost) -> Any:
+def reduced(make: Callable[..., Any], arguments: tuple[object, ...]) -> Any:
     """What `__reduce__` gives. For a worker that is being started, a failure waits until the object is used."""
-    return (make, arguments) if get_spawning_popen() is None else (_made_or_lost, (make, arguments, lost))
+    return (make, arguments) if get_spawning_popen() is None else (_made_or_lost, (make, arguments))
 
 
-def _made_or_lost(make: Callable[..., Any], arguments: tuple[object, ...], lost: Callable[[Exception], object]) -> Any:
+def _made_or_lost(make: Callable[..., Any], arguments: tuple[object, ...]) -> Any:
     try:
         return make(*arguments)
     except (OSError, ValueError) as error:
-        return lost(error)
+        return Lost(error)
 
 
 def file_number(path: str | os.PathLike[str]) -> int | None:

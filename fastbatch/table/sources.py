@@ -14,7 +14,7 @@ from fastbatch._core.arguments import Array, Int64s
 from fastbatch._core.cells import Cells, Chunks, locate_all
 from fastbatch._core.lists import as_indices
 from fastbatch.table import arrow
-from fastbatch.table.columns import Column, Fetched, has_choices, ragged_column
+from fastbatch.table.columns import ALL_ROWS, Column, Fetched, has_choices, ragged_column
 from fastbatch.table.media import transposed
 from fastbatch.table.ragged import Ragged
 from fastbatch.table.row_source import Columns, Row, RowSource, no_column, row_length
@@ -62,13 +62,14 @@ class ColumnSource:
         return self._size
 
     def sizes(self, column: str, indices: Int64s | None = None) -> Array:
-        if self._size and column not in self.names:
+        if not self._size:
+            return np.zeros(0, np.int64)
+        if column not in self.names:
             raise no_column(column, self.names, 0)
-        lengths = self.columns[column].lengths(column) if self._size else np.zeros(0, np.int64)
-        if lengths is not None:
-            return lengths if indices is None else lengths[indices]
-        numbers = _stored_numbers(self.columns[column], column, indices)
-        return _measured(self.select([column]), column, indices) if numbers is None else numbers
+        sizes = self.columns[column].lengths(column, ALL_ROWS if indices is None else indices)
+        if sizes is None:
+            sizes = _stored_numbers(self.columns[column], column, indices)
+        return _measured(self.select([column]), column, indices) if sizes is None else sizes
 
     def cells(self, indices: Int64s, numbers: Int64s) -> Columns:
         if self._buffer_columns is not None:

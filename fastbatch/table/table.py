@@ -12,6 +12,7 @@ from fastbatch._core.buffers import BFLOAT16, as_array, is_tensor
 from fastbatch._core.lists import as_indices, rank_of
 from fastbatch.table import arrow
 from fastbatch.table.columns import (
+    ALL_ROWS,
     BufferColumn,
     Column,
     ObjectColumn,
@@ -20,6 +21,7 @@ from fastbatch.table.columns import (
     blocks,
     has_items,
     is_sequence,
+    joined_column,
     numbers_column,
     ragged_column,
 )
@@ -105,9 +107,7 @@ class Table:
         """
         max_length = whole_number("max_length", max_length)
         _refuse_random_rows(self._column(column), column)
-        lengths = self._column(column).lengths(column)
-        if lengths is None:
-            lengths = _first_axes(self._column(column))
+        lengths = _first_axes(self._column(column), column)
         if lengths is None:
             raise ValueError(f"column {column!r} must hold a list of tokens in every row to be split.")
         pieces = np.maximum(-(-lengths // max_length), 1)
@@ -115,8 +115,7 @@ class Table:
         starts = (np.arange(len(row_map)) - (pieces.cumsum() - pieces)[row_map]) * max_length
         columns: dict[str, Column] = {}
         for name, other in self._columns.items():
-            counts = other.lengths(name)
-            counts = _first_axes(other, lengths) if counts is None else counts
+            counts = _first_axes(other, name, lengths)
             aligned = counts is not None and np.array_equal(counts, lengths)
             columns[name] = Windows(other, row_map, starts, max_length) if aligned else Reordered(other, row_map)
         return Table(columns)
@@ -132,6 +131,26 @@ register(pa.Table, lambda table: Table(table)._source)
 register(ArrowProducer, lambda producer: Table(producer)._source)
 
 
+def concat(tables: Iterable[object]) -> Table:
+    """The rows of tables, or of anything that `Table` takes, end to end and without copying.
+
+    >>> concat([{"input_ids": [[5, 6]]}, {"input_ids": [[7], [8]]}])[2]
+    {'input_ids': [8]}
+    """
+    if isinstance(tables, (Table, Mapping, str)) or hasattr(tables, "column_names"):
+        raise TypeError("concat takes a list of tables, as in concat([first, second]).")
+    every = [Table(table) for table in tables]
+    filled = [(number, table) for number, table in enumerate(every) if len(table)] or [*enumerate(every[:1])]
+    for number, table in filled:
+        if odd := {*table.column_names} ^ {*filled[0][1].column_names}:
+            raise ValueError(
+                f"column {min(odd)!r} is in only one of the tables {filled[0][0]} and {number}. "
+                "Give every table the same columns."
+            )
+    parts = [columns_in(table) for _, table in filled]
+    return Table({name: joined_column([part[name] for part in parts]) for name in (parts or [{}])[0]})
+
+
 def _refuse_random_rows(column: Column, name: str) -> None:
     """A row's pieces are read at different times, and would be cut from different rows."""
     if column.is_stored:
@@ -145,8 +164,10 @@ def _refuse_random_rows(column: Column, name: str) -> None:
             )
 
 
-def _first_axes(column: Column, expected: Int64s | None = None) -> Int64s | None:
-    """Lengths by reading rows. None at the first row that is no sequence, or not of the expected length."""
+def _first_axes(column: Column, name: str, expected: Int64s | None = None) -> Int64s | None:
+    """Returns each row's length. Reading rows ends in None at one that is no sequence, or not as long as expected."""
+    if (stored := column.lengths(name, ALL_ROWS)) is not None:
+        return stored
     lengths = np.empty(len(column), np.int64)
     for row, value in enumerate(column):
         if not is_sequence(value):

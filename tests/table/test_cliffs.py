@@ -31,6 +31,7 @@ def test_a_transform_runs_once_for_all_its_columns(tmp_path):
     for saved in (fb.load(tmp_path / "saved"), fb.concat([table, table])):
         assert all(row["input_ids"] == row["labels"] for row in saved)
     assert [own.name for own in tmp_path.iterdir()] == ["saved"]
+    assert len(list((tmp_path / "saved").glob("*.arrow"))) == 3
 
 
 def test_rows_that_change_cannot_be_split_but_transformed_ones_can():
@@ -74,7 +75,7 @@ def test_a_null_row_that_was_filtered_out_makes_no_row_be_read(monkeypatch):
     with pytest.raises(ValueError, match="row 0 is null"):
         fb.lengths_of(dataset.select([1, 0]))
     kept = dataset.filter(lambda row: row["input_ids"] is not None)
-    monkeypatch.delattr(arrow.ArrowColumn, "_as_objects")
+    monkeypatch.setattr(arrow.ArrowColumn, "values", None)
     assert fb.lengths_of(kept).tolist() == [1, 2]
 
 

@@ -60,3 +60,11 @@ def test_a_datasets_file(tmp_path):
     os.replace(tmp_path / "b" / file.name, file)
     with pytest.raises(ValueError, match="arrow was replaced"):
         first_in_a_spawned_worker(table)
+
+
+def test_a_joined_table_of_a_shard_that_is_saved_over(tmp_path):
+    fb.save({"input_ids": [[5]]}, tmp_path / "shard")
+    whole = fb.concat([fb.load(tmp_path / "shard"), {"input_ids": [[6] * 40] * 20_000}])
+    fb.save({"input_ids": [[7]]}, tmp_path / "shard")
+    with pytest.raises(FileNotFoundError, match="load it again"):
+        first_in_a_spawned_worker(whole)
