@@ -27,6 +27,11 @@ _SAMPLE_BYTES = 1 << 20
 _BATCH_BYTES = 1 << 25
 
 
+def new_file_in(folder: Path) -> Path:
+    """Names a file that is removed when the save ends, unless the manifest lists it."""
+    return folder / f"{uuid.uuid4().hex}.arrow"
+
+
 def pieces_of(columns: dict[str, Column]) -> Iterator[dict[str, Piece]]:
     """Consecutive rows of these columns, which are read together."""
     start, rows, size = 0, 64, max(map(len, columns.values()))
@@ -51,7 +56,7 @@ class _Widen(Exception):
 
 def write_column(folder: Path, name: str, pieces: Pieces, compression: str | None) -> dict[str, Any]:
     """Writes a new file through to the disk, and returns its entry for the manifest."""
-    path, form = folder / f"{uuid.uuid4().hex}.arrow", None
+    path, form = new_file_in(folder), None
     while True:
         try:
             form, compression_used = _write(path, name, _record_batches(pieces(), form, name), compression)

@@ -4,10 +4,9 @@ import glob
 import json
 import os
 import shutil
-import tempfile
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -18,8 +17,8 @@ from tqdm.auto import tqdm
 from fastbatch._core.arguments import one_of
 from fastbatch.store.column_files import (
     FILE_NAME,
-    Pieces,
     entry_in,
+    new_file_in,
     open_column,
     pieces_of,
     sync,
@@ -48,36 +47,31 @@ def save(table: Any, path: str | os.PathLike[str], *, compression: Literal["zstd
     their files. Compressed columns are read into memory by `load`, not mapped.
     """
     one_of("compression", compression, None, "zstd", "lz4")
-    table, home = Table(table), Path(path).resolve()
-    columns = columns_in(table)
+    table = Table(table)
+    publish(Path(path).resolve(), len(table), partial(_write_columns, columns_in(table), compression))
 
-    def write_columns(folder: Path) -> list[dict[str, Any]]:
-        entries = []
-        with tempfile.TemporaryDirectory(dir=folder.parent) if len(read_whole) > 1 else nullcontext() as spool:
-            spooled = _spooled(read_whole, Path(spool)) if spool else {}
-            for name, column in columns.items():
-                entry = entry_in(folder, column)
-                if entry and compression in (None, entry.get("compression")):
-                    entries.append(entry | {"name": name})
-                else:
-                    pieces = spooled.get(name) or partial(_pieces_alone, name, column)
-                    entries.append(write_column(folder, name, pieces, compression))
-        return entries
 
-    read_whole = {name: column for name, column in columns.items() if may_be_transformed(column)}
-    publish(home, len(table), write_columns)
+def _write_columns(columns: dict[str, Column], compression: str | None, folder: Path) -> list[dict[str, Any]]:
+    pieces = {name: partial(_pieces_alone, name, column) for name, column in columns.items()}
+    transformed = {name: column for name, column in columns.items() if may_be_transformed(column)}
+    if len(transformed) > 1:
+        # A transform runs once for all its columns, which then wait on the disk to be written one by one.
+        journal = Journal(new_file_in(folder))
+        for rows in pieces_of(transformed):
+            journal.append(rows)
+        pieces |= {name: partial(journal.pieces, name) for name in transformed}
+    entries = []
+    for name, column in columns.items():
+        entry = entry_in(folder, column)
+        if entry and compression in (None, entry.get("compression")):
+            entries.append(entry | {"name": name})
+        else:
+            entries.append(write_column(folder, name, pieces[name], compression))
+    return entries
 
 
 def _pieces_alone(name: str, column: Column) -> Iterator[Piece]:
     return (pieces[name] for pieces in pieces_of({name: column}))
-
-
-def _spooled(columns: dict[str, Column], folder: Path) -> dict[str, Pieces]:
-    """A transform runs once for all its columns, which then wait on the disk to be written one by one."""
-    journal = Journal(folder / "rows.journal")
-    for pieces in pieces_of(columns):
-        journal.append(pieces)
-    return {name: partial(journal.pieces, name) for name in columns}
 
 
 def load(path: str | os.PathLike[str], *, verify: bool = False) -> Table:

@@ -13,9 +13,8 @@ from tqdm.auto import tqdm
 from fastbatch._core.arguments import Int64s, whole_number
 from fastbatch.store.encoding import Piece, encode
 from fastbatch.store.file_stamps import FileStamps, are_unchanged, stamps_at
-from fastbatch.store.fingerprint import Fingerprint, digest_of
+from fastbatch.store.fingerprint import Fingerprint, column_digest, digest_of
 from fastbatch.store.folders import load, publish
-from fastbatch.store.input_digest import column_digest
 from fastbatch.store.journal import Journal
 from fastbatch.table import arrow
 from fastbatch.table.columns import Column, Fetched, has_items, is_indexed
