@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fastbatch._core.arguments import Array, Int64s
-from fastbatch.cli.reading.blocks import DEEPEST_ROW, Block, too_deep
+from fastbatch.cli.reading.blocks import Block
 from fastbatch.reporting.savings import Measured
 from fastbatch.table.parts import Part
 
@@ -22,25 +22,72 @@ _TOKENIZED_AT_ONCE, _LONGEST_TOKENIZED = 1 << 18, 1 << 21
 _PIECE = re.compile(rf".{{1,{_TOKENIZED_AT_ONCE}}}(?= |$)|.{{1,{_TOKENIZED_AT_ONCE}}}", re.DOTALL)
 
 
-def chats_among(block: Block, names: Sequence[str]) -> set[str]:
-    """A text may begin as a chat does, so all of the block's must."""
-    columns = {name: block.filled(name, "--text") for name in names}
-    return {name for name, column in columns.items() if isinstance(column[0], list) or all(map(_is_chat, column))}
+class Texts:
+    """A row has one sequence of the columns `names`, or one for each of its answers, which goes on from them."""
+
+    def __init__(self, first: Block, names: Sequence[str], answers: Sequence[str], tokenizer: Any) -> None:
+        """The first block decides for all which columns hold chats."""
+        self._names, self._tokenizer = names, tokenizer
+        self._of_chats = {name for name in names if _are_chats(first.filled(name, "--text"))}
+        # For each column of answers, the columns of its sequences.
+        self._answers = {name: [*names, name] for name in answers}
+        for name in answers:
+            expanded, _ = _with_answers(first, name)
+            if _are_chats(cells := expanded.filled(name, "--answers")):
+                self._of_chats.add(name)
+                chat = _chat(cells[0], expanded, name, 0)
+                if chat and chat[0]["role"] in ("system", "user"):  # It holds its own prompt.
+                    self._answers[name] = [name]
+
+    def measured(self, block: Block) -> Measured:
+        def read(rows: Int64s) -> list[list[Array]]:
+            return self._by_row(block.taken(rows.tolist()), self._numbered)
+
+        if self._answers:
+            return Measured([Part.of([(max(lengths), lengths) for lengths in self._by_row(block, len)])], read)
+        lengths = np.fromiter(map(len, self._sequences(block, self._names)), np.int64)
+        return Measured([Part(lengths, lengths)], read)
+
+    def _by_row(self, block: Block, keep: Callable[[list[Any]], Any]) -> list[list[Any]]:
+        if not self._answers:
+            return [[keep(tokens)] for tokens in self._sequences(block, self._names)]
+        kept: list[list[Any]] = [[] for _ in block.places]
+        for name, columns in self._answers.items():
+            expanded, rows = _with_answers(block, name)
+            for row, tokens in zip(rows, self._sequences(expanded, columns), strict=True):
+                kept[row].append(keep(tokens))
+        return kept
+
+    def _sequences(self, block: Block, names: Sequence[str]) -> Iterator[list[Any]]:
+        """Gives the tokens of each row, when these columns are read as one sequence. Without a tokenizer, its words."""
+        tokenizer = self._tokenizer
+        if self._of_chats.isdisjoint(names):
+            texts = [block.texts(name) for name in names]
+            words = map(str.split, map(" ".join, zip(*texts, strict=True)))
+            return words if tokenizer is None else tokenized(tokenizer, texts)
+        chats: list[Chat] = [[] for _ in block.places]
+        for number, name in enumerate(names):
+            is_chat, role = name in self._of_chats, "assistant" if number else "user"
+            for row, cell in enumerate(block.filled(name, "--text") if is_chat else block.texts(name)):
+                chats[row] += _chat(cell, block, name, row) if is_chat else [{"role": role, "content": cell}]
+        if tokenizer is None:
+            return (" ".join(map(_text_of, chat)).split() for chat in chats)
+        return tokenized(tokenizer, [_templated(chats, tokenizer, block, names[0])], add_special_tokens=False)
+
+    def _numbered(self, tokens: list[Any]) -> Array:
+        return np.fromiter(map(hash, tokens) if self._tokenizer is None else tokens, np.int64)
 
 
-def sequences(block: Block, names: Sequence[str], of_chats: set[str], tokenizer: Any) -> Iterator[list[Any]]:
-    """The tokens of each row, when these columns are read as one sequence. Without a tokenizer, its words."""
-    if of_chats.isdisjoint(names):
-        texts = [block.texts(name) for name in names]
-        return _words(texts) if tokenizer is None else tokenized(tokenizer, texts)
-    chats: list[Chat] = [[] for _ in block.places]
-    for number, name in enumerate(names):
-        for row, cell in enumerate(block.filled(name, "--text") if name in of_chats else block.texts(name)):
-            said = cell if name in of_chats else [{"role": "assistant" if number else "user", "content": cell}]
-            chats[row] += _chat(said, block, name, row)
-    if tokenizer is None:
-        return _words([[" ".join(map(_text_of, chat)) for chat in chats]])
-    return tokenized(tokenizer, [_templated(chats, tokenizer, block, names[0])], add_special_tokens=False)
+def named_tokenizer(name: str) -> Any:
+    import transformers
+
+    try:
+        return transformers.AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        reason = str(error).splitlines()[0]
+        raise ValueError(
+            f"The tokenizer {name!r} could not be loaded: {reason} Give a model's name or folder."
+        ) from None
 
 
 def tokenized(tokenizer: Any, texts: list[list[str]], **options: bool) -> Iterator[list[int]]:
@@ -59,7 +106,7 @@ def tokenized(tokenizer: Any, texts: list[list[str]], **options: bool) -> Iterat
             start, total = row + 1, 0
 
 
-def with_answers(block: Block, name: str) -> tuple[Block, list[int]]:
+def _with_answers(block: Block, name: str) -> tuple[Block, list[int]]:
     """A row for each answer in this column, and the row that each is from. A cell has one answer, or a list."""
     answers, rows = list[Any](), list[int]()
     for row, value in enumerate(block.filled(name, "--answers")):
@@ -71,22 +118,13 @@ def with_answers(block: Block, name: str) -> tuple[Block, list[int]]:
     return block.taken(rows, {name: answers}), rows
 
 
-def holds_its_prompt(answers: Block, name: str) -> bool:
-    """As a column of chats does whose first begins before the assistant speaks."""
-    chat = _chat(answers.filled(name, "--answers")[0], answers, name, 0)
-    return bool(chat) and chat[0]["role"] in ("system", "user")
-
-
-def _words(texts: list[list[str]]) -> Iterator[list[str]]:
-    return map(str.split, map(" ".join, zip(*texts, strict=True)))
-
-
 def _is_message(value: object) -> bool:
     return isinstance(value, dict) or (isinstance(value, str) and bool(_WRITTEN_CHAT.match(f"[{value[:99]}")))
 
 
-def _is_chat(value: object) -> bool:
-    return isinstance(value, list) or (isinstance(value, str) and bool(_WRITTEN_CHAT.match(value)))
+def _are_chats(cells: list[Any]) -> bool:
+    """A text may begin as a chat does, so all of them must."""
+    return isinstance(cells[0], list) or all(isinstance(cell, str) and _WRITTEN_CHAT.match(cell) for cell in cells)
 
 
 def _chat(value: Any, block: Block, name: str, row: int) -> Chat:
@@ -95,9 +133,7 @@ def _chat(value: Any, block: Block, name: str, row: int) -> Chat:
         if not isinstance(messages, list):
             raise TypeError
         chat = [_message(json.loads(message) if isinstance(message, str) else message) for message in messages]
-        [*map(_text_of, chat)]
-    except RecursionError:
-        raise too_deep(block.place(name, row)) from None
+        [*map(_text_of, chat)]  # It raises for content of another kind.
     except (ValueError, TypeError, KeyError, AttributeError):
         raise ValueError(
             f"{block.place(name, row)} holds {str(value)[:40]!r}, which is no chat. Give every row plain text, "
@@ -117,17 +153,11 @@ def _message(given: dict[str, Any]) -> dict[str, Any]:
     return {"content": "", **_without_nulls(given)}
 
 
-def _without_nulls(value: Any, depth: int = 0) -> Any:
+def _without_nulls(value: Any) -> Any:
     """Arrow gives every message the fields that any has, and a template would take those for given."""
-    if depth > DEEPEST_ROW:
-        raise RecursionError
     if isinstance(value, dict):
-        return {
-            name: item if type(item) is str else _without_nulls(item, depth + 1)
-            for name, item in value.items()
-            if item is not None
-        }
-    return [_without_nulls(item, depth + 1) for item in value] if isinstance(value, list) else value
+        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
+    return [*map(_without_nulls, value)] if isinstance(value, list) else value
 
 
 def _text_of(message: dict[str, Any]) -> str:
@@ -147,50 +177,8 @@ def _templated(chats: list[Chat], tokenizer: Any, block: Block, name: str) -> li
             given = json.loads(offered) if isinstance(offered, str) and offered else offered
             listed = _without_nulls(given) if isinstance(given, list) and given else None
             texts.append(tokenizer.apply_chat_template(chat, tools=listed, tokenize=False))
-        except RecursionError:
-            raise too_deep(block.place("tools" if offered else name, row)) from None
         except Exception as error:  # A template may raise anything.
             raise ValueError(
                 f"{block.place(name, row)}: the chat template refuses it ({error}). Mend or remove that row."
             ) from None
     return texts
-
-
-class Texts:
-    """A row has one sequence of the columns `names`, or one for each of its answers, which goes on from them."""
-
-    def __init__(self, first: Block, names: Sequence[str], answers: Sequence[str], tokenizer: Any) -> None:
-        """The first block decides for all which columns hold chats."""
-        self._names, self._tokenizer, self._of_chats = names, tokenizer, chats_among(first, names)
-        # For each column of answers, the columns of its sequences.
-        self._answers: dict[str, list[str]] = {}
-        for name in answers:
-            expanded, _ = with_answers(first, name)
-            self._of_chats |= chats_among(expanded, [name])
-            is_whole = name in self._of_chats and holds_its_prompt(expanded, name)
-            self._answers[name] = [name] if is_whole else [*names, name]
-
-    def measured(self, block: Block) -> Measured:
-        def read(rows: Int64s) -> list[list[Array]]:
-            return self._by_row(block.taken(rows.tolist()), self._numbered)
-
-        if self._answers:
-            return Measured([Part.of([(max(lengths), lengths) for lengths in self._by_row(block, len)])], read)
-        lengths = np.fromiter(map(len, self._sequences(block, self._names)), np.int64)
-        return Measured([Part(lengths, lengths)], read)
-
-    def _sequences(self, block: Block, names: Sequence[str]) -> Iterator[list[Any]]:
-        return sequences(block, names, self._of_chats, self._tokenizer)
-
-    def _by_row(self, block: Block, keep: Callable[[list[Any]], Any]) -> list[list[Any]]:
-        if not self._answers:
-            return [[keep(tokens)] for tokens in self._sequences(block, self._names)]
-        kept: list[list[Any]] = [[] for _ in block.places]
-        for name, columns in self._answers.items():
-            expanded, rows = with_answers(block, name)
-            for row, tokens in zip(rows, self._sequences(expanded, columns), strict=True):
-                kept[row].append(keep(tokens))
-        return kept
-
-    def _numbered(self, tokens: list[Any]) -> Array:
-        return np.fromiter(map(hash, tokens) if self._tokenizer is None else tokens, np.int64)

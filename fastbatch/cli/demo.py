@@ -1,6 +1,8 @@
 """fastbatch demo: the same fine-tuning with four ways to treat the padding."""
 
 import argparse
+import ast
+import sysconfig
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +10,6 @@ import numpy as np
 
 from fastbatch._core.arguments import whole_number
 from fastbatch._core.cells import simd
-from fastbatch.cli.docstrings import standard_library_docstrings
 from fastbatch.cli.printing import tell
 from fastbatch.cli.reading.blocks import Sought
 from fastbatch.cli.reading.files import FORMATS, add_file_options, read_blocks
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 _FEWEST_ROWS, _STEPS_SHOWN = 10, 6
 _STOCK, _ATTACHED = "stock Trainer", "fb.attach(trainer)"
+_PACKAGES = ("asyncio", "email", "http", "importlib", "logging", "multiprocessing", "unittest", "urllib", "xml")
+_DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -117,3 +120,16 @@ def _labelled_texts(options: argparse.Namespace) -> tuple[list[list[str]], list[
             f"The demo needs {_FEWEST_ROWS} rows, two classes and two rows a class on average: check --label."
         )
     return texts, labels
+
+
+def standard_library_docstrings() -> tuple[list[str], list[str]]:
+    """Gives labelled text that every Python has: distinct docstrings, and the package that each is from."""
+    packages: dict[str, str] = {}
+    for package in _PACKAGES:
+        for path in sorted(Path(sysconfig.get_path("stdlib"), package).rglob("*.py")):
+            if path.parent.name.startswith("test"):
+                continue
+            for node in ast.walk(ast.parse(path.read_bytes())):
+                if isinstance(node, _DOCUMENTED) and (text := ast.get_docstring(node)):
+                    packages.setdefault(text, package)
+    return list(packages), list(packages.values())

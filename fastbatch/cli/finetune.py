@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import transformers
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 from fastbatch.adapters.attach import attach
-from fastbatch.cli.counting import tokenized
-from fastbatch.cli.tokenizing import named_tokenizer, word_tokenizer
+from fastbatch.cli.counting import named_tokenizer, tokenized
 from fastbatch.collators.kinds import Collator
 from fastbatch.table.lengths import lengths_of
 from fastbatch.table.table import Table
 
 _QUIET = {"save_strategy": "no", "logging_steps": 1, "report_to": [], "disable_tqdm": True}
+_SPECIAL = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
 _SMALL_BERT = {"num_hidden_layers": 1, "hidden_size": 128, "num_attention_heads": 2, "intermediate_size": 512}
 
 
@@ -47,7 +48,7 @@ class FineTuning:
     ) -> None:
         transformers.logging.set_verbosity_error()
         transformers.set_seed(0)
-        self._tokenizer = tokenizer = named_tokenizer(name) if name else word_tokenizer(texts)
+        self._tokenizer = tokenizer = named_tokenizer(name) if name else _word_tokenizer(texts)
         if max_length > tokenizer.model_max_length:
             raise ValueError(f"{name} takes at most {tokenizer.model_max_length} tokens. Lower --max-length.")
         if tokenizer.pad_token is None:
@@ -116,3 +117,17 @@ def _classifier(name: str | None, tokenizer: Any, classes: int, max_length: int)
     if name:
         return classifier.from_pretrained(name, config=config, ignore_mismatched_sizes=True)
     return classifier.from_config(config)
+
+
+def _word_tokenizer(texts: list[list[str]]) -> Any:
+    """One token for each word that occurs twice in the texts, made without any download."""
+    words = Tokenizer(models.WordLevel(unk_token=_SPECIAL["unk_token"]))
+    words.normalizer = normalizers.BertNormalizer()
+    words.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    special = [*_SPECIAL.values()]
+    learner = trainers.WordLevelTrainer(vocab_size=8000, min_frequency=2, special_tokens=special, show_progress=False)
+    words.train_from_iterator((text for column in texts for text in column), learner)
+    marks = [(mark, words.token_to_id(mark)) for mark in ("[CLS]", "[SEP]")]
+    words.post_processor = processors.TemplateProcessing("[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", marks)
+    names = ["input_ids", "token_type_ids", "attention_mask"]
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, model_input_names=names, **_SPECIAL)

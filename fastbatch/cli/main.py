@@ -6,7 +6,6 @@ from typing import NoReturn
 
 from fastbatch.cli import demo, report
 from fastbatch.cli.printing import printable, tell
-from fastbatch.cli.reading.blocks import too_deep
 
 _HF_PACKAGES = ("transformers", "tokenizers", "accelerate", "datasets")
 
@@ -31,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options.run(options)
         return 0
     except RecursionError:
-        tell(str(too_deep("a row")))
+        tell("a row is nested deeper than the limit of 200 levels. Mend or remove that row.")
     except MemoryError as error:
         tell(str(error) or "memory ran out. Free some, or cut the longest rows.")
     except (ValueError, OSError, ImportError) as error:

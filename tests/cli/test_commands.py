@@ -3,12 +3,13 @@ import re
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.feather
 import pyarrow.parquet
 import pytest
 from PIL import Image
 
 import fastbatch as fb
-from fastbatch.cli.docstrings import standard_library_docstrings
+from fastbatch.cli.demo import standard_library_docstrings
 from fastbatch.cli.main import main
 
 
@@ -32,6 +33,7 @@ def test_real_files_give_every_row_and_token(data, report, name, columns, length
         ("a.csv", 'id,text\n1,"one, ""two"""\n2,"three\nfour five"\n'),
         ("a.csv", '\ufeffText,ID\r\n\r\n"one, two",1\r\n"three\r\nfour five",2\r\n,\r\n'),
         ("a.csv", 'id; TEXT \n1; "one; two"\n2; three four, five'),
+        ("a.csv", 'text\n"one\ntwo"\nthree four five\n'),
         ("a.csv", "text\rone two\rthree four five\r"),
         ("a.tsv", 'id\ttext\n1\t"one two\n2\tthree "four" five\n'),
         ("a.tsv", 'id\ttext\n1\t"one\ttwo"\n2\t"three\nfour five"\n'),
@@ -40,7 +42,6 @@ def test_real_files_give_every_row_and_token(data, report, name, columns, length
         ("a.txt", "one two\n\nthree four five\n"),
         ("a.txt", "2\n3\n"),
         ("a.txt", "2.000000000000000000e+00\n3.000000000000000000e+00\n"),
-        ("a.csv", "length,count,share\n" + "".join(f"{n},{int(n in (2, 3))},0.5\n" for n in range(20))),
         ("a.txt", "length\n2\n3\n"),
         ("a.csv", ",length,count\n0,1,0\n1,2,1\n2,3,1\n"),
         ("a.json", "[2, 3]"),
@@ -72,6 +73,10 @@ def test_files_as_people_have_them(tmp_path, report, name, content):
         ("a.csv", b"length,count,share\n1,5,0.5\n2,5,0.5\n", "histogram", ["--column", "length"]),
         ("a.csv", "text\na\nb\n".encode("utf-16-le"), "--encoding", ["--encoding", "utf-16-le"]),
         ("a.csv", b"", "no rows", None),
+        ("a.json", b'{\n"text": "one"\n}\n{\n"text": "two"\n}', "one document or a row on each line", None),
+        ("a.json", b"[ ]", "no rows", None),
+        ("a.json", b"[2, 3", "line 1 is not JSON", None),
+        ("a.json", b"[2,\n3 4]", "line 2 is not JSON", None),
         ("a.parquet", b"text", "a.parquet", None),
     ],
 )
@@ -92,6 +97,13 @@ def test_binary_inputs_and_the_plot(tmp_path, report):
             report(tmp_path / name, "--batch-size", 2, "--max-length", 5, "--plot", tmp_path / "plot.png") == expected
         )
     assert Image.open(tmp_path / "plot.png").width > 500
+
+
+def test_arrow_files_with_repeated_names_or_no_columns_get_a_message(tmp_path, report):
+    pyarrow.feather.write_feather(pa.table([["a"], ["b"]], names=["text", "text"]), tmp_path / "a.feather")
+    assert "Rename one" in report(tmp_path / "a.feather")
+    pyarrow.parquet.write_table(pa.table({}), tmp_path / "a.parquet")
+    assert "no rows" in report(tmp_path / "a.parquet")
 
 
 def test_the_default_demo_has_text_to_learn_from():

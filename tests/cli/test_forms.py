@@ -4,7 +4,6 @@ import csv
 import gzip
 import json
 import os
-import threading
 
 import datasets
 import numpy as np
@@ -16,7 +15,7 @@ import transformers
 
 import fastbatch as fb
 from fastbatch.cli.main import main
-from fastbatch.cli.reading import blocks, files, json_files, json_values, lines
+from fastbatch.cli.reading import blocks, files, json_files
 from fastbatch.reporting import tally
 
 TEMPLATE = "{% for m in messages %}<{{ m.role }}{{ ' named' if 'name' in m }}> {{ m.content }}\n{% endfor %}"
@@ -35,7 +34,7 @@ WORDS = [len(f"{row['prompt']} {row['completion']}".split()) for row in ROWS]
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    for module in (blocks, files, json_files, json_values, lines):
+    for module in (blocks, files, json_files):
         monkeypatch.setattr(module, "BLOCK_BYTES", 1000)
 
 
@@ -168,10 +167,9 @@ def test_a_fault_far_into_a_file_has_its_place(tmp_path, report):
     assert "no data file" in report(tmp_path / "empty")
 
 
-def test_a_pipe_is_read_whole(tmp_path, report):
+def test_a_pipe_is_refused_without_waiting_for_it(tmp_path, report):
     os.mkfifo(pipe := tmp_path / "a.csv")
-    threading.Thread(target=pipe.write_text, args=['text\n"one two"\nthree\n'], daemon=True).start()
-    assert report(pipe)["tokens"] == 3
+    assert "save its rows to a file" in report(pipe)
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,8 @@ def written(path, before, megabytes, after):
         ("a.jsonl", '{"text": "', 1000, '"}\n'),
         ("a.jsonl", '{"text": "a"}\n{"text": "', 40, '"}\n'),
         ("a.json", '[{"text": "', 40, '"}]'),
-        ("a.json", '{"data": [{"text": "', 1000, '"}]}'),
+        ("a.json", '[{"text": "', 1000, '"}]'),
+        ("a.json", '{"data": [{"text": "', 40, '"}]}'),
     ],
 )
 def test_a_longer_line_or_row_is_refused_by_name(tmp_path, name, before, megabytes, after):
@@ -62,19 +63,26 @@ def test_a_quoted_field_within_the_limit_is_read_and_one_past_it_is_named(tmp_pa
     assert "line 2 has a field that is longer than the limit" in capped(path)
 
 
-def test_a_document_may_be_longer_than_any_row(tmp_path):
-    (path := tmp_path / "a.json").write_text(json.dumps({"data": [{"text": "a" * MB}] * 40}))
+@pytest.mark.parametrize("form", [list, lambda rows: {"data": rows}, lambda rows: {"text": [r["text"] for r in rows]}])
+def test_a_document_may_be_longer_than_any_row(tmp_path, form):
+    (path := tmp_path / "a.json").write_text(json.dumps(form([{"text": "a" * MB}] * 40)))
     assert capped(path)["rows"] == 40
 
 
-@pytest.mark.parametrize("depth", [300, 5000])
+def test_an_object_that_is_too_long_to_read_whole_is_refused(tmp_path):
+    path = written(tmp_path / "a.json.gz", '{"data": [{"text": "', 1000, '"}]}')
+    assert "limit of 536,870,912 characters. Save it as JSON Lines" in capped(path)
+
+
+@pytest.mark.parametrize("depth", [195, 5000])
 @pytest.mark.parametrize("form", ["a.jsonl", "a.json", "a.csv"])
-def test_deep_nesting_is_refused_by_name(tmp_path, form, depth):
+def test_nesting_is_read_within_the_limit_and_refused_far_past_it(tmp_path, form, depth):
     chat = f'[{{"role": "user", "content": "a", "more": {"[" * depth}{"]" * depth}}}]'
     row = f'{{"messages": {chat}}}'
     content = {"a.jsonl": f"{row}\n{row}", "a.json": f"[{row}]", "a.csv": 'messages\n"' + chat.replace('"', '""') + '"'}
     (tmp_path / form).write_text(content[form])
-    assert "nested deeper than the limit of 200 levels" in capped(tmp_path / form)
+    found = capped(tmp_path / form)
+    assert found["lengths"]["max"] == 1 if depth < 200 else "nested deeper than the limit of 200 levels" in found
 
 
 def test_a_histogram_is_never_expanded(tmp_path):

@@ -27,7 +27,6 @@ def is_whole(found):
         ("a.txt", TSV, "--text 2"),
         ("a.tsv", f"kind\tbody\n{TSV}", "--text 2 --header"),
         ("a.tsv", f"label\tbody\n{TSV}", "--text 2"),
-        ("a.tsv", f"0\t1\n{TSV}", "--text 1"),
         ("a.tsv", TSV.replace("a\t", "2\t"), "--text 2 --no-header"),
         ("a.tsv", f"Some rows\n\n{TSV}", "--text 2"),
         ("a.tsv", f"/a/folder\n{TSV}", "--text 2"),
@@ -45,7 +44,6 @@ def is_whole(found):
         ("a.csv", f'# Made by "us\n# on a Monday\n{CSV}', ""),
         ("a.jsonl", "\n".join(json.dumps([0, text]) for text in TEXTS), "--text 2"),
         ("a.json", json.dumps(TEXTS), ""),
-        ("a.json", "\n".join(json.dumps(row, indent=2) for row in ROWS), ""),
         ("a.json", pd.DataFrame(ROWS).to_json(), ""),
         ("a.json", pd.DataFrame(ROWS).to_json(orient="index"), ""),
         ("a.json", pd.DataFrame(ROWS).to_json(orient="table"), ""),
@@ -80,7 +78,7 @@ def test_rows_under_a_key_or_keyed_by_id(tmp_path, report, document, indent):
 
 def test_many_rows_keyed_by_id_and_one_row_alone(tmp_path, report):
     (tmp_path / "a.json").write_text(json.dumps({str(n): {"body": "a b"} for n in range(9000)}))
-    assert "names ['body']" in report(tmp_path / "a.json")
+    assert "{'body': 'a b'}" in report(tmp_path / "a.json")
     assert report(tmp_path / "a.json", "--text", "body")["rows"] == 9000
     (tmp_path / "a.json").write_text(json.dumps({"text": "a b", "spans": ROWS}, indent=1))
     assert report(tmp_path / "a.json")["rows"] == 1
@@ -91,6 +89,8 @@ def test_many_rows_keyed_by_id_and_one_row_alone(tmp_path, report):
     [
         ("a.json", json.dumps({"a": ROWS[:1], "b": ROWS}), "", "--key", "--key b"),
         ("a.tsv", TSV.replace("a\t", "2\t"), "--text 2", "--no-header", "--no-header"),
+        ("a.tsv", f"0\t1\n{TSV}", "--text 1", "--header", "--header"),
+        ("a.json", json.dumps({"lengths": [2, 3, 4]}), "", "--key", "--key lengths"),
         ("a.tsv", TSV, "", "by their numbers", "--text 2"),
         ("a.csv", "kind,body\n" + CSV.replace("id,text", "7,text"), "", "Say what to measure", "--skip-lines 1"),
     ],

@@ -3,16 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-MISSING = object()
 BLOCK_ROWS, BLOCK_BYTES = 4096, 1 << 20
-# The characters of a line, a field or a row of JSON, and how deeply what is measured may be nested.
-LONGEST_ROW, DEEPEST_ROW = 1 << 25, 200
-# What may decide how a measured column counts.
-_BESIDE = "count", "labels", "tools"
+# The characters of a line, a field or a row of JSON.
+LONGEST_ROW = 1 << 25
 NO_HEADER = "If they are not its header, give columns by their numbers from 1, or pass --skip-lines, or in JSON --key."
-Item = TypeVar("Item")
+# Each row's place in the file, the row, and its characters.
+Records = Iterator[tuple[int, Any, int]]
 
 
 def plain(name: str) -> str:
@@ -24,42 +22,16 @@ def too_long(what: str) -> ValueError:
     return ValueError(f"{what} is longer than the limit of {LONGEST_ROW:,} characters. Cut it into several rows.")
 
 
-def too_deep(what: str) -> ValueError:
-    return ValueError(f"{what} is nested deeper than the limit of {DEEPEST_ROW} levels. Mend or remove that row.")
-
-
 class Sought:
     """The columns that a command may measure: by their plain names, or by their numbers from 1."""
 
-    def __init__(self, columns: Iterable[str] = ()) -> None:
-        given = {*map(plain, columns)}
-        self.numbers = {int(name) for name in given if name.isdecimal()}
-        self._names = {name for name in given if not name.isdecimal()}
+    def __init__(self, columns: Iterable[str]) -> None:
+        self.given = {*map(plain, columns)}
+        self.numbers = {int(name) for name in self.given if name.isdecimal()}
+        self._names = {name for name in self.given if not name.isdecimal()}
 
     def is_among(self, names: Iterable[str]) -> bool:
         return not self._names.isdisjoint(map(plain, names))
-
-    def needed(self, names: Sequence[str]) -> list[int]:
-        """Which of a file's columns must be read. One at least."""
-        wanted = {*self._names, *map(str, self.numbers), *_BESIDE}
-        return [
-            number
-            for number, name in enumerate(map(plain, names))
-            if name in wanted or name.endswith("attention_mask") or number + 1 in self.numbers
-        ] or [0]
-
-
-def in_blocks(sized: Iterable[tuple[Item, int]]) -> Iterator[list[Item]]:
-    block: list[Item] = []
-    total = 0
-    for item, size in sized:
-        block.append(item)
-        total += size
-        if len(block) == BLOCK_ROWS or total >= BLOCK_BYTES:
-            yield block
-            block, total = [], 0
-    if block:
-        yield block
 
 
 @dataclass
@@ -68,24 +40,31 @@ class Block:
 
     path: Path
     names: list[str]
+    # Gives a column by its index in `names`.
     values: Callable[[int], Sequence[Any]]
     places: Sequence[int]
-    unit: str = "line"
+    unit: str
+
+    @staticmethod
+    def of_values(path: Path, name: str, places: Sequence[int], values: Sequence[Any], unit: str = "line") -> "Block":
+        return Block(path, [name], lambda _: values, places, unit)
+
+    @staticmethod
+    def of_lists(path: Path, header: list[str] | None, places: list[int], rows: list[Any], unit: str) -> "Block":
+        names = header or numbered_names(min(map(len, rows)))
+        return Block(path, names, lambda column: [row[column] for row in rows], places, unit)
 
     def has(self, name: str) -> bool:
-        return bool(self._matches(name))
+        return bool(self.matches(name))
 
-    def name_of(self, column: str) -> str:
-        """The plain name of a column that it has, which may be given by number."""
-        return plain(self.names[self._matches(column)[0]])
-
-    def _matches(self, name: str) -> list[int]:
+    def matches(self, name: str) -> list[int]:
+        """Finds columns by their exact name, or else by their plain name, or else by number."""
         exact = [i for i, title in enumerate(self.names) if title == name]
         numbered = [int(name) - 1] if name.isdecimal() and 0 < int(name) <= len(self.names) else []
         return exact or [i for i, title in enumerate(self.names) if plain(title) == plain(name)] or numbered
 
     def column(self, name: str, flag: str) -> Sequence[Any]:
-        matches = self._matches(name)
+        matches = self.matches(name)
         if not matches:
             raise ValueError(
                 f"{self.path} has no column {name!r} at {self.unit} {self.places[0]}; its columns there are "
@@ -97,7 +76,7 @@ class Block:
 
     def taken(self, rows: Sequence[int], replaced: Mapping[str, list[Any]] | None = None) -> "Block":
         """These rows, with other values in some columns."""
-        given = {self._matches(name)[0]: values for name, values in (replaced or {}).items()}
+        given = {self.matches(name)[0]: values for name, values in (replaced or {}).items()}
 
         def values(column: int) -> Sequence[Any]:
             whole = () if column in given else self.values(column)
@@ -111,10 +90,8 @@ class Block:
     def filled(self, name: str, flag: str) -> list[Any]:
         values = list(self.column(name, flag))
         for row, value in enumerate(values):
-            if value is None or value is MISSING:
-                raise ValueError(
-                    f"{self.place(name, row)} is {'null' if value is None else 'missing'}. Fill or remove that row."
-                )
+            if value is None:
+                raise ValueError(f"{self.place(name, row)} is null or missing. Fill or remove that row.")
         return values
 
     def texts(self, name: str) -> list[str]:
@@ -129,9 +106,19 @@ class Block:
         return values
 
 
-def of_one_column(path: Path, name: str, values: Sequence[Any], places: Sequence[int], unit: str = "line") -> Block:
-    return Block(path, [name], lambda _: values, places, unit)
+def chunks(records: Records) -> Iterator[tuple[list[int], list[Any]]]:
+    """Gives the places and the rows of each block."""
+    places, rows, total = list[int](), list[Any](), 0
+    for place, row, size in records:
+        places.append(place)
+        rows.append(row)
+        total += size
+        if len(rows) == BLOCK_ROWS or total >= BLOCK_BYTES:
+            yield places, rows
+            places, rows, total = [], [], 0
+    if rows:
+        yield places, rows
 
 
-def column_at(rows: Sequence[Sequence[Any]], column: int) -> list[Any]:
-    return [row[column] for row in rows]
+def numbered_names(columns: int) -> list[str]:
+    return [*map(str, range(1, columns + 1))]

@@ -1,10 +1,10 @@
 """The data files that both commands read, a block of rows at a time."""
 
 import argparse
-import shutil
-import tempfile
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
@@ -13,17 +13,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from fastbatch.cli.reading.blocks import BLOCK_BYTES, BLOCK_ROWS, Block, Sought, of_one_column
-from fastbatch.cli.reading.folders import ARROW, files_in, is_parquet, is_saved_table
-from fastbatch.cli.reading.text_files import read_text
-from fastbatch.cli.reading.workbooks import OTHER_WORKBOOKS, WORKBOOKS, read_workbook
+from fastbatch.cli.reading.blocks import BLOCK_BYTES, BLOCK_ROWS, Block, Sought, chunks, plain
+from fastbatch.cli.reading.cells import read_delimited, read_workbook
+from fastbatch.cli.reading.folders import ARROW, JSON, PARQUET, files_in
+from fastbatch.cli.reading.json_files import read_json
+from fastbatch.cli.reading.lines import TextFile, suffix_of
+from fastbatch.cli.reading.sentences import has_a_word_a_line, read_sentences
 from fastbatch.store.folders import load
-from fastbatch.table.columns import Column, Reordered, blocks
+from fastbatch.table.columns import Reordered, blocks
 from fastbatch.table.table import Table, columns_in
 
 FORMATS = "CSV, TSV, JSON, JSON Lines, Parquet or .xlsx"
-_ARROW_FILE_MAGIC = b"ARROW1"
-_NUMBERS_AT_ONCE = 1 << 18
+_NUMBER = re.compile(r"\s*[-+]?\d+(\.\d*)?([eE][-+]?\d+)?\s*")
+_NUMBERS_AT_ONCE, _LINES_LOOKED_AT = 1 << 18, 30
 
 
 def add_file_options(parser: argparse.ArgumentParser) -> None:
@@ -44,95 +46,115 @@ def add_file_options(parser: argparse.ArgumentParser) -> None:
 
 
 def read_blocks(paths: Sequence[Path], options: argparse.Namespace, sought: Sought) -> Iterator[Block]:
-    """One block at least."""
-    if missing := [path for path in paths if not path.exists()]:
-        raise ValueError(f"There is no file {missing[0]}.")
+    """Gives one block at least."""
+    if missing := [path for path in paths if not (path.is_file() or path.is_dir())]:
+        raise ValueError(f"There is no file {missing[0]}. If it is a pipe, save its rows to a file first.")
     if options.skip_lines < 0:
         raise ValueError("--skip-lines must not be negative.")
     has_rows = False
     for given in paths:
-        for path in files_in(given) if given.is_dir() and not is_saved_table(given) else [given]:
+        for path in files_in(given) if given.is_dir() else [given]:
             try:
                 for block in _blocks_of(path, options, sought):
                     has_rows = True
                     yield block
-            except (ValueError, OSError, EOFError, SyntaxError, TokenError, TypeError) as error:
+            except (ValueError, OSError, EOFError, SyntaxError, TokenError, TypeError, pa.ArrowException) as error:
                 raise ValueError(f"{path}: {error}") from None
-            except pa.ArrowException as error:
-                raise ValueError(f"{path}: Arrow cannot read it ({error}).") from None
     if not has_rows:
         raise ValueError(f"{paths[0]}: it has no rows.")
 
 
 def _blocks_of(path: Path, options: argparse.Namespace, sought: Sought) -> Iterator[Block]:
+    suffix = suffix_of(path)
     if path.is_dir():
         table = load(path)
         for rows in blocks(len(table), BLOCK_ROWS):
-            columns: dict[str, Column] = {name: Reordered(column, rows) for name, column in columns_in(table).items()}
+            columns = {name: Reordered(column, rows) for name, column in columns_in(table).items()}
             yield Block(path, table.column_names, partial(_column, columns, table.column_names), rows.tolist(), "row")
-    elif is_parquet(path):
+    elif suffix in PARQUET:
         yield from _from_parquet(path, sought)
-    elif path.suffix.lower() in ARROW:
+    elif suffix in ARROW:
         yield from _from_arrow(path, sought)
-    elif path.suffix.lower() == ".npy":
+    elif suffix == ".npy":
         lengths = np.atleast_1d(np.load(path, mmap_mode="r", allow_pickle=False))
         for start in range(0, len(lengths), at_once := _NUMBERS_AT_ONCE if lengths.ndim == 1 else BLOCK_ROWS):
             some = np.array(lengths[start : start + at_once])
             values = Table({"length": some})["length"] if some.ndim == 1 and some.dtype.kind in "iu" else some.tolist()
-            yield of_one_column(path, "length", values, range(start, start + len(some)), "row")
-    elif path.suffix.lower() in WORKBOOKS:
+            yield Block.of_values(path, "length", range(start, start + len(some)), values, "row")
+    elif suffix in (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods", ".numbers"):
         yield from read_workbook(path, options, sought)
-    elif path.suffix.lower() in OTHER_WORKBOOKS:
-        raise ValueError("it is a workbook of a kind that is not read. Save it as .xlsx or as CSV.")
-    elif path.is_file():
-        yield from read_text(path, path, options, sought)
     else:
-        with tempfile.TemporaryDirectory() as folder:  # Windows cannot open a temporary file a second time.
-            with path.open("rb") as pipe, open(kept := Path(folder, "kept"), "wb") as file:
-                shutil.copyfileobj(pipe, file)
-            yield from read_text(path, kept, options, sought)
+        yield from _from_text(TextFile(path, options.encoding, options.skip_lines), options, sought)
 
 
-def _column(columns: Any, names: list[str], number: int) -> Sequence[Any]:
-    column: Sequence[Any] = columns[names[number]]
-    return column
+def _from_text(text: TextFile, options: argparse.Namespace, sought: Sought) -> Iterator[Block]:
+    if suffix_of(text.path) in JSON:
+        return read_json(text, options.key, sought)
+    if options.conll or (options.conll is None and has_a_word_a_line(text, sought)):
+        return read_sentences(text)
+    if name := _bare_column(text, options, sought):
+        return (Block.of_values(text.path, name, numbers, lines) for numbers, lines in chunks(text.records()))
+    return read_delimited(text, options, sought)
+
+
+def _bare_column(text: TextFile, options: argparse.Namespace, sought: Sought) -> str | None:
+    """Names what each line holds, if the file has no header and no delimiter."""
+    top = [line for _, line, _ in islice(text.records(), _LINES_LOOKED_AT)]
+    if not top or plain(top[0]) in ("text", "length"):
+        return None
+    if not options.text and _NUMBER.fullmatch(top[0]) and 2 * len([*filter(_NUMBER.fullmatch, top)]) > len(top):
+        return "length"
+    if suffix_of(text.path) != ".txt" or options.text not in (None, ["text"]) or options.delimiter or sought.numbers:
+        return None
+    if not options.text and not any(map(str.isalpha, "".join(top[1:] or top))):
+        raise ValueError("it holds numbers, but not one a line. Write them so, or pass --text text if they are text.")
+    return "text"
+
+
+def _column(columns: Any, names: list[str], number: int) -> Any:
+    return columns[names[number]]
 
 
 def _from_parquet(path: Path, sought: Sought) -> Iterator[Block]:
     # With a buffer, a row group is read a page at a time.
     with pyarrow.parquet.ParquetFile(path, buffer_size=BLOCK_BYTES, pre_buffer=False) as file:
-        names, groups = file.schema_arrow.names, map(file.metadata.row_group, range(file.num_row_groups))
+        schema, groups = file.schema_arrow, map(file.metadata.row_group, range(file.num_row_groups))
         widest = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
-        chosen = [*map(file.schema_arrow.field, sought.needed(names))]
-        rows = _rows_in_a_block(widest, [field.type for field in chosen])
-        batches = file.iter_batches(rows, columns=[field.name for field in chosen], use_threads=False)
-        yield from _from_batches(path, names, batches)
+        needed = pa.schema(map(schema.field, _needed(schema.names, sought)))
+        batches = file.iter_batches(_rows_in_a_block(widest, needed), columns=needed.names, use_threads=False)
+        yield from _from_batches(path, schema.names, batches)
 
 
 def _from_arrow(path: Path, sought: Sought) -> Iterator[Block]:
     with pa.OSFile(str(path)) as file:
-        is_stream = file.read_at(len(_ARROW_FILE_MAGIC), 0) != _ARROW_FILE_MAGIC
+        is_stream = file.read(6) != b"ARROW1"
         file.seek(0)
         reader = pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
-        names = reader.schema.names
-        chosen = sought.needed(names)
         batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
-        yield from _from_batches(path, names, (piece for batch in batches for piece in _cut(batch.select(chosen))))
+        needed = _needed(reader.schema.names, sought)
+        yield from _from_batches(path, reader.schema.names, (batch.select(needed) for batch in batches))
 
 
-def _rows_in_a_block(bytes_a_row: int, types: list[pa.DataType]) -> int:
-    if all(map(pa.types.is_integer, types)):
+def _needed(names: list[str], sought: Sought) -> list[int]:
+    """Finds the sought columns, and those that decide how they count. Failing those, the first."""
+    wanted = {*sought.given, "count", "labels", "tools"}
+    return [
+        index
+        for index, name in enumerate(map(plain, names))
+        if name in wanted or name.endswith("attention_mask") or index + 1 in sought.numbers
+    ] or [*range(len(names))][:1]
+
+
+def _rows_in_a_block(bytes_a_row: int, schema: pa.Schema) -> int:
+    if all(map(pa.types.is_integer, schema.types)):
         return _NUMBERS_AT_ONCE
     return min(BLOCK_BYTES // (bytes_a_row + 1) + 1, BLOCK_ROWS)
-
-
-def _cut(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-    rows = _rows_in_a_block(batch.nbytes // max(batch.num_rows, 1), batch.schema.types)
-    return (batch.slice(start, rows) for start in range(0, batch.num_rows, rows))
 
 
 def _from_batches(path: Path, names: list[str], batches: Iterable[pa.RecordBatch]) -> Iterator[Block]:
     start = 0
     for batch in filter(len, batches):
-        yield Block(path, names, partial(_column, Table(batch), names), range(start, start + len(batch)), "row")
-        start += len(batch)
+        size = _rows_in_a_block(batch.nbytes // len(batch), batch.schema)
+        for rows in (batch.slice(offset, size) for offset in range(0, len(batch), size)):
+            yield Block(path, names, partial(_column, Table(rows), names), range(start, start + len(rows)), "row")
+            start += len(rows)

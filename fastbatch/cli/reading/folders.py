@@ -5,29 +5,22 @@ from collections import Counter
 from pathlib import Path
 
 from fastbatch.cli.printing import tell
-from fastbatch.cli.reading.json_files import JSON
 from fastbatch.cli.reading.lines import suffix_of
 from fastbatch.cli.reading.sentences import CONLL
 from fastbatch.store.folders import MANIFEST
 
 PARQUET, ARROW = (".parquet", ".pq"), (".arrow", ".feather")
+JSON = ".jsonl", ".ndjson", ".json"
 # A folder may also hold notes and settings. The kind that takes the most bytes is its data.
 _KINDS = PARQUET, ARROW, JSON[:2], JSON[2:], (".csv", ".tsv"), CONLL, (".npy",), (".txt",)
 _SPLIT = re.compile(r"(?i)(?<![a-z])(train(?:ing)?|test|validation|valid|val|dev|eval)(?![a-z])")
 _NO_DATA = re.compile(r"[._].*|cache-\w+\.arrow|(dataset_infos?|dataset_dict|state)\.json")
 
 
-def is_parquet(path: Path) -> bool:
-    """pandas' manual names a file that is compressed inside `data.parquet.gzip`."""
-    is_compressed = path.suffix.lower() in (".gzip", ".gz", ".snappy", ".zstd", ".zst")
-    return (path.with_suffix("") if is_compressed else path).suffix.lower() in PARQUET
-
-
-def is_saved_table(folder: Path) -> bool:
-    return (folder / MANIFEST).is_file()
-
-
 def files_in(folder: Path) -> list[Path]:
+    """A table from `fb.save` counts as one file."""
+    if (folder / MANIFEST).is_file():
+        return [folder]
     if (folder / "dataset_dict.json").is_file() or ((folder / "state.json").is_file() and any(folder.glob("*.arrow"))):
         return _saved_by_datasets(folder)
     names = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())
@@ -48,7 +41,7 @@ def files_in(folder: Path) -> list[Path]:
 
 
 def _kind_of(name: Path) -> tuple[str, ...] | None:
-    return PARQUET if is_parquet(name) else next((kind for kind in _KINDS if suffix_of(name) in kind), None)
+    return next((kind for kind in _KINDS if suffix_of(name) in kind), None)
 
 
 def _is_for_training(name: Path) -> bool | None:

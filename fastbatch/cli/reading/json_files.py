@@ -1,162 +1,140 @@
-"""Where a JSON file has its rows: one on each line, in an array, under a key, or keyed by their ids."""
+"""Where a JSON file has its rows: one on each line, in an array, under a key, keyed by their ids, or by column."""
 
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+import re
+import reprlib
+from collections.abc import Iterator
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from fastbatch.cli.printing import tell
-from fastbatch.cli.reading.blocks import (
-    BLOCK_BYTES,
-    BLOCK_ROWS,
-    MISSING,
-    Block,
-    Sought,
-    column_at,
-    of_one_column,
-    too_deep,
-)
-from fastbatch.cli.reading.headers import numbered_names
-from fastbatch.cli.reading.json_values import JsonValues, not_json
+from fastbatch.cli.reading.blocks import BLOCK_BYTES, LONGEST_ROW, Block, Records, Sought, chunks, too_long
 from fastbatch.cli.reading.lines import TextFile, suffix_of
 
-JSON = ".jsonl", ".ndjson", ".json"
-# The keys that lead to a value.
-Keys = tuple[str, ...]
-# Some rows, and the place of each.
-Chunks = Iterator[tuple[Sequence[int], list[Any]]]
-_KEYS_OF_ROWS = "data", "rows", "records", "examples", "items", "train"
-_MOST_KEYS, _MEMBERS_LOOKED_INTO = 3, 64
+# The characters of a file that is an object, and so is read whole.
+_LONGEST_OBJECT = 1 << 29
+_KEYS_OF_ROWS = frozenset({"data", "rows", "records", "examples", "items", "train"})
+_MEMBERS_LOOKED_AT = 64
+_SPACE = re.compile(r"\s*")
+_decode = json.JSONDecoder().raw_decode
 
 
-def read_json(text: TextFile, keys: Sequence[str] | None, sought: Sought) -> Iterator[Block]:
-    if not keys and _has_a_row_a_line(text):
-        return _blocks(text.path, ((places, _parsed(places, lines)) for places, lines in text.filled_chunks()), sought)
-    return _blocks(text.path, _of_document(text, tuple(keys or ()), sought), sought, "row")
+def read_json(text: TextFile, keys: list[str] | None, sought: Sought) -> Iterator[Block]:
+    with text.opened() as file:
+        opening = file.read(BLOCK_BYTES).lstrip()[:1]
+    if opening not in ("[", "{") or (not keys and _has_a_row_a_line(text, opening)):
+        return _blocks(text.path, _of_lines(text), sought, "line")
+    if opening == "[" and not keys:
+        return _blocks(text.path, _of_array(text), sought, "row")
+    rows = _rows_in(text.path, _whole(text), keys or [], sought)
+    return _blocks(text.path, ((number, row, 0) for number, row in enumerate(rows)), sought, "row")
 
 
-def _has_a_row_a_line(text: TextFile) -> bool:
-    """As it has unless it is one document. That begins with a bracket, and is on one line or goes on in the next."""
-    if (opening := text.head().lstrip()[:1]) not in ("[", "{"):
-        return True
-    is_named_so = suffix_of(text.path) != ".json" and opening == "{"
-    lines = chain.from_iterable(lines for _, lines in text.filled_chunks())
+def _has_a_row_a_line(text: TextFile, opening: str) -> bool:
+    """Tells whether there are several lines, of which the first is a whole value."""
+    records = text.records()
     try:
-        first = next(lines)
-    except ValueError:
-        if is_named_so:
-            raise
+        json.loads(next(records)[1])
+    except json.JSONDecodeError:
         return False
-    if next(lines, None) is not None:
-        with suppress(json.JSONDecodeError, RecursionError):
-            json.loads(first)
-            return True
-    return False
+    except ValueError:  # The line is too long for a row, but a document may be.
+        return opening == "{" and suffix_of(text.path) != ".json"
+    return next(records, None) is not None
 
 
-def _parsed(places: Sequence[int], lines: list[str]) -> list[Any]:
-    rows = []
+def _not_json(line: int, reason: str) -> ValueError:
+    remedy = "Write one document or a row on each line" if reason == "Extra data" else "Mend it"
+    return ValueError(f"line {line} is not JSON ({reason}). {remedy}, or pass --skip-lines for a title above the rows.")
+
+
+def _of_lines(text: TextFile) -> Records:
+    for number, line, size in text.records():
+        try:
+            yield number, json.loads(line), size
+        except json.JSONDecodeError as error:
+            raise _not_json(number, error.msg) from None
+
+
+def _of_array(text: TextFile) -> Records:
+    """Gives an item at a time, since `json.load` would hold them all."""
+    with text.opened() as file:
+        piece, line, number = file.read(BLOCK_BYTES), text.skipped + 1, 0
+        # It stands at the bracket or the comma before the next item.
+        at = piece.index("]" if "".join(piece.split()) == "[]" else "[")
+        while piece[at] != "]":
+            try:
+                item, end = _decode(piece, _past_space(piece, at + 1))
+                if not piece.startswith((",", "]"), end := _past_space(piece, end)):
+                    raise json.JSONDecodeError("Expecting ',' or ']'", piece, end)
+            except json.JSONDecodeError as error:
+                # The item may go on past this piece. Doubling it parses a long item only a few times.
+                if len(piece) - at > LONGEST_ROW + 1:
+                    raise too_long(f"row {number} is not JSON at line {line + error.lineno - 1}, or") from None
+                if not (more := file.read(max(len(piece) - at, BLOCK_BYTES))):
+                    raise _not_json(line + error.lineno - 1, error.msg) from None
+                piece, line, at = piece[at:] + more, line + piece.count("\n", 0, at), 0
+            else:
+                yield number, item, end - at
+                number, at = number + 1, end
+        piece += file.read(BLOCK_BYTES)
+        if (end := _past_space(piece, at + 1)) < len(piece):
+            raise _not_json(line + piece.count("\n", 0, end), "Extra data")
+
+
+def _whole(text: TextFile) -> Any:
+    with text.opened() as file:
+        whole = file.read(_LONGEST_OBJECT + 1)
+    if len(whole) > _LONGEST_OBJECT:
+        raise ValueError(f"it is an object past the limit of {_LONGEST_OBJECT:,} characters. Save it as JSON Lines.")
     try:
-        for line in lines:
-            rows.append(json.loads(line))
+        return json.loads(whole)
     except json.JSONDecodeError as error:
-        raise not_json(places[len(rows)], error.msg) from None
-    except RecursionError:
-        raise too_deep(f"line {places[len(rows)]}") from None
-    return rows
+        raise _not_json(text.skipped + error.lineno, error.msg) from None
 
 
-def _of_document(text: TextFile, keys: Keys, sought: Sought) -> Chunks:
-    with text.opened() as file:
-        values = JsonValues(file, text.skipped + 1)
-        rows_under = keys if keys or values.coming() == "[" else _keys_of_rows(text.path, values, sought)
-    with text.opened() as file:
-        values = JsonValues(file, text.skipped + 1)
-        if rows_under is None:
-            yield from _chunks(_objects(values, sought))
-            return
-        yield from _chunks(_under(values, rows_under))
-        if values.coming():
-            raise not_json(values.line(), "Extra data")
+def _past_space(text: str, at: int) -> int:
+    return space.end() if (space := _SPACE.match(text, at)) else at
 
 
-def _keys_of_rows(path: Path, values: JsonValues, sought: Sought) -> Keys | None:
-    """None if the document is itself a row."""
-    holders: dict[Keys, bool] = {}
-    if _is_row(values, (), sought, holders) or not holders:
-        return None
-    # Where no rows have a sought column, any will do for the message that names their columns.
-    fitting = [keys for keys, has_column in holders.items() if has_column] or [min(holders, key=len)]
-    chosen = fitting if len(fitting) == 1 else [keys for keys in fitting if any(key == "train" for key in keys)]
-    if len(chosen) != 1:
-        raise ValueError(f"it has rows under each of {[' '.join(keys) for keys in fitting[:9]]}. Give one to --key.")
-    if len(fitting) > 1:
-        tell(f"reading the rows under {' '.join(chosen[0])!r} in {path}, and no others. --key chooses others.")
-    return chosen[0]
+def _rows_in(path: Path, value: Any, keys: list[str], sought: Sought) -> list[Any]:
+    """Follows the user's keys, and then those that lead to rows with a sought column."""
+    for key in keys:
+        if not isinstance(value, dict) or not isinstance(value := value.get(key), (list, dict)):
+            raise ValueError(f"it has no rows under {key!r}. Give --key the keys that lead to them.")
+    if isinstance(value, list):
+        return value
+    if _are_rows(value, sought):
+        return [*value.values()]
+    leading = [key for key, member in value.items() if _holds_rows(member, sought)]
+    # Beside rows under a usual key, a "text" or a "length" is of the whole set.
+    if sought.is_among(value.keys() - leading) and _KEYS_OF_ROWS.isdisjoint(leading):
+        return _rows_of_columns(value, sought)
+    if not leading:
+        raise ValueError(f"it holds {reprlib.repr(value)[:300]}. Give --text or --column a column of it, or --key.")
+    if len(leading) > 1:
+        if "train" not in leading:
+            raise ValueError(f"it has rows under each of {leading[:9]}. Give --key the keys that lead to one.")
+        tell(f"reading the rows under 'train' in {path}, and no others. --key chooses others.")
+    return _rows_in(path, value, ["train"] if "train" in leading else leading, sought)
 
 
-def _is_row(values: JsonValues, keys: Keys, sought: Sought, holders: dict[Keys, bool]) -> bool:
-    """Of the next value. It notes each array or object of objects in it, and whether those have a sought column."""
-    if values.coming() == "[":
-        for _ in values.inside():
-            if isinstance(item := values.value()[0], dict):
-                holders.setdefault(keys, sought.is_among(item) and not ("role" in item and keys[-1:] == ("messages",)))
-        return False
-    if values.coming() != "{" or len(keys) > _MOST_KEYS:
-        values.value()
-        return False
-    is_row, members, objects, rows = False, 0, 0, 0
-    for key in map(str, values.inside()):
-        if members == _MEMBERS_LOOKED_INTO:
-            is_row |= sought.is_among([key])
-            values.value()
-            continue
-        members, objects = members + 1, objects + (values.coming() == "{")
-        rows += _is_row(values, (*keys, key), sought, holders)
-        is_row |= sought.is_among([key]) and not holders.get((*keys, key))
-    # Beside rows under such a key, a "text" or a "length" is of the whole set.
-    is_row &= not any(holders.get((*keys, key)) for key in _KEYS_OF_ROWS)
-    if not is_row and 2 * objects > members:
-        holders[keys] = 2 * rows > members
-    if is_row or holders.get(keys):  # What a row holds are no rows.
-        for inner in [inner for inner in holders if inner[: len(keys)] == keys and inner != keys]:
-            del holders[inner]
-    return is_row
+def _are_rows(value: Any, sought: Sought) -> bool:
+    """Tells whether most members of an array or an object are objects with a sought column."""
+    members = [*islice(value.values() if isinstance(value, dict) else value, _MEMBERS_LOOKED_AT)]
+    rows = [row for row in members if isinstance(row, dict) and (sought.numbers or sought.is_among(row))]
+    return 2 * len(rows) > len(members)
 
 
-def _under(values: JsonValues, keys: Keys) -> Iterator[tuple[list[Any], int]]:
-    """Rows, and their characters."""
-    if values.coming() not in ("[", "{"):
-        raise ValueError(f"line {values.line()} has no rows. Give --key the keys that lead to them.")
-    is_found = not keys
-    for key in values.inside():
-        if not keys:
-            if key is None and (numbers := values.whole_numbers()):
-                yield numbers, len(numbers)
-            row, size = values.value()
-            yield [row], size
-        elif key == keys[0]:
-            is_found = True
-            yield from _under(values, keys[1:])
-        else:
-            _is_row(values, (), Sought(), {})  # It may be too long to be taken whole.
-    if not is_found:
-        raise ValueError(f"it has no key {keys[0]!r} there. Give --key the keys that lead to its rows.")
-
-
-def _objects(values: JsonValues, sought: Sought) -> Iterator[tuple[list[Any], int]]:
-    """One after another. A single one may have the rows by column, as pandas writes them."""
-    is_first = True
-    while values.coming():
-        row, size = values.value()
-        yield _rows_of_columns(row, sought) if is_first and not values.coming() else [row], size
-        is_first = False
+def _holds_rows(value: Any, sought: Sought) -> bool:
+    if isinstance(value, dict):
+        return _are_rows(value, sought) or any(_holds_rows(member, sought) for member in value.values())
+    return isinstance(value, list) and _are_rows(value, sought)
 
 
 def _rows_of_columns(columns: dict[str, Any], sought: Sought) -> list[Any]:
+    """Turns columns, as pandas writes them or as lists, into rows. Any other object is one row."""
     if all(isinstance(column, dict) for column in columns.values()):
         numbers = dict.fromkeys(chain.from_iterable(columns.values()))
         return [{name: column.get(number) for name, column in columns.items()} for number in numbers]
@@ -168,35 +146,18 @@ def _rows_of_columns(columns: dict[str, Any], sought: Sought) -> list[Any]:
     return [columns]
 
 
-def _chunks(sized: Iterator[tuple[list[Any], int]]) -> Chunks:
-    start, total, rows = 0, 0, list[Any]()
-    for more, size in sized:
-        rows += more
-        total += size
-        if len(rows) >= BLOCK_ROWS or total >= BLOCK_BYTES:
-            yield range(start, start + len(rows)), rows
-            start, total, rows = start + len(rows), 0, []
-    if rows:
-        yield range(start, start + len(rows)), rows
-
-
-def _blocks(path: Path, chunks: Chunks, sought: Sought, unit: str = "line") -> Iterator[Block]:
-    kind: type | None = None
-    names: list[str] = []
-    for places, rows in chunks:
-        if kind is None:
-            kind, name = type(rows[0]), _name_of(rows[0])
-        if kind is not dict and not (kind is list and sought.numbers):
-            yield of_one_column(path, name, rows, places, unit)
+def _blocks(path: Path, records: Records, sought: Sought, unit: str) -> Iterator[Block]:
+    """The first row decides for all whether they are objects, lists of columns, or bare values."""
+    first, names = list[Any](), list[str]()
+    for places, rows in chunks(records):
+        first = first or rows[:1]
+        if (kind := type(first[0])) is not dict and not (kind is list and sought.numbers):
+            yield Block.of_values(path, _name_of(first[0]), places, rows, unit)
             continue
-        for place, row in zip(places, rows, strict=True):
-            if not isinstance(row, kind):
-                raise ValueError(
-                    f"{unit} {place} is no {'list' if kind is list else 'object'} like the first. Mend it."
-                )
+        if odd := [place for place, row in zip(places, rows, strict=True) if type(row) is not kind]:
+            raise ValueError(f"{unit} {odd[0]} is no {'list' if kind is list else 'object'} like the first. Mend it.")
         if kind is list:
-            names = numbered_names(min(map(len, rows)))
-            yield Block(path, names, partial(column_at, rows), places, unit)
+            yield Block.of_lists(path, None, places, rows, unit)
         else:
             # A column's number is that which it has in the first rows.
             names = list(dict.fromkeys(chain(names if sought.numbers else (), *rows)))
@@ -204,11 +165,11 @@ def _blocks(path: Path, chunks: Chunks, sought: Sought, unit: str = "line") -> I
 
 
 def _name_of(row: object) -> str:
-    """What a row that is no object stands for."""
+    """Names the column that a bare value stands for."""
     if isinstance(row, list):
         return "messages" if row and isinstance(row[0], dict) else "input_ids"
     return "text" if isinstance(row, str) and not row.strip().isdigit() else "length"
 
 
 def _named(rows: list[Any], names: list[str], column: int) -> list[Any]:
-    return [row.get(names[column], MISSING) for row in rows]
+    return [row.get(names[column]) for row in rows]

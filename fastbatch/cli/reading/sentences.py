@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, groupby, zip_longest
 
 from fastbatch.cli.printing import tell
-from fastbatch.cli.reading.blocks import Block, Sought
-from fastbatch.cli.reading.headers import blocks_of, numbered_names
+from fastbatch.cli.reading.blocks import Block, Sought, chunks, numbered_names
 from fastbatch.cli.reading.lines import TextFile, suffix_of
 
 CONLL = ".conll", ".conllu", ".conllx", ".iob", ".iob2", ".bio"
@@ -19,7 +18,8 @@ def has_a_word_a_line(text: TextFile, sought: Sought) -> bool:
     """A file of another name has if it begins with runs of lines that all have equally many words, and no header."""
     if suffix_of(text.path) in CONLL:
         return True
-    top = [words for _, words in _sentences(text.head()[:_CHARACTERS_LOOKED_AT].split("\n")[:-1], 1)]
+    with text.opened() as file:
+        top = [words for _, words in _sentences(file.read(_CHARACTERS_LOOKED_AT).split("\n")[:-1], 1)]
     widths = [len(" ".join(fields).split()) for fields in chain(*top)]
     if not 2 < 2 * len(top) <= len(widths) or not 1 < min(widths) == max(widths) or sought.is_among(top[0][0]):
         return False
@@ -41,7 +41,8 @@ def read_sentences(text: TextFile) -> Iterator[Block]:
         kept = ([*word[1:2], *word[1:]] for word in words if word[0].isdecimal()) if is_numbered else words
         return [" ".join(column) for _, *column in zip_longest(names, *kept, fillvalue="")]
 
-    return blocks_of(text.path, names, ((line, columns(words)) for line, words in chain([first], sentences)), "line")
+    records = ((line, columns(words), sum(map(len, chain(*words)))) for line, words in chain([first], sentences))
+    return (Block.of_lists(text.path, names, places, rows, "line") for places, rows in chunks(records))
 
 
 def _sentences(lines: Iterable[str], start: int) -> Iterator[tuple[int, list[list[str]]]]:
