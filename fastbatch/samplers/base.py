@@ -9,21 +9,14 @@ from typing import Any
 from torch.utils.data import Sampler
 
 from fastbatch._core.arguments import Int64s, rank_among, whole_number
-from fastbatch.common import peers
 from fastbatch.common.log import logger
 from fastbatch.common.passes import FREE_PEEKS
+from fastbatch.common.peers import EpochSync
 from fastbatch.planning.cursor import Cursor, State
 from fastbatch.planning.plan import Plan
 from fastbatch.planning.planner import Planner
 from fastbatch.samplers import upstream
-from fastbatch.samplers.state import (
-    Position,
-    check_contents,
-    check_identity,
-    identity_of,
-    replanned,
-    require_same_on_ranks,
-)
+from fastbatch.samplers.state import Position, check_contents, check_identity, check_ranks, identity_of, replanned
 from fastbatch.table.contents import Contents
 
 
@@ -68,8 +61,7 @@ class PlannedSampler(Sampler[list[int]]):
         self._loaded: Position | None = None
         self._latest: _Pass | None = None
         self._passes_in_a_row = 0
-        self._place = peers.place_in_program() if self._world_size > 1 else ""
-        self._company, self._is_compared = peers.Company(self._place), False
+        self._sync = EpochSync("sampler", self._world_size)
         self._cached: tuple[Position, Plan] | None = None
         if len(planner.too_long_rows) and rank == 0:
             logger.warning("fastbatch: %s rows are too long and are dropped.", f"{len(planner.too_long_rows):,}")
@@ -106,7 +98,7 @@ class PlannedSampler(Sampler[list[int]]):
         """Chooses the next pass's epoch. Without it, each pass moves on by one, unless it is a peek at one batch."""
         self._passes_in_a_row = 0
         self._move_on()
-        self._company.choose_epoch()
+        self._sync.choose_epoch()
         if whole_number("epoch", epoch, 0) != self._next.epoch:
             if self._next is self._loaded and upstream.is_called_by_prepared_loader():
                 raise ValueError(
@@ -167,7 +159,7 @@ class PlannedSampler(Sampler[list[int]]):
         if self._latest is not None:
             self._latest.is_overruled = True
         self._latest, self._passes_in_a_row = None, 0
-        self._company.choose_epoch()
+        self._sync.choose_epoch()
 
     def _move_on(self) -> bool:
         """To the next epoch, if the latest pass has used this one. Only afterwards is it known what a pass was."""
@@ -179,11 +171,8 @@ class PlannedSampler(Sampler[list[int]]):
         return True
 
     def _begin_pass(self, checks_ranks: bool) -> tuple[_Pass, Plan]:
-        if checks_ranks and self._place and not self._is_compared and peers.is_in_group():
-            require_same_on_ranks(self._place, self._identity, self._contents)
-            self._is_compared = True
         if self._move_on() and checks_ranks and self._latest is not None:
-            self._company.leave(self._latest.start.epoch, self._latest.handed_out)
+            self._sync.leave(self._latest.start.epoch, self._latest.handed_out)
         start, plan = self._next, self._plan_at(self._next)
         self._passes_in_a_row += 1
         self._latest = _Pass(start, start.replanned_at + len(plan) // self._world_size - start.consumed)
@@ -241,7 +230,9 @@ class PlanCursor(Cursor[list[int]]):
         """Takes its place now. A pass of at most `peek` batches will not count as an epoch."""
         self._pass, self._plan = self._sampler._begin_pass(self._checks_ranks)
         self._pass.peek, self._pass.loader = peek, self._loader
-        self._unchecked = peek if self._checks_ranks and self._sampler._place else None
+        self._unchecked = peek if self._checks_ranks and self._sampler._sync.has_peers else None
+        if self._pass.start.epoch:
+            self._compare_ranks()
         return self._pass.start
 
     def sampler_ahead(self) -> PlannedSampler:
@@ -263,7 +254,8 @@ class PlanCursor(Cursor[list[int]]):
         """Call it as the last thing before they are handed out."""
         current, sampler = self._pass, self._sampler
         if self._unchecked is not None and (handed_out := current.handed_out + batches) > self._unchecked:
-            sampler._company.require(current.start.epoch, min(handed_out, current.left))
+            self._compare_ranks()
+            sampler._sync.require(current.start.epoch, min(handed_out, current.left))
             self._unchecked = max(min(2 * handed_out, current.left - 1), handed_out)
         # A peek has come between.
         if sampler._latest is not current and not current.is_overruled and current.drawn > current.peek:
@@ -271,7 +263,13 @@ class PlanCursor(Cursor[list[int]]):
         current.drawn += batches
 
     def end(self) -> None:
+        self._compare_ranks()
         self._pass.has_ended, self._finished, self._plan = True, True, None
+
+    def _compare_ranks(self) -> None:
+        """Refuses ranks with other rows. A peek at the first epoch skips this, as one rank may make it alone."""
+        if self._checks_ranks and self._sampler._sync.has_peers:
+            check_ranks(self._sampler._sync.name, self._sampler._identity, self._sampler._contents)
 
     def __next__(self) -> list[int]:
         if self._loader is not None:

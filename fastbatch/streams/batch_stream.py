@@ -9,7 +9,6 @@ from typing import Any, Literal
 from fastbatch._core.arguments import one_of, rank_among, token_limit, whole_number
 from fastbatch._core.packs import MAX_CAPACITY
 from fastbatch._core.plans import stream_key
-from fastbatch.common import peers
 from fastbatch.planning.batches import BatchSpec
 from fastbatch.planning.cost import padding_of
 from fastbatch.planning.cursor import State
@@ -83,34 +82,19 @@ class BatchStream(Resumable):
         )
         self._buffer_size = whole_number("buffer_size, which must hold a batch,", buffer_size, batch_size or 1)
         self._collator, self._column, self._use = collator, column, Use("The source")
-        super().__init__()
-        self._place = peers.place_in_program() if self._world_size > 1 else ""
-        self._company = peers.Company(self._place)
+        super().__init__(self._world_size)
         if self._world_size > 1 or upstream.split_of(iterable):
             self.peek_items_in_a_worker = _ASKED_OF_A_WORKER_IN_A_PEEK
         # Workers cannot reach the other ranks, so this cannot wait for the first pass.
-        if self._place and peers.is_in_group():
-            require_same_on_ranks(self._place, first_rows_of(self))
-
-    def set_epoch(self, epoch: int) -> None:
-        """Chooses the next pass's epoch, also in workers. Without it, each pass but a peek moves on by one."""
-        super().set_epoch(epoch)
-        self._company.choose_epoch()
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next pass go on from a saved state, on the same rank and worker."""
-        super().load_state_dict(state)
-        self._company.choose_epoch()
-
-    def leave_epoch(self, epoch: int, items: int) -> None:
-        self._company.leave(epoch, items + 1)  # The last rows may give another rank one batch more.
+        if self._sync.has_peers:
+            require_same_on_ranks(self._sync.name, first_rows_of(self))
 
     def check_pass(self, epoch: int, cursor: Groups, items: int) -> None:
         """Ranks that plan together have the same buffer, unless a source's own generator has moved on in one."""
-        if cursor.batching.ranks > 1 and self._place and peers.is_in_group():
-            self._company.require(epoch, items)
+        if cursor.batching.ranks > 1 and self._sync.has_peers:
+            self._sync.require(epoch, items)
             if items == self.peek_items + 1:
-                require_same_on_ranks(f"{self._place}, epoch {epoch}, buffer {cursor.fillings}", cursor.contents)
+                require_same_on_ranks(f"{self._sync.name}, epoch {epoch}, buffer {cursor.fillings}", cursor.contents)
 
     def identity(self) -> State:
         options = {"capacity": self._capacity, "too_long": self._too_long, "buffer_size": self._buffer_size}

@@ -49,12 +49,12 @@ def require_one_order(source: Iterable[Row], what: str) -> None:
 
 
 def require_same_on_ranks(subject: str, contents: Contents) -> None:
-    """Against the first rank that came to this subject for the same time."""
+    """Refuses other rows than those of the first rank that came to this subject for the n-th time."""
     if columns := changed_columns(peers.first_said(peers.next_turn(subject), contents), contents):
         raise ValueError(
             f"The rows of the ranks' streams differ in {in_words(columns)}, so rows would be lost and repeated. Give "
             "every rank the whole stream, with the same seed for whatever is random in it, and the same passes. "
-            "If this rank's rows are its own, leave out rank= and world_size=."
+            "If a rank's rows are its own, or only one rank makes a stream, leave out its rank= and world_size=."
         )
 
 

@@ -6,8 +6,8 @@ from fastbatch.common import peers, upstream
 def test_the_first_value_in_the_groups_store_stands():
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
     try:
-        assert peers.said("key") is None
-        assert [peers.first_said("key", [1]), peers.first_said("key", [2]), peers.said("key")] == [[1]] * 3
+        assert not upstream.group_store().check(["key"])
+        assert [peers.first_said("key", [1]), peers.first_said("key", [2])] == [[1]] * 2
         before = upstream.collectives_so_far()
         distributed.barrier()
         assert upstream.collectives_so_far() > before

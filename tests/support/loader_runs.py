@@ -148,6 +148,11 @@ def parted(folder, case):
         list(islice(loader, 4))
         return islice(loader, 4)
 
+    def after_a_peek_at_another_loader():
+        if rank == 0:
+            next(iter(fb.Loader(shuffled[:9], collator, 3)))
+        return fb.Loader(rows, collator, 2)
+
     def stream(source):
         return fb.BatchStream(source, collator, 2, **ranks)
 
@@ -156,6 +161,9 @@ def parted(folder, case):
         "halves": lambda: fb.Loader(fb.Table(rows[rank::2]), collator, 2),
         "unequal halves": lambda: fb.Loader(rows[:31][rank::2], collator, 2),
         "ranks named": lambda: fb.Loader(shuffled, collator, 2, **ranks),
+        "one batch": lambda: fb.Loader(shuffled, collator, 20),
+        "one batch an epoch": lambda: map(next, map(iter, [fb.Loader(shuffled, collator, 2)] * 9)),
+        "other lines": lambda: fb.Loader(rows[:30], collator, 2) if rank else fb.Loader(rows, collator, 4),
         "apply": lambda: fb.apply(lambda batch: batch["input_ids"], shuffled, collator),
         "sampler": lambda: DataLoader(
             rows, batch_sampler=fb.BatchSampler([4] * 40, 2, seed=rank, **ranks), collate_fn=collator
@@ -168,6 +176,7 @@ def parted(folder, case):
         "many peeks": lambda: beside_the_rank_ahead(after_a_look(fb.Loader(rows, collator, 2), [1] * 4)),
         "a look at a stream": lambda: beside_the_rank_ahead(after_a_look(stream(rows), [2])),
         "peeks": lambda: after_a_look(fb.Loader(rows, collator, 2), [1, 1]),
+        "a peek at another loader": after_a_peek_at_another_loader,
         "short epochs": lambda: second_short_epoch(fb.Loader(rows, collator, 2)),
         "own noise": lambda: fb.Loader(Noisy(rows), collator, 2),
         "own paths": lambda: fb.Loader([row | {"path": f"/{rank}/a.txt"} for row in rows], collator, 2),
@@ -181,7 +190,7 @@ def parted(folder, case):
 
 PARTED = "shuffled, halves, unequal halves, ranks named, apply, sampler, stream shuffled once, stream with a generator"
 PARTED += ", stream whose generator has moved, a long look, a whole pass, many peeks, a look at a stream"
-PARTED += ", peeks, short epochs, own noise, own paths"
+PARTED += ", one batch, one batch an epoch, other lines, a peek at another loader, peeks, short epochs, own noise, own paths"
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
 RESUMES = [*((name, 0) for name in OPTIONS), ("uniform", 2)]
 RUNS = [

@@ -180,6 +180,9 @@ def test_on_ranks_another_batch_stands_in_for_it(two_ranks):
         ("halves", "differ in column 'input_ids'"),
         ("unequal halves", "differ in column 'input_ids'"),
         ("ranks named", "differ in column 'input_ids'"),
+        ("one batch", "differ in column 'input_ids'"),
+        ("one batch an epoch", "differ in column 'input_ids'"),
+        ("other lines", "differ in column 'input_ids'"),
         ("apply", "differ in column 'input_ids'"),
         ("sampler", "differ in their lengths, options or seed"),
         ("stream shuffled once", "differ in column 'input_ids'"),
@@ -195,7 +198,7 @@ def test_ranks_that_would_lose_rows_are_refused(two_ranks, case, message):
     assert any(message in str(rank["parted", case]) for rank in two_ranks)
 
 
-@pytest.mark.parametrize("case", ["peeks", "short epochs", "own noise", "own paths"])
+@pytest.mark.parametrize("case", ["peeks", "a peek at another loader", "short epochs", "own noise", "own paths"])
 def test_ranks_that_lose_none_are_not(two_ranks, case):
     first, second = (rank["parted", case] for rank in two_ranks)
     assert isinstance(first, list) and isinstance(second, list)
