@@ -1,8 +1,8 @@
 """Batches and packs from datasets that can only be iterated."""
 
 import copy
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, replace
+from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -13,12 +13,10 @@ from fastbatch.planning.batches import BatchSpec
 from fastbatch.planning.cost import padding_of
 from fastbatch.planning.cursor import State
 from fastbatch.streams import upstream
-from fastbatch.streams.arrow_rows import rows_of_producer
-from fastbatch.streams.batching import Batching
-from fastbatch.streams.groups import Groups
-from fastbatch.streams.mixture_stream import MixtureStream, mixing, sources_of
+from fastbatch.streams.groups import Batching, Groups
+from fastbatch.streams.mixture_stream import Mixing, MixtureStream, sources_in
 from fastbatch.streams.one_order import first_rows, require_one_order, require_same_on_ranks, require_seeds
-from fastbatch.streams.reading import Pass, Reading, Use, at_epoch
+from fastbatch.streams.reading import Pass, Reading, Use, rows_of_producer
 from fastbatch.streams.resumable import Resumable
 from fastbatch.streams.share import BLOCK_ROWS, Share
 from fastbatch.table.contents import Contents
@@ -99,8 +97,8 @@ class BatchStream(Resumable):
     def identity(self) -> State:
         options = {"capacity": self._capacity, "too_long": self._too_long, "buffer_size": self._buffer_size}
         ranks = {"rank": self._rank, "world_size": self._world_size, "ends_alone": self._ends_alone}
-        chosen = asdict(self._spec)
-        return options | ranks | {name: chosen[name] for name in _CHOSEN}
+        chosen = "batch_size", "max_tokens", "strategy", "pad_to_multiple_of", "seed", "version"
+        return options | ranks | {name: getattr(self._spec, name) for name in chosen}
 
     def finished(self, rows: list[Row]) -> Any:
         return self._collator(rows)
@@ -127,20 +125,18 @@ class BatchStream(Resumable):
             source, seed = upstream.later_by(shard, source.epoch), stream_key(seed, reader % groups)
             reader, readers = reader // groups, readers // groups
         if readers * together > 1 and not self._use.has_begun:
-            for what, part in _parts_of(source).items():
-                require_one_order(part, what)
+            require_one_order(sources_in(source))
         begin = partial(self._begin_reading, source, epoch)
         return Share(begin, (reader, readers), seed, epoch, min(BLOCK_ROWS, self._buffer_size))
 
     def _begin_reading(self, source: Iterable[Row], epoch: int, place: State | None) -> Pass:
-        self._use.check(source)
-        self._use.has_begun = True
         if isinstance(source, MixtureStream):
-            return mixing(source, epoch, place)
+            self._use.claim(source)
+            return Mixing(source, epoch, place)
         # The user's own code gets the lists that the source gives.
         collators = self._collator, getattr(self._collator, "collate", self._collator)
         is_ours = all(type(collator).__module__.startswith("fastbatch.") for collator in collators)
-        return Reading(at_epoch(source, epoch), self._use, place, is_ours and not callable(self._column))
+        return Reading(source, self._use, epoch, place, is_ours and not callable(self._column))
 
     def _first_share(self, epoch: int, turn: tuple[int, int]) -> Share:
         """As plans of version 1 shared rows: `datasets` did it for its own."""
@@ -158,9 +154,6 @@ class BatchStream(Resumable):
         return Share(lambda _: Pass(self._begin_reading(source, epoch, None)), turn, seed, epoch, block)
 
 
-_CHOSEN = "batch_size", "max_tokens", "strategy", "pad_to_multiple_of", "seed", "version"
-
-
 def layout_of(stream: BatchStream) -> tuple[int, int, int]:
     """Its rank, its number of ranks, and the size of its buffer."""
     return stream._rank, stream._world_size, stream._buffer_size
@@ -174,7 +167,7 @@ def first_rows_of(stream: BatchStream) -> Contents:
     """They are equal on all ranks, if they have the same source."""
     source: Any = stream._source
     whole = upstream.later_by(source, 0, whole=True) if upstream.split_of(source) else source
-    of_parts = [first_rows(part) for part in _parts_of(whole).values()]
+    of_parts = [first_rows(part) for part in sources_in(whole).values()]
     # The parts of a mixture may have columns of one name.
     names = {name for contents in of_parts for name in contents}
     return {name: stream_key(*(contents.get(name, 0) for contents in of_parts)) for name in names}
@@ -195,12 +188,6 @@ def at_version(stream: BatchStream, version: int, ends_alone: bool = False) -> B
     return twin
 
 
-def _parts_of(source: Iterable[Row]) -> dict[str, Iterable[Row]]:
-    if not isinstance(source, MixtureStream):
-        return {"The source": source}
-    return {f"source {name!r}": part for name, part in sources_of(source).items()}
-
-
 def _groups_of_shards(dataset: Any, readers: int) -> int:
     """Into how many equal parts the shards go. The readers of a part all read it, and take its rows in turn."""
     shards = dataset.num_shards if upstream.can_be_read_by_shard(dataset) else 1
@@ -215,7 +202,7 @@ def _check_ranks(source: Iterable[Row], rank: int, world_size: int) -> None:
             f"The dataset is already split for rank {done[0]} of {done[1]}, and this is rank "
             f"{rank} of {world_size}. Remove split_dataset_by_node: a second split would lose rows."
         )
-    for what, part in _parts_of(source).items() if world_size > 1 or (done and done[1] > 1) else ():
+    for what, part in sources_in(source).items() if world_size > 1 or (done and done[1] > 1) else ():
         require_seeds(part, what)
         if part is not source and upstream.split_of(part):
             raise ValueError(f"{what} is already split by node, and a second split would lose rows. Remove that.")

@@ -1,22 +1,25 @@
-"""A share's rows in batches, a buffer at a time."""
+"""A share's rows in batches, a buffer at a time: which rows make batches now, and which wait for more."""
 
 import re
 import zlib
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from operator import itemgetter
 
 import numpy as np
 
 from fastbatch._core.arguments import Array
+from fastbatch._core.plans import stream_key
 from fastbatch.common.log import logger, warn
+from fastbatch.planning.batches import BatchSpec
 from fastbatch.planning.cost import across
 from fastbatch.planning.cursor import Cursor, State
+from fastbatch.planning.packs import quick_packs
+from fastbatch.planning.planner import permutation
 from fastbatch.planning.sizes import as_sizes
-from fastbatch.streams.batching import Batching
 from fastbatch.streams.share import Share, rewind
 from fastbatch.table.columns import is_sequence
 from fastbatch.table.contents import Contents, changed_columns, contents_of, spread_over
@@ -27,6 +30,68 @@ from fastbatch.table.sources import IndexedSource, ReadRows
 # A row's number in the share, and that of a piece of it.
 Name = tuple[int, int]
 _CHECKED_ROWS = 128
+# A pack with more room than this waits for the next rows, once.
+_ROOM_WORTH_WAITING = 0.02
+_TOO_LONG = "fastbatch: %s of this reader's %s rows were too long, and were %s."
+
+
+@dataclass(frozen=True)
+class Batching:
+    """With a `capacity`, the spec's batch size counts packs. The `ranks` have the same buffers, and plan together."""
+
+    spec: BatchSpec
+    capacity: int | None = None
+    ranks: int = 1
+
+    @property
+    def keeps_order(self) -> bool:
+        return self.spec.strategy != "uniform" and self.capacity is None and self.spec.max_tokens is None
+
+    def too_long(self, sizes: Array) -> Array:
+        """Flags the rows that fit no batch."""
+        if self.capacity is not None:
+            return across(sizes) > self.capacity
+        return self.spec.cost.of_rows(sizes) > (self.spec.max_tokens or np.inf)
+
+    def batches(self, sizes: Array, waited: int, turn: int, more: bool) -> list[list[int]]:
+        """For all ranks. The first `waited` rows were left over from the turn before."""
+        key = stream_key(self.spec.seed, turn)
+        if self.capacity is not None:
+            packs = self._packed(sizes, self.capacity, waited, key, more)
+        elif self.keeps_order:
+            size = self.spec.batch_size or 1
+            end = len(sizes) - len(sizes) % size * more
+            packs = [[*range(start, min(start + size, end))] for start in range(0, end, size)]
+        else:  # While more rows come, a random remainder waits for them instead of making a short batch.
+            packs = [batch.tolist() for batch in replace(self.spec, drop_last=more).planner(sizes).plan(turn)]
+        return packs if self.ranks == 1 else self._in_steps(packs, sizes, key, more)
+
+    def _packed(self, sizes: Array, capacity: int, waited: int, key: int, more: bool) -> list[list[int]]:
+        packs, size = quick_packs(sizes, capacity, key) if len(sizes) else [], self.spec.batch_size or 1
+        if more and len(packs) > size:
+            lengths = across(sizes).tolist()
+            room = [0 if min(pack) < waited else capacity - sum(map(lengths.__getitem__, pack)) for pack in packs]
+            poor = min(sum(left > _ROOM_WORTH_WAITING * capacity for left in room), len(packs) // 2)
+            kept = max((len(packs) - poor) // size, 1) * size
+            packs = [packs[i] for i in sorted(sorted(range(len(packs)), key=room.__getitem__)[:kept])]
+        return [[*chain(*packs[start : start + size])] for start in range(0, len(packs), size)]
+
+    def _in_steps(self, batches: list[list[int]], sizes: Array, key: int, more: bool) -> list[list[int]]:
+        """Equally many for each rank. A step's worth waits, so that the last turn has rows enough to share out."""
+        if more and len(batches) >= self.ranks:
+            oldest_first = sorted(batches, key=min)
+            batches = oldest_first[: max(len(batches) // self.ranks - 1, 1) * self.ranks]
+        while len(batches) % self.ranks and len(largest := max(batches, key=len)) > 1:
+            at = batches.index(largest)
+            batches[at : at + 1] = largest[: len(largest) // 2], largest[len(largest) // 2 :]
+        whole = len(batches) - len(batches) % self.ranks
+        if self.keeps_order or self.capacity is not None:
+            return batches[:whole] if more and whole else batches
+        widths = self.spec.cost.of_rows(sizes)
+        alike = sorted(batches[:whole], key=lambda rows: len(rows) * np.max(widths[rows]))
+        steps = permutation(whole // self.ranks, key).tolist()
+        mixed = [batch for step in steps for batch in alike[step * self.ranks : (step + 1) * self.ranks]]
+        return mixed if more and whole else mixed + batches[whole:]
 
 
 class Groups(Cursor[list[Row]]):
@@ -42,7 +107,7 @@ class Groups(Cursor[list[Row]]):
         self._marks: list[State] = []
         self._batches: list[list[Row]] = []
         self._counts: Counter[str] = Counter()
-        self.fillings, self._done, self._more, self._has_reported = 0, 0, True, False
+        self.fillings, self._done, self._more = 0, 0, True
         self._before: State = {}
         self._buffer: list[Row] = []
         # Of a sample of the buffer.
@@ -74,7 +139,8 @@ class Groups(Cursor[list[Row]]):
     def __next__(self) -> list[Row]:
         while self._done >= len(self._batches):
             if not self._more:
-                self._report()
+                for what, count in self._counts.items():
+                    logger.warning(_TOO_LONG, count, self._share.taken, what)
                 raise StopIteration
             self._fill()
         self._done += 1
@@ -96,7 +162,7 @@ class Groups(Cursor[list[Row]]):
         self._more, self._ends = len(new) == wanted, [*new.values()][:: max(len(new) - 1, 1)]
         held |= new
         batching, sizes = self._measured(held)
-        if self._over(batching, sizes).any():
+        if batching.too_long(sizes).any():
             held = self._held = self._fitted(held)
             batching, sizes = self._measured(held)
         names, self._buffer = [*held], [*held.values()]
@@ -123,17 +189,11 @@ class Groups(Cursor[list[Row]]):
             batching = replace(batching, spec=replace(batching.spec, pad_to_multiple_of=None))
         return batching, as_sizes(given)
 
-    @staticmethod
-    def _over(batching: Batching, sizes: Array) -> Array:
-        if batching.capacity is not None:
-            return across(sizes) > batching.capacity
-        return batching.spec.cost.of_rows(sizes) > (batching.spec.max_tokens or np.inf)
-
     def _fitted(self, held: dict[Name, Row]) -> dict[Name, Row]:
         """With the rows that are too long refused, dropped or cut."""
         batching, sizes = self._measured(held)
         limit, fitted = batching.capacity or batching.spec.max_tokens or 0, {}
-        for (name, row), size, is_over in zip(held.items(), sizes.tolist(), self._over(batching, sizes), strict=True):
+        for (name, row), size, is_over in zip(held.items(), sizes.tolist(), batching.too_long(sizes), strict=True):
             if not is_over:
                 fitted[name] = row
                 continue
@@ -156,13 +216,6 @@ class Groups(Cursor[list[Row]]):
             f"{column}row {self._share.number_of(number)} of the stream has {length:,} tokens, which do not fit "
             f"{option}={limit:,}. Raise {option}, or {remedy}."
         )
-
-    def _report(self) -> None:
-        for what, count in self._counts.items() if not self._has_reported else ():
-            logger.warning(
-                "fastbatch: %s of this reader's %s rows were too long, and were %s.", count, self._share.taken, what
-            )
-        self._has_reported = True
 
 
 def _pieces(row: Row, length: int, width: int) -> list[Row]:

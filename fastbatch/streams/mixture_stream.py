@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from fractions import Fraction
 from functools import partial
-from itertools import count
+from itertools import compress, count
 from typing import Literal
 
 import numpy as np
@@ -12,8 +12,8 @@ from fastbatch._core.arguments import one_of, seed_number
 from fastbatch._core.plans import MAX_MIXTURE, mix, stream_key
 from fastbatch.mixing import shares
 from fastbatch.planning.cursor import State
-from fastbatch.streams.one_order import require_one_order
-from fastbatch.streams.reading import Pass, Reading, Use, at_epoch, is_single_use
+from fastbatch.streams.one_order import Sources, require_one_order
+from fastbatch.streams.reading import Pass, Reading, Use, is_single_use
 from fastbatch.streams.resumable import Resumable
 from fastbatch.streams.share import BLOCK_ROWS, CheckedRows, Share
 from fastbatch.table.row_source import Row
@@ -45,66 +45,57 @@ class MixtureStream(Resumable):
         self._seed = seed_number(seed)
         named = zip(sources, shares.named_weights(weights, list(sources)), strict=True)
         self._weights = {name: weight for name, weight in named if weight}
-        self._sources = {name: sources[name] for name in self._weights}
-        for name, source in self._sources.items():
+        self._sources = {f"source {name!r}": sources[name] for name in self._weights}
+        for what, source in self._sources.items():
             if isinstance(source, (str, Mapping)) or not (
                 hasattr(source, "__iter__") or hasattr(source, "__getitem__")
             ):
-                raise ValueError(f"source {name!r} must be an iterable of rows, not {type(source).__name__}.")
+                raise ValueError(f"{what} must be an iterable of rows, not {type(source).__name__}.")
             if is_single_use(source) and stop != "first":
-                raise ValueError(f'source {name!r} can be read only once. Pass a list or dataset, or stop="first".')
+                raise ValueError(f'{what} can be read only once. Pass a list or dataset, or stop="first".')
         super().__init__()
-        self._uses = {name: Use(f"source {name!r}") for name in self._sources}
+        self._uses = {what: Use(what) for what in self._sources}
 
     def identity(self) -> State:
         weights = [[str(name), float(weight)] for name, weight in self._weights.items()]
         return {"weights": weights, "stop": self._stop, "seed": self._seed}
 
     def cursor(self, epoch: int, turn: tuple[int, int]) -> CheckedRows:
-        for name, source in self._sources.items() if turn[1] > 1 else ():
-            require_one_order(source, f"source {name!r}")
-        return CheckedRows(Share(partial(mixing, self, epoch), turn, self._seed, epoch))
+        if turn[1] > 1:
+            require_one_order(self._sources)
+        return CheckedRows(Share(partial(Mixing, self, epoch), turn, self._seed, epoch))
 
 
-def sources_of(stream: MixtureStream) -> Mapping[str, Iterable[Row]]:
-    return stream._sources
+def sources_in(source: Iterable[Row]) -> Sources:
+    """Returns a mixture's sources, or else the source itself."""
+    return source._sources if isinstance(source, MixtureStream) else {"The source": source}
 
 
-def mixing(stream: MixtureStream, epoch: int, place: State | None) -> Pass:
-    """All its rows."""
-    for name, rows in stream._sources.items():
-        stream._uses[name].check(rows)
-    sources = {name: (rows, stream._uses[name]) for name, rows in stream._sources.items()}
-    return _Mixing(sources, stream._weights, stream._stop, stream_key(stream._seed, epoch, "turns"), epoch, place)
+class Mixing(Pass):
+    """A pass over all of a mixture's rows."""
 
-
-class _Mixing(Pass):
-    def __init__(
-        self,
-        sources: Mapping[str, tuple[Iterable[Row], Use]],
-        weights: Mapping[str, Fraction],
-        stop: str,
-        key: int,
-        epoch: int,
-        place: State | None,
-    ) -> None:
-        places = place["sources"] if place else [None] * len(sources)
-        self._every = [_Passes(*source, epoch, place) for source, place in zip(sources.values(), places, strict=True)]
-        named = [(name, reader) for name, reader in zip(sources, self._every, strict=True) if not reader.is_empty]
-        self._named, self._stop, self._given = named, stop, place["given"] if place else 0
-        self._unfinished = sum(not reader.has_served_all for _, reader in named)
-        self._turns = _turns([weights[name] for name, _ in named], key, self._given)
+    def __init__(self, stream: MixtureStream, epoch: int, place: State | None) -> None:
+        self._stop, self._given = stream._stop, place["given"] if place else 0
+        places = place["sources"] if place else [None] * len(stream._sources)
+        self._every = [
+            _Passes(source, stream._uses[what], epoch, place)
+            for (what, source), place in zip(stream._sources.items(), places, strict=True)
+        ]
+        self._serving = [reader for reader in self._every if not reader.is_empty]
+        self._unfinished = sum(not reader.has_served_all for reader in self._serving)
+        weights = compress(stream._weights.values(), (not reader.is_empty for reader in self._every))
+        self._turns = _turns([*weights], stream_key(stream._seed, epoch, "turns"), self._given)
 
     def __next__(self) -> Row:
-        if not self._named or (self._stop == "all" and not self._unfinished):
+        if not self._serving or (self._stop == "all" and not self._unfinished):
             raise StopIteration
-        name, source = self._named[next(self._turns)]
+        source = self._serving[next(self._turns)]
         if source.coming is _END:
             if self._stop == "first":
-                self._named = []
+                self._serving = []
                 raise StopIteration
             if not source.restart():
-                raise ValueError(f"source {name!r} gave no rows on its second pass. It must be repeatable.")
+                raise ValueError(f"{source.use.what} gave no rows on its second pass. It must be repeatable.")
         had_served_all, row = source.has_served_all, source.take()
         self._unfinished -= source.has_served_all and not had_served_all
         self._given += 1
@@ -128,7 +119,7 @@ class _Passes:
     """Reads a source one row ahead, to know when it has served its last."""
 
     def __init__(self, source: Iterable[Row], use: Use, epoch: int, place: State | None) -> None:
-        self._source, self._use, self._epoch, self._passes = source, use, epoch, place["passes"] - 1 if place else 0
+        self._source, self.use, self._epoch, self._passes = source, use, epoch, place["passes"] - 1 if place else 0
         self.is_empty = not self.restart(place and place["place"]) and not (place and place["place"]["read"])
 
     @property
@@ -139,7 +130,7 @@ class _Passes:
         # A source that shuffles by epoch gets another for each pass.
         epoch = stream_key(self._epoch, self._passes) % 2**30 if self._passes else self._epoch
         self._passes += 1
-        self._rows = Reading(at_epoch(self._source, epoch), self._use, place)
+        self._rows = Reading(self._source, self.use, epoch, place)
         self.coming = next(self._rows, _END)
         return self.coming is not _END
 

@@ -2,7 +2,7 @@
 
 import copy
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 
 import numpy as np
@@ -15,6 +15,8 @@ from fastbatch.streams.share import Share
 from fastbatch.table.contents import Contents, changed_columns, contents_of, in_words
 from fastbatch.table.row_source import Row
 
+# By what errors call them.
+Sources = Mapping[str, Iterable[Row]]
 _COMPARED_ROWS = 32
 # For a generator without a seed, numpy takes 128 bits from the system, and torch's `seed()` takes 64.
 _LARGEST_SEED, _LARGEST_TORCH_SEED = 2**96, 2**48
@@ -23,7 +25,8 @@ _CHANGED_BY_A_PASS = list, random.Random, np.random.Generator, np.random.RandomS
 
 def require_seeds(source: object, what: str) -> None:
     """Refuses a source with a generator that does not show a seed. Ranks each make their own, and workers copy one."""
-    parts = upstream.generators_in(source) if upstream.is_streaming_dataset(source) else _attributes(source).values()
+    attributes = getattr(source, "__dict__", {}).values()
+    parts = upstream.generators_in(source) if upstream.is_streaming_dataset(source) else attributes
     if not all(map(_may_be_shared, parts)):
         raise ValueError(
             f"{what} has a random generator that shows no seed, so ranks could lose and repeat rows. Give it the same "
@@ -41,12 +44,13 @@ def _may_be_shared(part: object) -> bool:
     return not isinstance(entropy := upstream.entropy_of(part), int) or entropy <= _LARGEST_SEED
 
 
-def require_one_order(source: Iterable[Row], what: str) -> None:
-    if changed_columns(first_rows(source), first_rows(source)):
-        raise ValueError(
-            f"{what} gives other rows each time that it is read, so workers and ranks would lose and repeat rows. "
-            "Seed its generator, or let it draw on the global ones of random, numpy or torch, which the stream seeds."
-        )
+def require_one_order(sources: Sources) -> None:
+    for what, source in sources.items():
+        if changed_columns(first_rows(source), first_rows(source)):
+            raise ValueError(
+                f"{what} gives other rows each time that it is read, so workers and ranks would lose and repeat rows. "
+                "Seed its generator, or draw on the global ones of random, numpy or torch, which the stream seeds."
+            )
 
 
 def require_same_on_ranks(subject: str, contents: Contents) -> None:
@@ -60,25 +64,16 @@ def require_same_on_ranks(subject: str, contents: Contents) -> None:
 
 
 def first_rows(source: Iterable[Row]) -> Contents:
-    """They are read from a copy. Nothing is known where reading would use the source up."""
-    if is_single_use(source) or any(isinstance(part, Iterator) for part in _attributes(source).values()):
+    """Digests the first rows of a copy. Nothing is known where reading would use the source up."""
+    attributes = getattr(source, "__dict__", {})
+    if is_single_use(source) or any(isinstance(part, Iterator) for part in attributes.values()):
         return {}
-    twin = source
-    if _attributes(source) and not upstream.is_streaming_dataset(source):
-        twin = copy.copy(source)
-        changed = {name: part for name, part in vars(source).items() if isinstance(part, _CHANGED_BY_A_PASS)}
-        vars(twin).update(
-            {name: [*value] if type(value) is list else copy.deepcopy(value) for name, value in changed.items()}
-        )
-    share = Share(
-        lambda _: Pass(at_epoch(twin, 0) if upstream.is_streaming_dataset(twin) else twin),
-        (0, 1),
-        0,
-        0,
-        _COMPARED_ROWS,
-    )
+    if upstream.is_streaming_dataset(source):
+        source = at_epoch(source, 0)
+    elif attributes:
+        source = copy.copy(source)
+        for name, part in attributes.items():
+            if isinstance(part, _CHANGED_BY_A_PASS):
+                vars(source)[name] = [*part] if type(part) is list else copy.deepcopy(part)
+    share = Share(lambda _: Pass(source), turn=(0, 1), seed=0, epoch=0, block=_COMPARED_ROWS)
     return contents_of([*islice(share, _COMPARED_ROWS)])
-
-
-def _attributes(source: object) -> dict[str, object]:
-    return getattr(source, "__dict__", {})

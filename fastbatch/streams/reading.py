@@ -4,19 +4,23 @@ import io
 import json
 from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
+import pyarrow as pa
 from torch.utils.data import IterableDataset, get_worker_info
 
 from fastbatch.common.passes import OUTER_PASS
 from fastbatch.planning.cursor import State
 from fastbatch.streams import upstream
-from fastbatch.streams.arrow_rows import can_read_tables, in_arrow_format, rows_by_tables
+from fastbatch.table.arrow import buffers_of, is_plain
 from fastbatch.table.row_source import Row
+from fastbatch.table.table import Table
 
 # A source is asked for its state this often, since that takes as long as reading a row.
 _ROWS_A_MARK = 64
+# Our collators make the same batch of these, whether they are arrays or lists.
+_OF_TOKENS = "input_ids", "attention_mask", "token_type_ids", "labels"
 
 
 class Pass(Iterator[Row]):
@@ -36,19 +40,24 @@ class Pass(Iterator[Row]):
 class Reading(Pass):
     """It starts at `place`, or else at the first row. With `takes_arrays`, tokens may be arrays instead of lists."""
 
-    def __init__(self, source: Any, use: "Use", place: State | None = None, takes_arrays: bool = False) -> None:
-        # Another epoch gives a reader other shards of a streaming dataset, and those may be empty.
-        self._use = Use(use.what) if upstream.is_streaming_dataset(source) else use
-        by_tables = takes_arrays and can_read_tables(source)
-        source = in_arrow_format(source) if by_tables else source
-        self._source, self._is_listed = source, isinstance(source, (list, tuple))
-        self._is_exact = has_exact_state(source)
-        self._read, self._marked, self._mark = (place[name] if place else none for name, none in _START.items())
-        self._has_begun = False
+    def __init__(
+        self, source: Any, use: "Use", epoch: int, place: State | None = None, takes_arrays: bool = False
+    ) -> None:
+        use.claim(source)
+        source, by_tables = at_epoch(source, epoch), False
+        if upstream.is_streaming_dataset(source):
+            use = Use(use.what)  # Another epoch gives a reader other shards, and those may be empty.
+            by_tables = takes_arrays and _can_read_tables(source)
+        if by_tables:
+            source = upstream.later_by(source.with_format("arrow"), source.epoch)
+        self._source, self._use, self._has_begun = source, use, False
+        self._is_exact, self._is_listed = _has_exact_state(source), isinstance(source, (list, tuple))
+        place = place or {"read": 0, "marked": 0, "mark": None}
+        self._read, self._marked, self._mark = place["read"], place["marked"], place["mark"]
         if self._mark is not None:
             source.load_state_dict(json.loads(self._mark))
-        self._rows = rows_by_tables(source, _ROWS_A_MARK) if by_tables else iter(source)
-        self._use.begin(None if self._rows is source else self._rows)
+        self._rows = _rows_by_tables(source) if by_tables else iter(source)
+        use.begin(None if self._rows is source else self._rows)
         deque(islice(self._rows, self._read - self._marked), 0)
 
     def __next__(self) -> Row:
@@ -69,14 +78,45 @@ class Reading(Pass):
         return {"read": self._read - back, "marked": self._marked, "mark": self._mark} if self._is_exact else None
 
 
-_START: State = {"read": 0, "marked": 0, "mark": None}
-
-
-def has_exact_state(source: object) -> bool:
+def _has_exact_state(source: object) -> bool:
     if upstream.is_streaming_dataset(source):
         return upstream.has_exact_state(source)
     has_state = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
     return isinstance(source, (list, tuple)) or (has_state and getattr(source, "is_exact_as_a_source", True))
+
+
+def _can_read_tables(dataset: Any) -> bool:
+    """Not if any of its values must be decoded, as images are."""
+    features = dataset.features
+    return upstream.has_stored_tables(dataset) and features is not None and all(map(is_plain, features.values()))
+
+
+def _rows_by_tables(dataset: Any) -> Iterator[Row]:
+    """Reads whole Arrow tables, which is many times as fast. The dataset's state is exact between two of them."""
+    for table in dataset.iter(_ROWS_A_MARK):
+        names = table.column_names
+        for row in zip(*map(_values, names, table.columns), strict=True):
+            yield dict(zip(names, row, strict=True))
+
+
+def _values(name: str, chunks: pa.ChunkedArray) -> list[object]:
+    """Gives tokens as arrays, and all else as Python's values."""
+    column = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
+    tokens, ends = (name in _OF_TOKENS and buffers_of(column)) or (None, None)
+    if tokens is None or ends is None or tokens.dtype.kind == "f":
+        return list(column.to_pylist())
+    # A copy, so that a row which waits in the buffer holds on to this table, and not to its whole file.
+    ids = tokens[ends[0] : ends[-1]].copy()
+    return [ids[start:end] for start, end in pairwise((ends - ends[0]).tolist())]
+
+
+def rows_of_producer(source: Iterable[Row]) -> Iterable[Row]:
+    """A data frame would give its columns, and a reader its batches. Any other source is left as it is."""
+    if not hasattr(source, "__arrow_c_stream__"):
+        return source
+    if hasattr(source, "__len__"):
+        return Table(source)
+    return (row for batch in pa.RecordBatchReader.from_stream(source) for row in Table(batch))
 
 
 def at_epoch(source: Iterable[Row], epoch: int) -> Iterable[Row]:
@@ -114,16 +154,17 @@ class Use:
     def __getstate__(self) -> State:
         return vars(self) | {"_rows": None}
 
-    def check(self, source: object) -> None:
+    def claim(self, source: object) -> None:
         # A forked worker would also move an open file on, unknown to its parent.
         most_workers = 0 if isinstance(source, io.IOBase) else 1
         if is_single_use(source) and (self.has_begun or workers_in_all() > most_workers):
             raise self._refusal("is a generator, iterator or open file")
+        self.has_begun = True
 
     def begin(self, rows: Iterator[Row] | None) -> None:
         if rows is not None and rows is self._rows and not isinstance(rows, io.IOBase):
             raise self._refusal("hands out the same iterator each time")
-        self._rows, self.has_begun = rows, True
+        self._rows = rows
 
     def first_row(self, rows: Iterator[Row]) -> Row:
         for row in islice(rows, 1):

@@ -8,8 +8,7 @@ from toys import Stream, named_rows
 
 import fastbatch as fb
 from fastbatch.planning.batches import BatchSpec
-from fastbatch.streams.batching import Batching
-from fastbatch.streams.groups import Groups
+from fastbatch.streams.groups import Batching, Groups
 from fastbatch.streams.reading import Reading, Use
 from fastbatch.streams.share import Share
 
@@ -17,7 +16,7 @@ ROWS = named_rows(41)
 
 
 def share():
-    return Share(lambda place: Reading(Stream(ROWS, "shuffles"), Use("It"), place), (1, 2), seed=3, epoch=1, block=4)
+    return Share(lambda place: Reading(Stream(ROWS, "shuffles"), Use("It"), 1, place), (1, 2), seed=3, epoch=1, block=4)
 
 
 CURSORS = {
