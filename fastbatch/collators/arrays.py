@@ -43,7 +43,19 @@ def regular(values: Sequence[Any], name: str, rows: Int64s | None, rank: int, pa
     return [array(i, value) if isinstance(value, (list, tuple)) else value for i, value in enumerate(values)]
 
 
+def without_gaps(rows: list[Any], gap: object) -> list[Any]:
+    """A dataset with a format turns a tokenizer's None into NaN, and its numbers into floats."""
+
+    def filled(value: object) -> object:
+        return gap if value is None or value != value else int(value) if isinstance(value, float) else value
+
+    lists = (row.tolist() if hasattr(row, "tolist") else row for row in rows)
+    return [[*map(filled, row)] if isinstance(row, (list, tuple)) else row for row in lists]
+
+
 class Arrays:
+    """A column whose rows are arrays with equally many axes."""
+
     def __init__(self, values: Cells | Sequence[object], name: str, rows: Int64s | None) -> None:
         self.name, self.rows = name, rows
         given = rows_of(values) if isinstance(values, Cells) else values

@@ -41,10 +41,3 @@ def inner_starts(lengths: Int64s, listed: Mapping[str, Cells], marks: Mapping[st
             begins[ends[row] - lengths[row] + bounds] = True
     begins[0] = begins[ends] = False
     return np.flatnonzero(begins)
-
-
-def cut(lengths: Int64s, starts: Int64s) -> tuple[Int64s, Int64s]:
-    """The documents' lengths, and the row that each of the `starts` lies in."""
-    ends = lengths.cumsum()
-    rows = ends.searchsorted(starts, side="right")
-    return np.diff(np.insert(ends, rows, starts), prepend=0), rows

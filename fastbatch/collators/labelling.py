@@ -73,7 +73,8 @@ def ignore_unlearnt(
         if getattr(marks, "shape", None) == labels.shape:
             marks = as_array(marks)
             np.putmask(labels, marks != 0 if name == "mm_token_type_ids" else marks == 0, settings.label_pad)
-            if name in LOSS_MASKS and not _has_labels(settings, labels):
+            # Nothing predicts a line's first token.
+            if name in LOSS_MASKS and (labels[..., 1:] == settings.label_pad).all():
                 raise ValueError(
                     f"{place(name, draft.rows, 0)} is all 0 where a token could be learnt, as in every row of its "
                     "batch, whose loss would be NaN. Filter out such rows, which truncation makes, or mend the chat "
@@ -85,11 +86,6 @@ def ignore_unlearnt(
     elif not _MEDIA.isdisjoint(batch):
         is_all_learnt = not draft.has_own_labels and LOSS_MASKS.isdisjoint(batch)
         refuse_unknown_placeholders(settings, batch, as_array(batch["labels"]), is_all_learnt)
-
-
-def _has_labels(settings: Settings, labels: Array) -> bool:
-    """Nothing predicts a line's first token."""
-    return bool((labels[..., 1:] != settings.label_pad).any())
 
 
 def refuse_unknown_placeholders(settings: Settings, names: Columns | Batch, learnt: Array, is_all_learnt: bool) -> None:

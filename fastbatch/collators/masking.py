@@ -1,18 +1,23 @@
-"""Hiding tokens at random, for a masked language model."""
+"""Hiding tokens or whole words at random, for a masked language model."""
 
 import copy
 import os
+import re
+import unicodedata
 import zlib
+from typing import Any
 
 import numpy as np
 import torch.distributed as distributed
+from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
-from fastbatch._core.arguments import Array, seed_number, whole_number
+from fastbatch._core.arguments import Array, Int64s, seed_number, whole_number
 from fastbatch._core.cells import Cells, cells_of
-from fastbatch._core.fill import SPECIAL, mask_tokens
+from fastbatch._core.fill import CONTINUES_WORD, OPEN_ENDED, SPECIAL, mask_tokens
 from fastbatch._core.lists import rank_of, read_numbers
 from fastbatch._core.plans import stream_key
+from fastbatch.collators.arrays import rows_of, without_gaps
 from fastbatch.collators.batch import Draft
 from fastbatch.collators.labelling import (
     LOSS_MASKS,
@@ -23,16 +28,26 @@ from fastbatch.collators.labelling import (
     token_mask,
 )
 from fastbatch.collators.lineage import Lineage
-from fastbatch.collators.settings import Settings
-from fastbatch.collators.words import word_marks, word_traits
+from fastbatch.collators.settings import Settings, Tokenizer
 from fastbatch.common.log import warn
 from fastbatch.common.passes import SharedEpoch
 from fastbatch.common.peers import is_in_group
+from fastbatch.table.columns import has_items
 from fastbatch.table.media import MEDIA
 from fastbatch.table.row_source import Columns
 
 # What it reads and no model takes.
 CONSUMED = "special_tokens_mask", "offset_mapping"
+_INSIDE_MARK = "##"  # WordPiece
+_BYTE_SPACE = "Ġ"  # byte-level BPE
+_PIECE_SPACE = "▁"  # SentencePiece
+_MARKS = _INSIDE_MARK, _BYTE_SPACE, _PIECE_SPACE
+# Byte-level BPE writes the bytes 0 to 32 as these characters. Other non-ASCII ones are parts of letters.
+_BYTE_CONTROLS = range(0x100, 0x121)
+# Scripts without spaces between words, whose pieces each count as one: Thai and Lao, Myanmar, Khmer, CJK.
+_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff]")
+# How byte-level BPE writes the first byte of a CJK character.
+_UNSPACED_BYTES = range(0xE3, 0xEA)
 
 
 class Masker:
@@ -65,7 +80,7 @@ class Masker:
             )
         size = whole_number("vocab_size", len(tokenizer or ()) if vocab_size is None else vocab_size, most=2**26)
         self._mask_id = whole_number("mask_token_id", mask_token_id, 0, size - 1)
-        traits = word_traits(tokenizer, size) if tokenizer and whole_word_mask else None
+        traits = _word_traits(tokenizer, size) if tokenizer and whole_word_mask else None
         self._whole_words, self._knows_words = whole_word_mask, traits is not None
         self._traits = np.zeros(size, np.uint8) if traits is None else traits
         self._traits[[i for i in getattr(tokenizer, "all_special_ids", ()) if i < size]] = SPECIAL
@@ -121,7 +136,7 @@ class Masker:
             learnt = learnt if marks is None else np.where(marks, self._settings.label_pad, learnt)
             refuse_unknown_placeholders(self._settings, columns, learnt, is_all_learnt=False)
         if self._whole_words and ("word_ids" in columns or not self._knows_words):
-            words = word_marks(columns, inputs, draft.rows)
+            words = _word_marks(columns, inputs, draft.rows)
             traits, marks = np.bitwise_and(traits, np.uint8(SPECIAL)), words if marks is None else words | marks
         for name in CONSUMED:
             columns.pop(name, None)
@@ -169,3 +184,60 @@ class Masker:
             self._warned = True
             warn("the rows' labels are not their tokens, and masking replaces them. Rename the column to keep it.")
         return None
+
+
+def _is_letter(character: str) -> bool:
+    return unicodedata.category(character)[0] in "LMN" and not _UNSPACED.match(character)
+
+
+def _is_letter_byte(character: str) -> bool:
+    if character.isascii():
+        return character.isalnum()
+    return ord(character) not in _BYTE_CONTROLS and ord(character) not in _UNSPACED_BYTES
+
+
+def _word_traits(tokenizer: Tokenizer, size: int) -> NDArray[np.uint8] | None:
+    """For each id: whether it can continue a word, and whether a word can go on after it. None if ids do not say."""
+    vocabulary = {token: i for token, i in tokenizer.get_vocab().items() if token and i < size}
+    model = getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None)
+    traits = np.zeros(size, np.uint8)
+    counts = {mark: sum(token.startswith(mark) for token in vocabulary) for mark in _MARKS}
+    mark = max(counts, key=counts.__getitem__)
+    if type(model).__name__ == "WordLevel":
+        return traits
+    if last := getattr(model, "end_of_word_suffix", None):
+        traits[[*vocabulary.values()]] = [
+            CONTINUES_WORD | OPEN_ENDED * (not token.endswith(last)) for token in vocabulary
+        ]
+        return traits
+    if inside := getattr(model, "continuing_subword_prefix", None) or (counts[mark] and mark == _INSIDE_MARK and mark):
+        traits[[*vocabulary.values()]] = [
+            CONTINUES_WORD * token.startswith(inside) | OPEN_ENDED for token in vocabulary
+        ]
+        return traits
+    if not counts[mark]:
+        return None
+    is_letter = _is_letter_byte if mark == _BYTE_SPACE else _is_letter
+    for token, i in vocabulary.items():
+        traits[i] = is_letter(token[0]) * CONTINUES_WORD | (is_letter(token[-1]) or token == mark) * OPEN_ENDED
+    return traits
+
+
+def _word_marks(columns: Columns, inputs: Cells, rows: Int64s | None) -> NDArray[np.uint8]:
+    """The same for each token, by the rows' word numbers or else their offsets."""
+    name = "word_ids" if "word_ids" in columns else "offset_mapping"
+    if name not in columns:
+        raise ValueError(
+            "This vocabulary does not show where words start, so whole_word_mask needs the rows to say it. "
+            "Tokenize with return_offsets_mapping=True, or add a column word_ids."
+        )
+    given, gap = columns[name], -1 if name == "word_ids" else (-1, -2)
+    lines: list[Any] = rows_of(given) if isinstance(given, Cells) else given
+    cells_of(None, np.array([len(line) if has_items(line) else 0 for line in lines]), name, rows).check_aligned(inputs)
+    ids = np.array([token for line in without_gaps(lines, gap) for token in line], np.int64)
+    starts, ends = (ids, ids) if name == "word_ids" else ids.reshape(-1, 2).T
+    # The pieces of one character share its offsets.
+    goes_on = (starts[1:] == ends[:-1]) | (starts[1:] == starts[:-1])
+    marks = np.full(len(starts), OPEN_ENDED, np.uint8)
+    marks[1:][goes_on & (starts[1:] >= 0)] |= CONTINUES_WORD
+    return marks

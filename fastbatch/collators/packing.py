@@ -13,8 +13,7 @@ from fastbatch._core.cells import Cells, cells_of, place
 from fastbatch._core.fill import POSITIONS
 from fastbatch.collators.arrays import Arrays, rows_of
 from fastbatch.collators.batch import Batch, Draft
-from fastbatch.collators.documents import MARKS, cut, inner_starts, listed_in
-from fastbatch.collators.images import NOT_PACKED
+from fastbatch.collators.documents import MARKS, inner_starts, listed_in
 from fastbatch.collators.labelling import ignore_unlearnt, labels_in, next_tokens, required_inputs, token_mask
 from fastbatch.collators.masking import Masker
 from fastbatch.collators.padder import Padder
@@ -23,7 +22,8 @@ from fastbatch.table.parts import real_tokens
 from fastbatch.table.row_source import Columns
 
 _NONE = np.zeros(0, np.int64)
-_NOT_PACKED = NOT_PACKED | {"use_cache", "max_length_q", "max_length_k"}
+# These describe a whole line, or their models work out positions, or pair images with text, line by line.
+_NOT_PACKED = {"use_cache", "max_length_q", "max_length_k", "image_grid_thw", "video_grid_thw", "cross_attention_mask"}
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,9 @@ class Layout(NamedTuple):
 
     def cut_at(self, starts: Int64s) -> "Layout":
         """With each of a row's documents for a row. Its last has the row's padding."""
-        lengths, rows = cut(self.lengths, starts)
+        ends = self.lengths.cumsum()
+        rows = ends.searchsorted(starts, side="right")
+        lengths = np.diff(np.insert(ends, rows, starts), prepend=0)
         return Layout(lengths, lengths + np.insert(self.slots - self.lengths, rows, 0), self.packs, self.width)
 
     def segments(self) -> Int64s:

@@ -2,19 +2,17 @@
 
 import re
 
-from fastbatch.collators.audio import Audio
 from fastbatch.collators.batch import Batch, Draft
 from fastbatch.collators.conventions import of_model
-from fastbatch.collators.images import Images, Joined
 from fastbatch.collators.labelling import LOSS_MASKS
+from fastbatch.collators.media import Audio, Images, Joined
 from fastbatch.collators.rule import Rule
 from fastbatch.collators.settings import Settings
 from fastbatch.collators.text import Aligned, Boxes, Labels, Marks, Positions, Tokens
-from fastbatch.collators.values import Values
 from fastbatch.table.media import DETAILS
 from fastbatch.table.row_source import Columns
 
-# A column has the rule of the first pattern that its name matches, or else `Values`.
+# A column has the rule of the first pattern that its name matches, or else `Rule` itself.
 RULES: dict[str, type[Rule]] = {
     "input_ids": Tokens,
     "attention_mask|token_type_ids|special_tokens_mask": Aligned,
@@ -68,4 +66,4 @@ class Padder:
 
 
 def _kind_of(name: str) -> type[Rule]:
-    return next((kind for pattern, kind in RULES.items() if re.fullmatch(pattern, name)), Values)
+    return next((kind for pattern, kind in RULES.items() if re.fullmatch(pattern, name)), Rule)

@@ -16,7 +16,6 @@ from fastbatch.collators.following import Following, Guide, guides_in, length_al
 from fastbatch.collators.labelling import LABELS, LOSS_MASKS, labels_in
 from fastbatch.collators.rule import Rule
 from fastbatch.collators.settings import common_length, no_pad_token
-from fastbatch.collators.values import Values
 from fastbatch.table.row_source import Columns
 
 
@@ -51,7 +50,7 @@ class Tokens(Rule):
         batch["position_ids"] = wrapped((mask.cumsum(-1, INT64) - 1) * mask, self.settings.as_torch)
 
 
-class Aligned(Values):
+class Aligned(Rule):
     """As wide as `input_ids`, where the rows have those."""
 
     turn, keeps_bools = 3, False
@@ -94,7 +93,7 @@ class Positions(Aligned):
         return True
 
 
-class Marks(Values):
+class Marks(Rule):
     """What a row says of each of its tokens, such as whether it is learnt."""
 
     def settle(self) -> None:
@@ -103,7 +102,7 @@ class Marks(Values):
         super().settle()
 
 
-class Boxes(Values):
+class Boxes(Rule):
     """A box for each token, as LayoutLM takes them, or else any other boxes."""
 
     def settle(self) -> None:
@@ -120,7 +119,7 @@ class Boxes(Values):
         return follows
 
 
-class Labels(Values):
+class Labels(Rule):
     """Under any of their names, padded as `label_padding` says, and a decoder's inputs that follow from them."""
 
     turn, keeps_bools, presumed = 4, False, False

@@ -8,7 +8,6 @@ import fastbatch as fb
 from fastbatch.collators import padder
 from fastbatch.collators.labelling import read_tokens
 from fastbatch.collators.rule import Rule
-from fastbatch.collators.values import Values
 
 ROWS = [{"input_ids": [5, 6, 7], "tags": [1, 2, 3]}, {"input_ids": [8], "tags": [4]}]
 
@@ -54,7 +53,7 @@ def test_a_batch_does_not_depend_on_those_before_it():
 
 
 def test_a_rules_pad_value_serves_lists_and_arrays(monkeypatch):
-    class Boxes(Values):
+    class Boxes(Rule):
         def settle(self):
             super().settle()
             self.pad = -7

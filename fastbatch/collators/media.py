@@ -1,4 +1,4 @@
-"""The rules for images: those that are a model's input, and those that fill the placeholders among its tokens."""
+"""The rules for images and sound: as a model's input, or to fill the placeholders among its tokens."""
 
 from functools import partial
 from itertools import groupby
@@ -9,12 +9,12 @@ import numpy as np
 from fastbatch._core.arguments import Array
 from fastbatch._core.buffers import as_array
 from fastbatch._core.cells import Cells, as_lists, cells_of
-from fastbatch._core.fill import ONES
-from fastbatch._core.lists import rank_of
+from fastbatch._core.fill import ONES, VALUES
+from fastbatch._core.lists import rank_of, read_tokens
 from fastbatch.collators.arrays import Arrays, array_at, rows_of
 from fastbatch.collators.batch import INT64, Batch, Draft
 from fastbatch.collators.labelling import SHORTEST_RUN
-from fastbatch.collators.values import Values
+from fastbatch.collators.rule import Rule
 from fastbatch.common.log import warn
 from fastbatch.table.columns import is_sequence
 from fastbatch.table.media import DETAILS
@@ -35,11 +35,11 @@ _IMAGE_AXES = {
 }
 _VIDEO_AXES = {"video_grid_thw": 2, "video_position_ids": 4}
 _BY_ROW = "pixel_values", "pixel_attention_mask", "aspect_ratio_ids", "aspect_ratio_mask"
-# Their models work out positions, or pair images with text, line by line.
-NOT_PACKED = frozenset(["image_grid_thw", "video_grid_thw", "cross_attention_mask"])
+# Whisper's features have one of these numbers of bins first, and are padded to whole half seconds.
+_WHISPER_BINS, _WHISPER_FRAMES, _HALF_SECOND = (80, 128), 3000, 50
 
 
-class Joined(Values):
+class Joined(Rule):
     """A processor's batch is its outputs for each row, joined along the first axis and padded on the others."""
 
     turn = 2
@@ -115,11 +115,8 @@ class Images(Joined):
         if not self._joins or isinstance(values, Cells):
             self._pad(columns, draft)
             return
-        if "image_sizes" in columns and isinstance(sizes := columns["image_sizes"], (list, Cells)):
-            ranks = [1] * len(values) if isinstance(sizes, Cells) else [rank_of([size]) for size in sizes]
-            values = [
-                _with_image_axis(value) if rank == 1 else value for value, rank in zip(values, ranks, strict=True)
-            ]
+        if "image_sizes" in columns:
+            values = _with_image_axis(values, columns["image_sizes"])
         self.join(self.name, self.axes, values, draft)
 
     def _decide(self, values: list[Any], draft: Draft) -> None:
@@ -183,5 +180,68 @@ class Images(Joined):
             draft.fields.append(("pixel_mask", lines, width, 0, ONES, False))
 
 
-def _with_image_axis(value: object) -> object:
-    return as_array(value)[None] if is_sequence(value) else value
+def _with_image_axis(values: list[Any], sizes: Cells | list[Any]) -> list[Any]:
+    """A row with a single size, and not a list of them, has a single image."""
+    is_single = [True] * len(values) if isinstance(sizes, Cells) else [rank_of([size]) == 1 for size in sizes]
+    pairs = zip(values, is_single, strict=True)
+    return [as_array(value)[None] if single and is_sequence(value) else value for value, single in pairs]
+
+
+class Audio(Joined):
+    """Waveforms or features, padded along time. Without tokens beside them, they are the inputs that the mask is of."""
+
+    turn = 1
+
+    def settle(self) -> None:
+        super().settle()
+        settings, known = self.settings, self.settings.conventions
+        self.pad = settings.pads.get(self.name, known.audio_pad or 0)
+        self.companions = (f"{self.name}_mask" if self.beside_tokens else "attention_mask",)
+        self._cost = settings.cost.unfixed if self.beside_tokens else settings.cost
+        self._has_time_last = known.has_time_last
+        self._may_be_clips = self.beside_tokens and self.name == "input_features" and "is_longer" not in self.names
+        self._are_clips = self._may_be_clips and "feature_attention_mask" in self.names
+
+    def measure(self, columns: Columns, draft: Draft) -> None:
+        values, (mask,), known = columns[self.name], self.companions, self.settings.conventions
+        if self._may_be_clips and isinstance(values, list):
+            self._are_clips |= rank_of(values) == 3 or any(value is None for value in values)
+        if self._are_clips:
+            self.join(self.name, 3, values, draft)
+            if mask in columns:
+                self.join(mask, 2, columns[mask], draft)
+            return
+        audio = Arrays(values, self.name, draft.rows)
+        # Some extractors, such as AST's, give a spectrogram of a fixed size under that name.
+        is_spectrogram = self.name == "input_values" and audio.rank > 1
+        if is_spectrogram and known.wants_audio_mask is None:
+            raise ValueError(
+                f"{audio.place(0)} has {audio.rank} axes. Pass each waveform as (samples,), as squeeze() gives."
+            )
+        time = int(self._is_time_last(audio))
+        remedy = "Put time first, as in (frames, features), with equally many features, or pass the processor"
+        audio.require_equal(slice(0, 1) if time else slice(1, None), remedy)
+        frames, left = cells_of(None, audio.lengths(time), self.name, draft.rows), bool(known.pads_audio_left)
+        is_fixed = time or is_spectrogram or "is_longer" in self.names
+        shape = [*audio.largest]
+        width = shape[time] = frames.longest if is_fixed else self.settings.width(frames, self._cost)
+        draft.apart[self.name] = partial(audio.padded, shape, self.pad or 0, left=[time] * left)
+        if mask in columns:
+            given = read_tokens(columns[mask], mask, draft.rows)
+            if not is_fixed:
+                given.check_aligned(frames)
+            draft.fields.append((mask, given, given.longest if is_fixed else width, 0, VALUES, left))
+        elif known.wants_audio_mask is not False and (not is_fixed or frames.shortest < width):
+            draft.fields.append((mask, frames, width, 0, ONES, left))
+
+    def _is_time_last(self, audio: Arrays) -> bool:
+        """Without a processor or a model, the first batch that shows it decides."""
+        if audio.rank != 2 or self.name != "input_features":
+            return False
+        if self._has_time_last is not None:
+            return self._has_time_last
+        (first, last), varies = audio.largest, [len(set(sizes)) > 1 for sizes in zip(*audio.shapes, strict=True)]
+        is_spectrogram = first in _WHISPER_BINS and (last % _HALF_SECOND == 0 or (varies[1] and last > _HALF_SECOND))
+        if varies[0] or is_spectrogram or last == _WHISPER_FRAMES:
+            self._has_time_last = not varies[0]
+        return bool(self._has_time_last)
