@@ -6,12 +6,12 @@ import numpy as np
 
 from fastbatch._core.arguments import Array, Int64s, one_of, optional_number, real_number, token_limit, whole_number
 from fastbatch._core.buffers import MAX_LENGTH, MAX_ROWS
-from fastbatch._core.parts import Widths
+from fastbatch._core.parts import MAX_PARTS, Widths
 from fastbatch._core.plans import balance_steps
-from fastbatch.planning.cost import NO_LIMIT, Cost, Padded, Summed, in_ticks
+from fastbatch.planning.cost import NO_LIMIT, Cost, Padded, Ticks, in_ticks
 from fastbatch.planning.grouped import SortedPlanner, TiledPlanner
 from fastbatch.planning.plan import Plan
-from fastbatch.planning.planner import Planner, every, padded_ticks, permutation
+from fastbatch.planning.planner import Planner, every, permutation
 from fastbatch.planning.sizes import as_sizes
 from fastbatch.planning.spec import Spec
 
@@ -67,14 +67,24 @@ class BatchSpec(Spec):
     @property
     def cost(self) -> Cost:
         if self.strategy == "unpadded":
-            return Summed(self.quadratic)
+            return Cost(quadratic=self.quadratic)
         return Padded(self.pad_to_multiple_of, quadratic=self.quadratic)
+
+    def ticks(self, sizes: Array) -> Ticks:
+        """Gives each part's cost as the kernels take it."""
+        ticks = in_ticks(self.cost.of_parts(sizes))
+        if ticks.values.ndim > 1 and ticks.values.shape[1] > MAX_PARTS:
+            raise ValueError(
+                f"The lengths have {ticks.values.shape[1]:,} parts a row, and at most {MAX_PARTS} can be grouped. "
+                "If these are rows of tokens, pass fb.lengths_of(dataset) instead."
+            )
+        return ticks
 
     def planner(self, sizes: object, world_size: int = 1) -> Planner:
         checked = as_sizes(sizes)
         if self.strategy not in ("uniform", "sorted"):
             return (SplitPlanner if self.strategy == "split" else RandomPlanner)(self, checked, world_size)
-        ticks = padded_ticks(self, checked)
+        ticks = self.ticks(checked)
         return (SortedPlanner if ticks.values.ndim == 1 else TiledPlanner)(self, checked, world_size, ticks)
 
 
@@ -125,7 +135,7 @@ class SplitPlanner(RandomPlanner):
     def __init__(self, spec: BatchSpec, sizes: Array, world_size: int) -> None:
         super().__init__(spec, sizes, world_size)
         steps, pieces = every(spec.micro_batches * world_size, self.batches), spec.pieces or spec.micro_batches
-        self._step_offsets, self._ticks = self._offsets[steps], padded_ticks(spec, sizes)
+        self._step_offsets, self._ticks = self._offsets[steps], spec.ticks(sizes)
         rows = np.diff(self._step_offsets)
         # For each step and rank: the batches that "random" has, and the fewest and most that they become.
         self.step_batches = np.diff(steps) // world_size

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,32 +12,33 @@ from fastbatch._core.buffers import MAX_LENGTH
 NO_LIMIT = 1 << 62
 
 
-class Cost(Protocol):
-    """`sizes` has the shape (rows, parts), or (rows,) for one part."""
-
-    def of_parts(self, sizes: Array) -> Array:
-        """What each size costs alone, which never falls as it grows. The kernels cut and balance by this."""
-
-    def of_rows(self, sizes: Array) -> Array:
-        return across(self.of_parts(sizes))
-
-    def of_batches(self, sizes: Array, offsets: Int64s) -> Array:
-        """Batch i has the rows `sizes[offsets[i]:offsets[i + 1]]`, and one at least."""
-
-
 def across(parts: Array) -> Array:
     """Each row's sum."""
     wide = np.result_type(parts, np.int64)
     return parts if parts.ndim == 1 else sum(parts.T[1:], parts[:, 0].astype(wide))  # numpy's own is slow on few parts.
 
 
-def padded(rows: Int64s, widest: Array) -> Array:
-    """Every row of a padded batch costs what its widest does. csrc/cost.h tells the kernels the same."""
-    return rows * widest
+@dataclass(frozen=True, kw_only=True)
+class Cost:
+    """What rows cost end to end, without padding. `sizes` has the shape (rows, parts), or (rows,) for one part."""
 
+    quadratic: float | None = None
 
-def with_attention(tokens: Array, quadratic: float | None) -> Array:
-    return tokens if quadratic is None else tokens + np.square(tokens, dtype=np.float64) / quadratic
+    def widths(self, sizes: Array) -> Array:
+        return sizes
+
+    def of_parts(self, sizes: Array) -> Array:
+        """What each size costs alone, which never falls as it grows. The kernels cut and balance by this."""
+        widths = self.widths(sizes)
+        return widths if self.quadratic is None else widths + np.square(widths, dtype=np.float64) / self.quadratic
+
+    def of_rows(self, sizes: Array) -> Array:
+        return across(self.of_parts(sizes))
+
+    def of_batches(self, sizes: Array, offsets: Int64s) -> Array:
+        """Batch i has the rows `sizes[offsets[i]:offsets[i + 1]]`, and one at least."""
+        costs = self.of_rows(sizes)
+        return np.add.reduceat(costs, offsets[:-1], dtype=np.result_type(costs, np.int64))
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,6 @@ class Padded(Cost):
 
     multiple: int | None = None
     fixed: int = 0
-    quadratic: float | None = None
 
     def width(self, longest: int) -> int:
         width = longest if longest > self.fixed else self.fixed
@@ -63,11 +63,9 @@ class Padded(Cost):
             raise ValueError(f"pad_to_multiple_of={self.multiple:,} makes a row longer than {MAX_LENGTH:,}. Lower it.")
         return round_up(np.maximum(sizes, self.fixed), self.multiple or 1)
 
-    def of_parts(self, sizes: Array) -> Array:
-        return with_attention(self.widths(sizes), self.quadratic)
-
     def of_batches(self, sizes: Array, offsets: Int64s) -> Array:
-        return padded(np.diff(offsets), self.of_rows(np.maximum.reduceat(sizes, offsets[:-1])))
+        """Every row of a padded batch costs what its widest does. csrc/cost.h tells the kernels the same."""
+        return np.multiply(np.diff(offsets), self.of_rows(np.maximum.reduceat(sizes, offsets[:-1])))
 
 
 class Boxed(Padded):
@@ -78,20 +76,6 @@ class Boxed(Padded):
 
     def of_rows(self, sizes: Array) -> Array:
         return np.asarray(self.widths(sizes).prod(axis=1, dtype=np.float64))
-
-
-@dataclass(frozen=True)
-class Summed(Cost):
-    """Rows end to end, without padding."""
-
-    quadratic: float | None = None
-
-    def of_parts(self, sizes: Array) -> Array:
-        return with_attention(sizes, self.quadratic)
-
-    def of_batches(self, sizes: Array, offsets: Int64s) -> Array:
-        costs = self.of_rows(sizes)
-        return np.add.reduceat(costs, offsets[:-1], dtype=np.result_type(costs, np.int64))
 
 
 class Ticks(NamedTuple):

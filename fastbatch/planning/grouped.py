@@ -2,7 +2,6 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -10,9 +9,9 @@ import numpy as np
 from fastbatch._core import plans
 from fastbatch._core.arguments import Array, Int32s, Int64s
 from fastbatch._core.parts import Lineup, Pools, Widths
-from fastbatch.planning.cost import NO_LIMIT, Ticks, across, padded
+from fastbatch.planning.cost import NO_LIMIT, Ticks, across
 from fastbatch.planning.plan import Plan
-from fastbatch.planning.planner import Planner, refuse_long_rows, rows_outside, sorted_within, split_tail
+from fastbatch.planning.planner import Planner, gathered, refuse_long_rows, sorted_within, split_tail
 
 if TYPE_CHECKING:
     from fastbatch.planning.batches import BatchSpec
@@ -41,6 +40,8 @@ class Grouping(NamedTuple):
 
 
 class GroupedPlanner(Planner):
+    """For "uniform" and "sorted", whose batches have rows that are alike in size."""
+
     spec: "BatchSpec"
     # How many of a batch's first rows make its width, and stay in it.
     _pinned = 1
@@ -81,22 +82,36 @@ class GroupedPlanner(Planner):
         spare = plans.sample(len(order), int(len(order) - self._offsets[-1]), self.key(epoch, "rows"))
         return np.delete(order, spare) if len(spare) else order, order[spare]
 
-    def _real(self, order: Int32s) -> int:
-        return int((self._widths if len(order) == len(self._widths) else self._widths[order]).sum(dtype=np.int64))
+    def _affordable_pools(self, order: Int32s, offsets: Int64s, widest: Int32s, key: int) -> Pools:
+        """Pools batches that may trade rows, for a little more padding.
+
+        All pools have one price, so the padding goes where lengths lie closest and buys the most. Rows of several
+        parts get new mates from each epoch's tiles too, and so need no more than is given freely.
+        """
+        total, budget = float(np.sum(np.diff(offsets) * across(widest))), self._budget
+        batches, price = Widths(widest), _HIGHEST_PRICE * total / max(len(widest), 1)
+        pools = Pools(batches, offsets, budget, price, key)
+        free = most = _FREELY * total
+        if pools.added > free and widest.ndim == 1:
+            most = _AT_MOST * total
+            if budget == NO_LIMIT:
+                real = (self._widths if len(order) == len(self._widths) else self._widths[order]).sum(dtype=np.int64)
+                most = max(free, min(_OF_PADDING * (total - int(real)), most))
+        while pools.added > (free if len(widest) > _ENOUGH_BATCHES * pools.groups else most):
+            price *= min(0.9, most / pools.added) ** 1.5
+            pools = Pools(batches, offsets, budget, price, key)
+        return pools
 
     def plan(self, epoch: int) -> Plan:
         order, offsets, widest, spare = self._grouping(epoch)
-        costs = padded(np.diff(offsets), across(widest))
+        costs = np.diff(offsets) * across(widest)
         batches = self._steps(self.whole_steps(len(widest), epoch), costs)
         if self._shuffles:
             batches = self.shuffled_steps(batches, costs, epoch)
         if self._shuffles and self.spec.version > 1:
-            pools = affordable_pools(widest, offsets, self._budget, lambda: self._real(order), self.key(epoch, "pools"))
+            pools = self._affordable_pools(order, offsets, widest, self.key(epoch, "pools"))
             pools.stir(order, self._pinned, self.key(epoch, "mates"))
-        dropped: list[Array] = [self.too_long_rows, spare]
-        if len(batches) < len(widest):
-            dropped.append(rows_outside(order, offsets, batches))
-        return Plan(*plans.gather_batches(order, offsets, batches), np.concatenate(dropped))
+        return gathered(order, offsets, batches, self.too_long_rows, spare)
 
 
 class SortedPlanner(GroupedPlanner):
@@ -186,21 +201,3 @@ class TiledPlanner(GroupedPlanner):
         if self._shuffles and self.world_size == 1:
             return batches
         return batches[np.argsort(-costs[batches], kind="stable")]
-
-
-def affordable_pools(widest: Int32s, offsets: Int64s, budget: int, real: Callable[[], int], key: int) -> Pools:
-    """`real` gives the rows' cost without padding, and is seldom needed.
-
-    All pools have one price, so the padding goes where lengths lie closest and buys the most. Rows of several
-    parts get new mates from each epoch's tiles too, and so need no more than is given freely.
-    """
-    total = float(padded(np.diff(offsets), across(widest)).sum())
-    batches, price = Widths(widest), _HIGHEST_PRICE * total / max(len(widest), 1)
-    pools = Pools(batches, offsets, budget, price, key)
-    free = most = _FREELY * total
-    if pools.added > free and widest.ndim == 1:
-        most = max(free, min(_OF_PADDING * (total - real()) if budget == NO_LIMIT else total, _AT_MOST * total))
-    while pools.added > (free if len(widest) > _ENOUGH_BATCHES * pools.groups else most):
-        price *= min(0.9, most / pools.added) ** 1.5
-        pools = Pools(batches, offsets, budget, price, key)
-    return pools

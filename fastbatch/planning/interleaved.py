@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastbatch._core.plans import gather_batches
 from fastbatch.planning.cost import across
 from fastbatch.planning.plan import Plan
-from fastbatch.planning.planner import Planner, permutation
+from fastbatch.planning.planner import Planner, gathered, permutation
 from fastbatch.planning.spec import Spec
 
 
@@ -27,5 +26,4 @@ class InterleavedPlanner(Planner):
         offsets = np.append(0, np.concatenate([np.diff(plan.offsets) for plan, _ in plans]).cumsum())
         steps = permutation(self.batches // self.world_size, self.key(epoch, "sources")).astype(np.int64)
         batches = (steps[:, None] * self.world_size + np.arange(self.world_size)).ravel()
-        dropped = np.concatenate([plan.dropped + start for plan, start in plans])
-        return Plan(*gather_batches(order, offsets, batches), dropped)
+        return gathered(order, offsets, batches, *(plan.dropped + start for plan, start in plans))

@@ -10,7 +10,7 @@ from fastbatch._core.arguments import Array, Int32s, Int64s, one_of, round_up, t
 from fastbatch._core.buffers import MAX_ROWS
 from fastbatch._core.packs import MAX_CAPACITY, Packing, trade_rows
 from fastbatch._core.plans import shuffle_segments
-from fastbatch.planning.cost import Summed, across
+from fastbatch.planning.cost import Cost, across
 from fastbatch.planning.plan import Plan
 from fastbatch.planning.planner import Planner, every, refuse_long_rows, sorted_within, split_tail
 from fastbatch.planning.sizes import as_sizes
@@ -63,8 +63,8 @@ class PackSpec(Spec):
         super().__post_init__()
 
     @property
-    def cost(self) -> Summed:
-        return Summed()
+    def cost(self) -> Cost:
+        return Cost()
 
     def planner(self, sizes: object, world_size: int = 1) -> "PackPlanner":
         return PackPlanner(self, as_sizes(sizes), world_size)
@@ -111,8 +111,6 @@ class PackPlanner(Planner):
         packs = packs[: self._packs + 1]
         if self.batches > self._packs:
             offsets = split_tail(packs, self.batches, self.world_size)
-        elif self.spec.batch_size == 1:
-            offsets = packs
         else:
             offsets = packs[split_tail(every(self.spec.batch_size, self._packs), self.batches, self.world_size)]
         return Plan(indices[: packs[-1]], offsets, np.concatenate([self.too_long_rows, indices[packs[-1] :]]))

@@ -7,9 +7,8 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from fastbatch._core.arguments import Array, Int32s, Int64s, rank_among, round_up
-from fastbatch._core.parts import MAX_PARTS
 from fastbatch._core.plans import gather_batches, sample, shuffle_segments, sort_rows, stream_key
-from fastbatch.planning.cost import Cost, Ticks, across, in_ticks
+from fastbatch.planning.cost import Cost, across
 from fastbatch.planning.plan import Plan
 from fastbatch.planning.spec import Spec
 
@@ -71,23 +70,13 @@ class Planner(ABC):
         return steps[order].ravel()
 
 
-def padded_ticks(spec: Spec, sizes: Array) -> Ticks:
-    ticks = in_ticks(spec.cost.of_parts(sizes))
-    if ticks.values.ndim > 1 and ticks.values.shape[1] > MAX_PARTS:
-        raise ValueError(
-            f"The lengths have {ticks.values.shape[1]:,} parts a row, and at most {MAX_PARTS} can be grouped. "
-            "If these are rows of tokens, pass fb.lengths_of(dataset) instead."
-        )
-    return ticks
-
-
 def refuse_long_rows(sizes: Array, too_long: Array, cost: Cost, name: str, limit: int, remedy: str) -> None:
     if not len(rows := np.flatnonzero(too_long)):
         return
     size = sizes[rows[:1]]
     tokens, counted = across(size)[0], cost.of_rows(size)[0]
     parts = f" in {size.shape[1]} parts" if size.ndim > 1 else ""
-    because = "with attention" if getattr(cost, "quadratic", None) else "when padded"
+    because = "with attention" if cost.quadratic else "when padded"
     more = f" ({math.ceil(counted):,} {because})" if counted != tokens else ""
     raise ValueError(
         f"row {rows[0]} has {tokens:,} tokens{parts}{more}, more than {name}={limit:,} "
@@ -100,6 +89,14 @@ def sorted_within(lengths: Int32s, widths: Int32s, limit: int | None) -> tuple[I
     order, runs = sort_rows(lengths)
     skipped = 0 if limit is None else np.count_nonzero(widths[order[runs[:-1]]] > limit)
     return order[runs[skipped] :], runs[skipped:] - runs[skipped], order[: runs[skipped]]
+
+
+def gathered(order: Int32s, offsets: Int64s, batches: Int64s, *dropped: Array) -> Plan:
+    """Makes a plan of the chosen batches, in that order. The rows of the others are dropped too."""
+    if len(batches) < len(offsets) - 1:
+        others = np.delete(np.arange(len(offsets) - 1), batches)
+        dropped += (gather_batches(order, offsets, others)[0],)
+    return Plan(*gather_batches(order, offsets, batches), np.concatenate(dropped) if dropped else ())
 
 
 def permutation(size: int, key: int) -> Int32s:
@@ -127,10 +124,3 @@ def split_tail(offsets: Int64s, wanted: int, world_size: int) -> Int64s:
         heapq.heapreplace(largest, (-sizes[batch - first] / (parts + 1), batch, parts + 1))
     cuts = [offsets[batch] + sizes[batch - first] * np.arange(1, parts) // parts for _, batch, parts in largest]
     return np.sort(np.concatenate([offsets, *cuts]))
-
-
-def rows_outside(order: Int32s, offsets: Int64s, kept: Int64s) -> Int64s:
-    """The rows of the batches that are not kept."""
-    left_out = np.ones(len(offsets) - 1, bool)
-    left_out[kept] = False
-    return gather_batches(order, offsets, np.flatnonzero(left_out))[0]

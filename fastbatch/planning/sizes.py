@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastbatch._core.arguments import Array, Int32s
+from fastbatch._core.arguments import Array
 from fastbatch._core.buffers import MAX_LENGTH, MAX_ROWS, as_array
 from fastbatch._core.lists import read_integers
 from fastbatch._core.plans import narrow
@@ -28,15 +28,6 @@ def as_sizes(lengths: Any, what: str = "length") -> Array:
         raise ValueError(f"row {place[0]} has the {what} {array[place]:,}. Each must lie between 0 and {MAX_LENGTH:,}.")
     whole = array.astype(np.int32, order="C")
     return whole if array.dtype.kind in "iu" or np.array_equal(whole, array) else array.astype(np.float64, order="C")
-
-
-def as_whole_sizes(lengths: object, what: str) -> Int32s:
-    """One integer a row."""
-    sizes = as_sizes(lengths, what)
-    if sizes.ndim > 1 or sizes.dtype.kind == "f":
-        row = np.argmax(sizes % 1 != 0) if sizes.ndim == 1 else 0
-        raise ValueError(f"row {row} has the {what} {sizes[row]}, which is not an integer. Pass whole numbers.")
-    return sizes
 
 
 def _as_numbers(lengths: Any, what: str) -> Array:

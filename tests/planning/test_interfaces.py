@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from references import quick
 
 from fastbatch.planning.batches import BatchSpec
-from fastbatch.planning.cost import Boxed, Padded, Summed
+from fastbatch.planning.cost import Boxed, Cost, Padded
 from fastbatch.planning.packs import PackSpec
 from fastbatch.planning.shapes import ShapeSpec
 
@@ -40,7 +40,7 @@ def test_costs_equal_their_plain_definitions(batch_sizes, parts, multiple, fixed
     boxed = [len(rows) * np.prod([*rows.max(0)[:-2], *map(rounded, rows.max(0)[-2:])]) for rows in batches]
     assert Padded(multiple, fixed).of_batches(sizes, offsets).tolist() == padded
     assert Boxed(multiple).of_batches(sizes, offsets).tolist() == boxed
-    assert Summed().of_batches(sizes, offsets).tolist() == [rows.sum() for rows in batches]
+    assert Cost().of_batches(sizes, offsets).tolist() == [rows.sum() for rows in batches]
     assert Padded(multiple).of_rows(sizes[:, 0]).tolist() == [Padded(multiple).width(n) for n in sizes[:, 0].tolist()]
 
 
