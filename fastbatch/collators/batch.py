@@ -90,7 +90,7 @@ class Draft:
         return batch
 
     def _fill_as_views(self, batch: Batch, as_torch: bool) -> None:
-        """Of one allocation, which a worker sends as one piece of shared memory."""
+        """Makes the fields views of one allocation, which a worker sends as one piece of shared memory."""
         block, places = fill_block(self.fields, self.slots, self.first_position)
         whole = torch.from_numpy(block) if as_torch else None
         for name, shape, strides, start in places:

@@ -25,7 +25,7 @@ class Guide(NamedTuple):
 
 
 def guides_in(draft: Draft) -> dict[str, Guide]:
-    """Those that are measured so far, with `input_ids` first."""
+    """Lists the columns of tokens that are measured so far, with `input_ids` first."""
     return {
         name: Guide(cells, width)
         for name, cells, width, _, content, _ in (*(draft.outer_fields if draft.inputs is None else ()), *draft.fields)
@@ -34,7 +34,7 @@ def guides_in(draft: Draft) -> dict[str, Guide]:
 
 
 def _shown(lengths: Int64s, tokens: Int64s) -> bool | None:
-    """None if all rows are equally long and so is the column, as a vector could be. A few bad rows do not hide it."""
+    """Whether the lengths are the tokens', but for a few bad rows. None if all are equal, as a vector's could be."""
     if len(lengths) != len(tokens):
         return False
     matching = tokens[lengths == tokens]
@@ -44,7 +44,7 @@ def _shown(lengths: Int64s, tokens: Int64s) -> bool | None:
 
 
 class Following:
-    """For one axis of a column. `declared` is what its name or the user says, and `presumed` serves in doubt."""
+    """Finds the tokens that an axis follows. `declared` is what its name or the user says; `presumed` is for doubt."""
 
     def __init__(self, name: str, axis: int, declared: bool | None, presumed: bool | None = None) -> None:
         self._name, self._axis, self._declared, self._presumed = name, axis, declared, presumed

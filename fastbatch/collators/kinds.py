@@ -124,7 +124,7 @@ class MaskedLMCollator(Collator):
         self._labeller = Masker(self._padder.settings, probabilities, whole_word_mask, seed, mask_token_id, vocab_size)
 
     def __copy__(self) -> "MaskedLMCollator":
-        """It has its own masks."""
+        """Makes a copy that has its own masks."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), _labeller=copy.copy(self._labeller))
         return twin
@@ -141,7 +141,7 @@ class Parts(NamedTuple):
 
     @property
     def columns_read(self) -> frozenset[str]:
-        """Those that decide its labels, and so must not be removed as unused."""
+        """The columns that decide its labels, and so must not be removed as unused."""
         if self.masker is not None:
             return LOSS_MASKS.union(CONSUMED, ["word_ids", "mm_token_type_ids"], BOUNDS if self.packer else ())
         is_causal = self.padder is not None and self.padder.settings.is_causal

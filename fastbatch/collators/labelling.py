@@ -34,7 +34,7 @@ def required_inputs(columns: Columns, rows: Int64s | None) -> Cells:
 
 
 def token_mask(columns: Columns, name: str, inputs: Cells, rows: Int64s | None) -> Cells:
-    """It stays in the columns as cells, so that it is read once."""
+    """Reads a mask over the inputs. It stays in the columns as cells, so that it is read once."""
     cells = columns[name] = read_tokens(columns[name], name, rows)
     cells.check_aligned(inputs)
     return cells

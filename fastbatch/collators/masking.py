@@ -224,7 +224,7 @@ def _word_traits(tokenizer: Tokenizer, size: int) -> NDArray[np.uint8] | None:
 
 
 def _word_marks(columns: Columns, inputs: Cells, rows: Int64s | None) -> NDArray[np.uint8]:
-    """The same for each token, by the rows' word numbers or else their offsets."""
+    """Gives each token those traits, by the rows' word numbers or else their offsets."""
     name = "word_ids" if "word_ids" in columns else "offset_mapping"
     if name not in columns:
         raise ValueError(

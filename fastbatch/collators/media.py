@@ -120,7 +120,7 @@ class Images(Joined):
         self.join(self.name, self.axes, values, draft)
 
     def _decide(self, values: list[Any], draft: Draft) -> None:
-        """Equally many images in each row are a video's frames, unless the rows have placeholders for them."""
+        """Chooses whether to join. Equally many images a row are a video's frames, unless rows have placeholders."""
         rank, counts = rank_of(values), {len(value) if is_sequence(value) else 0 for value in values}
         joins = 0 in counts or (rank == 4 and (len(counts) > 1 or counts == {1}))
         if self._joins is None:

@@ -50,7 +50,7 @@ class Layout(NamedTuple):
         return np.subtract(np.add.accumulate(self.slots), self.slots)
 
     def cut_at(self, starts: Int64s) -> "Layout":
-        """With each of a row's documents for a row. Its last has the row's padding."""
+        """Makes each of a row's documents a row of its own. The last gets the row's padding."""
         ends = self.lengths.cumsum()
         rows = ends.searchsorted(starts, side="right")
         lengths = np.diff(np.insert(ends, rows, starts), prepend=0)

@@ -54,7 +54,7 @@ class Padder:
             self._chosen.clear()
 
     def inside(self, name: str) -> "Padder":
-        """For a column of dicts, whose columns are others than those of the same names outside it."""
+        """Gives the padder for a column of dicts, whose columns are not those of the same names outside it."""
         return self._nested.setdefault(name, Padder(self.settings))
 
     def rules_for(self, names: tuple[str, ...]) -> list[Rule]:

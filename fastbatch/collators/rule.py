@@ -71,7 +71,7 @@ class Rule:
             draft.add(self.name, cells, 1 if cells.scalar else self.width(cells, draft), self.pad, self.keeps_bools)
 
     def read(self, values: list[Any], draft: Draft) -> Cells | None:
-        """None once the column is in the draft in another way."""
+        """Reads a list of values into cells, or puts it in the draft in another way and returns None."""
         name, rank = self.name, rank_of(values)
         if rank == 0:
             return read_numbers(values, name, draft.rows, 0)

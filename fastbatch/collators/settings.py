@@ -83,7 +83,7 @@ class Settings:
             self.cost = replace(self.cost, fixed=self.cost.width(limit))
 
     def check_choices(self, ids: Cells, given: object) -> None:
-        """Of nested ids. transformers' heads have no mask for choices, so a filler would be one of the answers."""
+        """Refuses unequally many choices. transformers' heads have no mask for them, so filler would be an answer."""
         if self.pad_choices or ids.shortest or not isinstance(given, list):
             return
         if (fewest := min(counts := [*map(len, given)])) < max(counts):

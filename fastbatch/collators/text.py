@@ -51,7 +51,7 @@ class Tokens(Rule):
 
 
 class Aligned(Rule):
-    """As wide as `input_ids`, where the rows have those."""
+    """Makes a column as wide as `input_ids`, where the rows have those."""
 
     turn, keeps_bools = 3, False
 

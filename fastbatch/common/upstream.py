@@ -10,7 +10,7 @@ def group_store() -> Any:
 
 
 def collectives_so_far() -> int:
-    """In the default group. Not every backend counts them."""
+    """Counts the default group's collectives, or gives 0 for a backend that does not count them."""
     group: Any = distributed_c10d._get_default_group()
     try:
         return int(group._get_sequence_number_for_group())

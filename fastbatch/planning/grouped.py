@@ -69,7 +69,7 @@ class GroupedPlanner(Planner):
 
     @abstractmethod
     def _cut_by_budget(self) -> Int64s:
-        """Also finds the rows that are too long."""
+        """Returns the batches' offsets, and notes the rows that are too long."""
 
     @abstractmethod
     def _grouping(self, epoch: int) -> Grouping: ...

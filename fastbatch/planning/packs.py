@@ -111,6 +111,8 @@ class PackPlanner(Planner):
         packs = packs[: self._packs + 1]
         if self.batches > self._packs:
             offsets = split_tail(packs, self.batches, self.world_size)
+        elif self.spec.batch_size == 1:
+            offsets = packs
         else:
             offsets = packs[split_tail(every(self.spec.batch_size, self._packs), self.batches, self.world_size)]
         return Plan(indices[: packs[-1]], offsets, np.concatenate([self.too_long_rows, indices[packs[-1] :]]))
@@ -136,7 +138,7 @@ def pack(lengths: ArrayLike, capacity: int, *, seed: int = 0) -> Plan:
 
 
 def quick_packs(sizes: Array, capacity: int, key: int) -> list[list[int]]:
-    """By best fit alone, in random order: a stream packs every few hundred rows, and keeps its poorest packs back."""
+    """Packs by best fit alone, in random order. A stream packs often, and keeps its poorest packs back."""
     lengths, capacity = _whole_lengths(across(sizes), capacity)
     order, runs, _ = sorted_within(lengths, lengths, capacity)
     kinds, counts = lengths[order[runs[:-1]]], np.diff(runs)

@@ -94,8 +94,9 @@ def sorted_within(lengths: Int32s, widths: Int32s, limit: int | None) -> tuple[I
 def gathered(order: Int32s, offsets: Int64s, batches: Int64s, *dropped: Array) -> Plan:
     """Makes a plan of the chosen batches, in that order. The rows of the others are dropped too."""
     if len(batches) < len(offsets) - 1:
-        others = np.delete(np.arange(len(offsets) - 1), batches)
-        dropped += (gather_batches(order, offsets, others)[0],)
+        is_left_out = np.ones(len(offsets) - 1, bool)
+        is_left_out[batches] = False
+        dropped += (gather_batches(order, offsets, np.flatnonzero(is_left_out))[0],)
     return Plan(*gather_batches(order, offsets, batches), np.concatenate(dropped) if dropped else ())
 
 

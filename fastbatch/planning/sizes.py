@@ -12,7 +12,7 @@ from fastbatch._core.plans import narrow
 
 
 def as_sizes(lengths: Any, what: str = "length") -> Array:
-    """Of shape (rows,), or (rows, parts) for several parts. They are int32, or float64 if any is a fraction."""
+    """Checks and copies lengths, as (rows,) or (rows, parts). They are int32, or float64 if any is a fraction."""
     array: Array | None = read_integers(lengths)
     if array is None:
         if not hasattr(lengths, "__len__"):

@@ -162,7 +162,7 @@ class PlannedSampler(Sampler[list[int]]):
         self._sync.choose_epoch()
 
     def _move_on(self) -> bool:
-        """To the next epoch, if the latest pass has used this one. Only afterwards is it known what a pass was."""
+        """Moves to the next epoch if the latest pass has used this one. Only afterwards is it known what a pass was."""
         latest = self._latest
         if latest is None or latest.has_moved_on or not (latest.was_an_epoch or self._passes_in_a_row > FREE_PEEKS):
             return False
@@ -242,7 +242,7 @@ class PlanCursor(Cursor[list[int]]):
         return twin
 
     def coming_rows(self) -> Int64s | None:
-        """Those of the next batch, without counting it."""
+        """Gives the next batch's rows, without counting it."""
         current, plan, sampler = self._pass, self._plan, self._sampler
         if current.drawn == current.left or plan is None:
             return None

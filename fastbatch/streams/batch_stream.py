@@ -139,7 +139,7 @@ class BatchStream(Resumable):
         return Reading(source, self._use, epoch, place, is_ours and not callable(self._column))
 
     def _first_share(self, epoch: int, turn: tuple[int, int]) -> Share:
-        """As plans of version 1 shared rows: `datasets` did it for its own."""
+        """Shares rows as plans of version 1 did, which left a streaming dataset to `datasets`."""
         source, (worker, workers), ranks = self._source, turn, self._world_size
         seed: int | None = self._spec.seed
         block, turn = min(BLOCK_ROWS, self._buffer_size), (worker * ranks + self._rank, workers * ranks)
@@ -164,7 +164,7 @@ def collator_of(stream: BatchStream) -> Collate:
 
 
 def first_rows_of(stream: BatchStream) -> Contents:
-    """They are equal on all ranks, if they have the same source."""
+    """Digests the source's first rows, which ranks with the same source have in common."""
     source: Any = stream._source
     whole = upstream.later_by(source, 0, whole=True) if upstream.split_of(source) else source
     of_parts = [first_rows(part) for part in sources_in(whole).values()]
@@ -174,7 +174,7 @@ def first_rows_of(stream: BatchStream) -> Contents:
 
 
 def at_rank(stream: BatchStream, rank: int, world_size: int) -> BatchStream:
-    """For a loop that itself shows that its ranks have the same source."""
+    """Copies the stream for another rank. The caller must check that its ranks have the same source."""
     _check_ranks(stream._source, rank, world_size)
     twin = copy.copy(stream)
     twin._rank, twin._world_size = rank, world_size

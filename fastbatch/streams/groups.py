@@ -54,7 +54,7 @@ class Batching:
         return self.spec.cost.of_rows(sizes) > (self.spec.max_tokens or np.inf)
 
     def batches(self, sizes: Array, waited: int, turn: int, more: bool) -> list[list[int]]:
-        """For all ranks. The first `waited` rows were left over from the turn before."""
+        """Makes the batches of all ranks. The first `waited` rows were left over from the turn before."""
         key = stream_key(self.spec.seed, turn)
         if self.capacity is not None:
             packs = self._packed(sizes, self.capacity, waited, key, more)
@@ -77,7 +77,7 @@ class Batching:
         return [[*chain(*packs[start : start + size])] for start in range(0, len(packs), size)]
 
     def _in_steps(self, batches: list[list[int]], sizes: Array, key: int, more: bool) -> list[list[int]]:
-        """Equally many for each rank. A step's worth waits, so that the last turn has rows enough to share out."""
+        """Gives each rank equally many. A step's worth waits, so that the last turn has rows enough to share out."""
         if more and len(batches) >= self.ranks:
             oldest_first = sorted(batches, key=min)
             batches = oldest_first[: max(len(batches) // self.ranks - 1, 1) * self.ranks]
@@ -95,7 +95,7 @@ class Batching:
 
 
 class Groups(Cursor[list[Row]]):
-    """Its state is that before the buffer was last filled, and the batches since. It names rows, and holds none."""
+    """Yields batches of rows. Its state names the rows before the buffer's last filling, and the batches since."""
 
     def __init__(
         self, share: Share, batching: Batching, buffer_size: int, column: Measure | Unseen, too_long: str, rank: int = 0
@@ -190,7 +190,7 @@ class Groups(Cursor[list[Row]]):
         return batching, as_sizes(given)
 
     def _fitted(self, held: dict[Name, Row]) -> dict[Name, Row]:
-        """With the rows that are too long refused, dropped or cut."""
+        """Refuses, drops or cuts the rows that are too long."""
         batching, sizes = self._measured(held)
         limit, fitted = batching.capacity or batching.spec.max_tokens or 0, {}
         for (name, row), size, is_over in zip(held.items(), sizes.tolist(), batching.too_long(sizes), strict=True):
@@ -219,7 +219,7 @@ class Groups(Cursor[list[Row]]):
 
 
 def _pieces(row: Row, length: int, width: int) -> list[Row]:
-    """All that is as long as the row is cut alike, and the rest repeats. None if nothing is."""
+    """Cuts all columns that are as long as the row, and repeats the others. There are no pieces if none is."""
     starts = range(0, length, width)
     if not isinstance(row, Mapping):
         return [row[start : start + width] for start in starts] if is_sequence(row) and len(row) == length else []

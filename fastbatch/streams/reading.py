@@ -38,7 +38,7 @@ class Pass(Iterator[Row]):
 
 
 class Reading(Pass):
-    """It starts at `place`, or else at the first row. With `takes_arrays`, tokens may be arrays instead of lists."""
+    """Reads a source from `place`, or else from its start. With `takes_arrays`, tokens may be arrays, not lists."""
 
     def __init__(
         self, source: Any, use: "Use", epoch: int, place: State | None = None, takes_arrays: bool = False
@@ -74,7 +74,7 @@ class Reading(Pass):
         return row
 
     def place(self, back: int = 0) -> State | None:
-        """With `back=1`, before the row that it gave last."""
+        """Says where it stands, or with `back=1` where it stood before its last row."""
         return {"read": self._read - back, "marked": self._marked, "mark": self._mark} if self._is_exact else None
 
 
@@ -86,7 +86,7 @@ def _has_exact_state(source: object) -> bool:
 
 
 def _can_read_tables(dataset: Any) -> bool:
-    """Not if any of its values must be decoded, as images are."""
+    """Whether it has stored tables with no values that must be decoded, as images are."""
     features = dataset.features
     return upstream.has_stored_tables(dataset) and features is not None and all(map(is_plain, features.values()))
 
@@ -135,7 +135,7 @@ def worker_turn() -> tuple[int, int]:
 
 
 def workers_in_all() -> int:
-    """Also those that an outer stream hides."""
+    """Counts the loader's workers, also where an outer stream hides them."""
     outer, info = OUTER_PASS.get(), get_worker_info()
     return outer[1] if outer else 0 if info is None else info.num_workers
 

@@ -48,7 +48,7 @@ class Share(Cursor[Row]):
         self.load_state_dict({"taken": 0, "source": None})
 
     def number_of(self, taken: Taken) -> Taken:
-        """In the source, of the row that comes after that many of ours."""
+        """Gives the source's number for the row that comes after that many of ours."""
         return self._turn[0] + taken * self._turn[1]
 
     def state_dict(self) -> State:

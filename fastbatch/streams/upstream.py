@@ -59,7 +59,7 @@ def can_be_read_by_shard(dataset: "IterableDataset") -> bool:
 
 
 def has_exact_state(dataset: "IterableDataset") -> bool:
-    """It has not saved the rows that wait in a shuffle buffer, or in the result of a batched map over Arrow tables."""
+    """Whether its state omits no rows. It omits those in a shuffle buffer, or in a batched map over Arrow tables."""
     return not any(
         getattr(step, "buffer_size", 1) > 1
         or (getattr(step, "batched", False) and getattr(getattr(step, "formatting", None), "is_table", False))
