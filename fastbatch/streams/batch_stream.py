@@ -84,15 +84,15 @@ class BatchStream(Resumable):
         if self._world_size > 1 or upstream.split_of(iterable):
             self.peek_items_in_a_worker = _ASKED_OF_A_WORKER_IN_A_PEEK
         # Workers cannot reach the other ranks, so this cannot wait for the first pass.
-        if self._sync.has_peers:
-            require_same_on_ranks(self._sync.name, first_rows_of(self))
+        if self.sync.has_peers:
+            require_same_on_ranks(self.sync.name, first_rows_of(self))
 
     def check_pass(self, epoch: int, cursor: Groups, items: int) -> None:
         """Ranks that plan together have the same buffer, unless a source's own generator has moved on in one."""
-        if cursor.batching.ranks > 1 and self._sync.has_peers:
-            self._sync.require(epoch, items)
+        if cursor.batching.ranks > 1 and self.sync.has_peers:
+            self.sync.require(epoch, items)
             if items == self.peek_items + 1:
-                require_same_on_ranks(f"{self._sync.name}, epoch {epoch}, buffer {cursor.fillings}", cursor.contents)
+                require_same_on_ranks(f"{self.sync.name}, epoch {epoch}, buffer {cursor.fillings}", cursor.contents)
 
     def identity(self) -> State:
         options = {"capacity": self._capacity, "too_long": self._too_long, "buffer_size": self._buffer_size}

@@ -38,7 +38,7 @@ class Resumable(IterableDataset[Any]):
     peek_items, peek_items_in_a_worker = 1, 0
 
     def __init__(self, world_size: int = 1) -> None:
-        self._epoch, self._sync = SharedEpoch(), EpochSync("stream", world_size)
+        self._epoch, self.sync = SharedEpoch(), EpochSync("stream", world_size)
 
     def __getstate__(self) -> State:
         return {name: value for name, value in vars(self).items() if name != "_latest"}
@@ -60,7 +60,7 @@ class Resumable(IterableDataset[Any]):
     def set_epoch(self, epoch: int) -> None:
         """Chooses the next pass's epoch, also in workers. Without it, each pass but a peek moves on by one."""
         self._epoch.set(epoch)
-        self._sync.choose_epoch()
+        self.sync.choose_epoch()
         if self._latest and self._latest.epoch != epoch:
             self._latest = None
 
@@ -85,7 +85,7 @@ class Resumable(IterableDataset[Any]):
             raise ValueError(f"The stream's state has version {state.get('version')!r}. Upgrade fastbatch.")
         require_same(state["options"], self.identity())
         self._epoch.set(whole_number("epoch", state["epoch"], 0))
-        self._sync.choose_epoch()
+        self.sync.choose_epoch()
         self._loaded, self._latest = copy.deepcopy(dict(state)) if state["place"] else None, None
 
     def __iter__(self) -> Iterator[Any]:
@@ -95,7 +95,7 @@ class Resumable(IterableDataset[Any]):
     def _begin(self) -> _Pass:
         epoch, turn = self._epoch.begin_pass(), worker_turn()
         if self._latest is not None and self._latest.epoch != epoch and get_worker_info() is None:
-            self._sync.leave(self._latest.epoch, self._latest.items + 1)  # Another rank may get one batch more.
+            self.sync.leave(self._latest.epoch, self._latest.items + 1)  # Another rank may get one batch more.
         self._loaded = loaded = self._loaded if self._loaded and self._loaded["epoch"] == epoch else None
         cursor = self.cursor(epoch, turn)
         if loaded:
