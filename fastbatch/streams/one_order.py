@@ -29,16 +29,15 @@ def require_seeds(source: object, what: str) -> None:
     parts = upstream.generators_in(source) if upstream.is_streaming_dataset(source) else attributes
     if not all(map(_may_be_shared, parts)):
         raise ValueError(
-            f"{what} has a random generator that shows no seed, so ranks could lose and repeat rows. Give it the same "
-            "seed on every rank. A random.Random never shows one: make it in __iter__, use numpy's default_rng(seed), "
-            "or start the process group first."
+            f"{what} has a random generator that shows no seed, so ranks would lose and repeat rows. Give it the same "
+            "seed on every rank. If it has one, make it anew in __iter__, or start the process group first."
         )
 
 
 def _may_be_shared(part: object) -> bool:
     """In a process group, ranks compare their rows. Without one, a seed is all that they have to go by."""
     if isinstance(part, random.Random):
-        return peers.is_in_group()  # It keeps no record of its seed.
+        return peers.is_in_group() or upstream.has_short_seed(part)
     if isinstance(part, torch.Generator):
         return peers.is_in_group() or part.initial_seed() <= _LARGEST_TORCH_SEED
     return not isinstance(entropy := upstream.entropy_of(part), int) or entropy <= _LARGEST_SEED

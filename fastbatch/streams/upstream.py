@@ -1,11 +1,13 @@
-"""The private parts of torch, numpy and `datasets` that streams lean on. `tests/streams/` pins each."""
+"""The private parts of Python, torch, numpy and `datasets` that streams lean on. `tests/streams/` pins each."""
 
 import copy
+import random
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeGuard
 
+import numpy as np
 from torch.utils.data._utils import worker
 
 from fastbatch.common.overriding import overridden
@@ -91,6 +93,19 @@ def entropy_of(generator: object) -> object:
     """What a generator of numpy's was seeded with, if it still knows."""
     bits = getattr(generator, "bit_generator", None) or getattr(generator, "_bit_generator", None)
     return getattr(getattr(bits, "seed_seq", None), "entropy", None)
+
+
+def has_short_seed(generator: random.Random) -> bool:
+    """Whether it still has the state that a seed gave it.
+
+    This undoes the two rounds of the Mersenne Twister's `init_by_array`. That leaves the words of the seed, repeated to
+    fill the state. Without a seed each word comes from the system, so none repeats.
+    """
+    state = np.array(random.Random.getstate(generator)[1][:-1], np.uint32)
+    start = np.random.RandomState(19650218).get_state(legacy=False)["state"]["key"]
+    first_round = (state[3:] + np.arange(3, 624, dtype=np.uint32)) ^ (state ^ state >> 30)[2:-1] * 1566083941
+    words = first_round[1:] - (start[4:] ^ (first_round ^ first_round >> 30)[:-1] * 1664525)
+    return len(np.unique(words)) < len(words) // 2
 
 
 def worker_hidden() -> AbstractContextManager[None]:

@@ -8,6 +8,7 @@ import torch
 from toys import named_rows, names_in
 
 import fastbatch as fb
+from fastbatch.streams import upstream
 
 ROWS = named_rows(120)
 
@@ -52,23 +53,12 @@ def test_one_without_a_seed_is_refused_on_several_ranks(generator, mixes):
 
 
 @pytest.mark.parametrize(
-    "generator",
-    [lambda: np.random.default_rng(3), lambda: np.random.RandomState(3), lambda: torch.Generator().manual_seed(3)],
+    "generator", [lambda: random.Random(3), lambda: np.random.RandomState(3), lambda: torch.Generator().manual_seed(3)]
 )
 def test_one_with_a_seed_gives_each_row_once(generator):
     assert rows_of_ranks(lambda: Shuffled(generator())) == list(range(120))
 
 
-def test_pythons_never_shows_its_seed_and_is_taken_with_either_remedy():
-    class MakesItsOwn:
-        def __iter__(self):
-            return iter(random.Random(3).sample(ROWS, len(ROWS)))
-
-    with pytest.raises(ValueError, match="make it in __iter__"):
-        rows_of_ranks(lambda: Shuffled(random.Random(3)))
-    assert rows_of_ranks(MakesItsOwn) == list(range(120))
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    try:
-        assert rows_of_ranks(lambda: Shuffled(random.Random(3))) == list(range(120))
-    finally:
-        torch.distributed.destroy_process_group()
+@pytest.mark.parametrize("seed", [0, 42, -7, 2**200, 1.5, "a name", b"bytes"])
+def test_any_seed_of_pythons_generator_shows(seed):
+    assert upstream.has_short_seed(random.Random(seed))

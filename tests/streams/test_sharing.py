@@ -87,8 +87,7 @@ def test_a_shuffle_without_a_seed_is_refused_on_several_ranks(source):
 
 def test_a_seeded_generator_that_moves_on_is_not():
     streams = [
-        fb.BatchStream(OwnGenerator(lambda: np.random.default_rng(1), True), COLLATOR, 4, rank=r, world_size=2)
-        for r in (0, 1)
+        fb.BatchStream(OwnGenerator(lambda: random.Random(1), True), COLLATOR, 4, rank=r, world_size=2) for r in (0, 1)
     ]
     assert sorted(row for stream in streams for batch in stream for row in names_in(batch)) == list(range(200))
 
