@@ -10,7 +10,7 @@ from fastbatch._core.arguments import Array, Int32s, Int64s, one_of, round_up, t
 from fastbatch._core.buffers import MAX_ROWS
 from fastbatch._core.packs import MAX_CAPACITY, Packing, trade_rows
 from fastbatch._core.plans import shuffle_segments
-from fastbatch.planning.cost import Summed, across
+from fastbatch.planning.cost import Cost, across
 from fastbatch.planning.plan import Plan
 from fastbatch.planning.planner import Planner, every, refuse_long_rows, sorted_within, split_tail
 from fastbatch.planning.sizes import as_sizes
@@ -63,8 +63,8 @@ class PackSpec(Spec):
         super().__post_init__()
 
     @property
-    def cost(self) -> Summed:
-        return Summed()
+    def cost(self) -> Cost:
+        return Cost()
 
     def planner(self, sizes: object, world_size: int = 1) -> "PackPlanner":
         return PackPlanner(self, as_sizes(sizes), world_size)
@@ -138,7 +138,7 @@ def pack(lengths: ArrayLike, capacity: int, *, seed: int = 0) -> Plan:
 
 
 def quick_packs(sizes: Array, capacity: int, key: int) -> list[list[int]]:
-    """By best fit alone, in random order: a stream packs every few hundred rows, and keeps its poorest packs back."""
+    """Packs by best fit alone, in random order. A stream packs often, and keeps its poorest packs back."""
     lengths, capacity = _whole_lengths(across(sizes), capacity)
     order, runs, _ = sorted_within(lengths, lengths, capacity)
     kinds, counts = lengths[order[runs[:-1]]], np.diff(runs)

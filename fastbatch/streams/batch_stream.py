@@ -1,25 +1,22 @@
 """Batches and packs from datasets that can only be iterated."""
 
 import copy
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, replace
+from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
 from fastbatch._core.arguments import one_of, rank_among, token_limit, whole_number
 from fastbatch._core.packs import MAX_CAPACITY
 from fastbatch._core.plans import stream_key
-from fastbatch.common import peers
 from fastbatch.planning.batches import BatchSpec
 from fastbatch.planning.cost import padding_of
 from fastbatch.planning.cursor import State
 from fastbatch.streams import upstream
-from fastbatch.streams.arrow_rows import rows_of_producer
-from fastbatch.streams.batching import Batching
-from fastbatch.streams.groups import Groups
-from fastbatch.streams.mixture_stream import MixtureStream, mixing, sources_of
+from fastbatch.streams.groups import Batching, Groups
+from fastbatch.streams.mixture_stream import Mixing, MixtureStream, sources_in
 from fastbatch.streams.one_order import first_rows, require_one_order, require_same_on_ranks, require_seeds
-from fastbatch.streams.reading import Pass, Reading, Use, at_epoch
+from fastbatch.streams.reading import Pass, Reading, Use, rows_of_producer
 from fastbatch.streams.resumable import Resumable
 from fastbatch.streams.share import BLOCK_ROWS, Share
 from fastbatch.table.contents import Contents
@@ -83,40 +80,25 @@ class BatchStream(Resumable):
         )
         self._buffer_size = whole_number("buffer_size, which must hold a batch,", buffer_size, batch_size or 1)
         self._collator, self._column, self._use = collator, column, Use("The source")
-        super().__init__()
-        self._place = peers.place_in_program() if self._world_size > 1 else ""
-        self._company = peers.Company(self._place)
+        super().__init__(self._world_size)
         if self._world_size > 1 or upstream.split_of(iterable):
             self.peek_items_in_a_worker = _ASKED_OF_A_WORKER_IN_A_PEEK
         # Workers cannot reach the other ranks, so this cannot wait for the first pass.
-        if self._place and peers.is_in_group():
-            require_same_on_ranks(self._place, first_rows_of(self))
-
-    def set_epoch(self, epoch: int) -> None:
-        """Chooses the next pass's epoch, also in workers. Without it, each pass but a peek moves on by one."""
-        super().set_epoch(epoch)
-        self._company.choose_epoch()
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next pass go on from a saved state, on the same rank and worker."""
-        super().load_state_dict(state)
-        self._company.choose_epoch()
-
-    def leave_epoch(self, epoch: int, items: int) -> None:
-        self._company.leave(epoch, items + 1)  # The last rows may give another rank one batch more.
+        if self.sync.has_peers:
+            require_same_on_ranks(self.sync.name, first_rows_of(self))
 
     def check_pass(self, epoch: int, cursor: Groups, items: int) -> None:
         """Ranks that plan together have the same buffer, unless a source's own generator has moved on in one."""
-        if cursor.batching.ranks > 1 and self._place and peers.is_in_group():
-            self._company.require(epoch, items)
+        if cursor.batching.ranks > 1 and self.sync.has_peers:
+            self.sync.require(epoch, items)
             if items == self.peek_items + 1:
-                require_same_on_ranks(f"{self._place}, epoch {epoch}, buffer {cursor.fillings}", cursor.contents)
+                require_same_on_ranks(f"{self.sync.name}, epoch {epoch}, buffer {cursor.fillings}", cursor.contents)
 
     def identity(self) -> State:
         options = {"capacity": self._capacity, "too_long": self._too_long, "buffer_size": self._buffer_size}
         ranks = {"rank": self._rank, "world_size": self._world_size, "ends_alone": self._ends_alone}
-        chosen = asdict(self._spec)
-        return options | ranks | {name: chosen[name] for name in _CHOSEN}
+        chosen = "batch_size", "max_tokens", "strategy", "pad_to_multiple_of", "seed", "version"
+        return options | ranks | {name: getattr(self._spec, name) for name in chosen}
 
     def finished(self, rows: list[Row]) -> Any:
         return self._collator(rows)
@@ -143,23 +125,21 @@ class BatchStream(Resumable):
             source, seed = upstream.later_by(shard, source.epoch), stream_key(seed, reader % groups)
             reader, readers = reader // groups, readers // groups
         if readers * together > 1 and not self._use.has_begun:
-            for what, part in _parts_of(source).items():
-                require_one_order(part, what)
+            require_one_order(sources_in(source))
         begin = partial(self._begin_reading, source, epoch)
         return Share(begin, (reader, readers), seed, epoch, min(BLOCK_ROWS, self._buffer_size))
 
     def _begin_reading(self, source: Iterable[Row], epoch: int, place: State | None) -> Pass:
-        self._use.check(source)
-        self._use.has_begun = True
         if isinstance(source, MixtureStream):
-            return mixing(source, epoch, place)
+            self._use.claim(source)
+            return Mixing(source, epoch, place)
         # The user's own code gets the lists that the source gives.
         collators = self._collator, getattr(self._collator, "collate", self._collator)
         is_ours = all(type(collator).__module__.startswith("fastbatch.") for collator in collators)
-        return Reading(at_epoch(source, epoch), self._use, place, is_ours and not callable(self._column))
+        return Reading(source, self._use, epoch, place, is_ours and not callable(self._column))
 
     def _first_share(self, epoch: int, turn: tuple[int, int]) -> Share:
-        """As plans of version 1 shared rows: `datasets` did it for its own."""
+        """Shares rows as plans of version 1 did, which left a streaming dataset to `datasets`."""
         source, (worker, workers), ranks = self._source, turn, self._world_size
         seed: int | None = self._spec.seed
         block, turn = min(BLOCK_ROWS, self._buffer_size), (worker * ranks + self._rank, workers * ranks)
@@ -174,9 +154,6 @@ class BatchStream(Resumable):
         return Share(lambda _: Pass(self._begin_reading(source, epoch, None)), turn, seed, epoch, block)
 
 
-_CHOSEN = "batch_size", "max_tokens", "strategy", "pad_to_multiple_of", "seed", "version"
-
-
 def layout_of(stream: BatchStream) -> tuple[int, int, int]:
     """Its rank, its number of ranks, and the size of its buffer."""
     return stream._rank, stream._world_size, stream._buffer_size
@@ -187,17 +164,17 @@ def collator_of(stream: BatchStream) -> Collate:
 
 
 def first_rows_of(stream: BatchStream) -> Contents:
-    """They are equal on all ranks, if they have the same source."""
+    """Digests the source's first rows, which ranks with the same source have in common."""
     source: Any = stream._source
     whole = upstream.later_by(source, 0, whole=True) if upstream.split_of(source) else source
-    of_parts = [first_rows(part) for part in _parts_of(whole).values()]
+    of_parts = [first_rows(part) for part in sources_in(whole).values()]
     # The parts of a mixture may have columns of one name.
     names = {name for contents in of_parts for name in contents}
     return {name: stream_key(*(contents.get(name, 0) for contents in of_parts)) for name in names}
 
 
 def at_rank(stream: BatchStream, rank: int, world_size: int) -> BatchStream:
-    """For a loop that itself shows that its ranks have the same source."""
+    """Copies the stream for another rank. The caller must check that its ranks have the same source."""
     _check_ranks(stream._source, rank, world_size)
     twin = copy.copy(stream)
     twin._rank, twin._world_size = rank, world_size
@@ -209,12 +186,6 @@ def at_version(stream: BatchStream, version: int, ends_alone: bool = False) -> B
     twin = copy.copy(stream)
     twin._spec, twin._ends_alone = replace(stream._spec, version=version), ends_alone
     return twin
-
-
-def _parts_of(source: Iterable[Row]) -> dict[str, Iterable[Row]]:
-    if not isinstance(source, MixtureStream):
-        return {"The source": source}
-    return {f"source {name!r}": part for name, part in sources_of(source).items()}
 
 
 def _groups_of_shards(dataset: Any, readers: int) -> int:
@@ -231,7 +202,7 @@ def _check_ranks(source: Iterable[Row], rank: int, world_size: int) -> None:
             f"The dataset is already split for rank {done[0]} of {done[1]}, and this is rank "
             f"{rank} of {world_size}. Remove split_dataset_by_node: a second split would lose rows."
         )
-    for what, part in _parts_of(source).items() if world_size > 1 or (done and done[1] > 1) else ():
+    for what, part in sources_in(source).items() if world_size > 1 or (done and done[1] > 1) else ():
         require_seeds(part, what)
         if part is not source and upstream.split_of(part):
             raise ValueError(f"{what} is already split by node, and a second split would lose rows. Remove that.")
