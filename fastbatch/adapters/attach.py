@@ -16,6 +16,7 @@ def attach(
     force: bool = False,
     pass_tokens: int | None = None,
     cuda_graphs: bool = False,
+    loss_mean: str | None = None,
     **sampler_options: object,
 ) -> None:
     """Makes a `Trainer`, or a subclass, compute no padding. Its batches, losses and weights stay as they were.
@@ -29,6 +30,7 @@ def attach(
     (for an iterable dataset, `BatchStream`), such as `strategy="uniform"` or `max_tokens`. The batch size, seed and
     ranks are then the trainer's. `column` says what to measure in a row, as in `lengths_of`. `balance_ranks=True`
     unpads, and deals the rows of each random step so that all ranks get about as many tokens.
+    On other batches, `loss_mean` says that your own loss is a mean over a batch's `"labels"` or its `"rows"`.
     """
     if not any(kind.__module__ == "transformers.trainer" for kind in type(trainer).__mro__):
         raise wrong_object("attach", "a transformers.Trainer", trainer)
@@ -43,6 +45,7 @@ def attach(
         names_in(column)
     one_of("force", force, True, False)
     one_of("cuda_graphs", cuda_graphs, True, False)
+    one_of("loss_mean", loss_mean, None, "labels", "rows")
     pass_tokens = None if pass_tokens is None else whole_number("pass_tokens", pass_tokens, 0)
     if one_of("balance_ranks", balance_ranks, True, False):
         strategy = sampler_options.setdefault("strategy", "unpadded")
@@ -56,4 +59,5 @@ def attach(
 
     assert isinstance(trainer, Trainer)
     planner = None if sampler is None else planner_of(sampler)
-    attach_to(trainer, Choice(sampler_options, planner, column, balance_ranks, force, pass_tokens, cuda_graphs))
+    choice = Choice(sampler_options, planner, column, balance_ranks, force, pass_tokens, cuda_graphs, loss_mean)
+    attach_to(trainer, choice)

@@ -21,6 +21,7 @@ class Choice:
     force: bool = False
     pass_tokens: int | None = None
     cuda_graphs: bool = False
+    loss_mean: str | None = None
 
     @property
     def is_default(self) -> bool:

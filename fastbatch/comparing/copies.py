@@ -37,8 +37,6 @@ def trial_copy(trainer: Any, steps: int, is_stock: bool) -> Iterator[Any]:
     """Gives the trainer as it was before any `attach`, to train for some steps. It saves and reports nothing."""
     models, accelerator = _models_of(trainer), trainer.accelerator
     with ExitStack() as restoring:
-        for weight in filter(lambda weight: weight.requires_grad, models.parameters()):
-            restoring.callback(weight.data.copy_, weight.data.to("cpu", copy=True))
         restoring.enter_context(trainer_restored(trainer, models))
         restoring.enter_context(attributes_restored(accelerator))
         restoring.enter_context(attributes_restored(accelerator.gradient_state))

@@ -1,22 +1,18 @@
 """Running a function over a dataset in sorted batches, for embedding, scoring and generation."""
 
 import math
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
-from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 from tqdm.auto import tqdm
 
-from fastbatch._core.arguments import Array
+from fastbatch._core.arguments import Array, one_of
 from fastbatch.collators.kinds import parts_of
-from fastbatch.common.nested import mapped
 from fastbatch.common.randomness import fixed_random_state
-from fastbatch.common.sharing import SHAREABLE_PASSES
 from fastbatch.planning.batches import BatchSpec
 from fastbatch.planning.cost import padding_of
 from fastbatch.planning.plan import Plan
@@ -31,7 +27,7 @@ from fastbatch.training.contents import require_same_rows, sampled_contents
 from fastbatch.training.device import on_device
 from fastbatch.training.measure import USUAL_COLUMN, Measurer
 from fastbatch.training.prefix_order import in_prefix_order, texts_in
-from fastbatch.training.results import Result, are_equally_wide, joined, real_in, result_of
+from fastbatch.training.results import Result, joined, real_in, result_of
 from fastbatch.training.sorted_batches import SortedBatches
 
 _USUAL_BATCH_SIZE = 32
@@ -45,16 +41,17 @@ def apply(
     *,
     max_tokens: int | None = None,
     device: torch.device | str | int | None = None,
-    per_token: bool | None = None,
+    per_token: bool | Collection[object] | None = None,
+    by_prefix: bool = False,
 ) -> Any:
     """Calls `fn(batch)` without gradients, longest rows first, and gives each row's result in the dataset's order.
 
     The results are on the CPU, in the form that `fn` returns: a tensor or array, a list, or a dict or tuple of those.
     One with an entry for each token becomes a list of the rows' own, without padding; so does one whose shape differs
     between batches, but whole. `per_token` says whether a result as wide as the tokens is such a one, where batches
-    are all equally wide; `fn` is then tried on one narrower batch too. Every rank must call it: they share the work,
-    and each gets all results. A batch has 32 rows by default.
-    If `fn` runs an unpadded causal model, rows that begin alike are put together.
+    are all equally wide; of several results it may list the keys. Every rank must call it: they share the work, and
+    each gets all results. A batch has 32 rows by default.
+    `by_prefix=True` puts rows that begin alike together instead, for an unpadded causal model to share those tokens.
 
     >>> import fastbatch as fb
     >>> rows = [{"input_ids": [1]}, {"input_ids": [2, 3, 4]}, {"input_ids": [5, 6]}]
@@ -72,93 +69,67 @@ def apply(
     size = _USUAL_BATCH_SIZE if batch_size is None and max_tokens is None else batch_size
     spec = BatchSpec(size, max_tokens, "sorted", pad_to_multiple_of=padding_of(collator).multiple, too_long="alone")
     source = source_of(data)
-    plan, sizes = _sorted_plan(source, collation, spec)
+    with fixed_random_state():  # Rows that are cropped at random must be the same on every rank.
+        sizes = _sizes(source, collation, exact=max_tokens is not None)
+        plan = _sorted_plan(sizes, spec)
+        if one_of("by_prefix", by_prefix, True, False):
+            plan = in_prefix_order(source, plan, spec, sizes)
     if world_size > 1 and any(other != plan for other in ranks.from_every_rank(plan)):
         raise ValueError("The ranks have different rows or options. Give apply the whole dataset on every rank.")
     if world_size > 1:
-        require_same_rows(ranks.from_every_rank(sampled_contents(source)), "Give apply the whole dataset on every rank")
+        require_same_rows(sampled_contents(source), "Give apply the whole dataset on every rank")
     batches = SortedBatches(plan, rank, world_size)
-    with torch.no_grad():
-        run, before = partial(_results, fn, data, collation, device, rank == 0), SHAREABLE_PASSES.count
-        mine = list(islice(running := run(batches), 1))
-        if any(ranks.from_every_rank(SHAREABLE_PASSES.count > before)) and sizes.ndim == 1:
-            with fixed_random_state():
-                by_prefix = None if rank else in_prefix_order(source, plan, world_size, spec, sizes)
-            by_prefix = ranks.from_every_rank(by_prefix)[0]
-            if by_prefix is not None:
-                running.close()
-                running = run(batches := SortedBatches(by_prefix, rank, world_size), done=1)
-        mine += running
+    mine = _results(fn, data, collation, batches, device, shows_progress=rank == 0)
     without_filler = mine[: np.count_nonzero(batches.rows[:, rank])]
     results = [result for of_rank in ranks.from_every_rank(without_filler) for result in of_rank]
-    if per_token and results and are_equally_wide(results):
-        results += _narrower_results(fn, next(collation.batches(data, batches)), device)
     return joined(results, per_token) if results else []
-
-
-def _narrower_results(fn: Callable[[Any], object], batch: Any, device: torch.device | str | int | None) -> list[Result]:
-    """The shapes that `fn` gives for a batch less its last place, which tell a vector that is as wide by chance."""
-    shape = real_in(batch)["inputs"].shape
-    narrower = mapped(batch, lambda tensor: tensor[:, :-1] if tensor.shape[:2] == shape else tensor)
-    real, narrower = (
-        real_in(narrower),
-        narrower if device is None else next(on_device([narrower], torch.device(device))),
-    )
-    with torch.no_grad(), suppress(Exception):  # A function of one fixed width leaves it to the user's word.
-        return [result_of(np.arange(shape[0]), fn(narrower), real).without_rows()]
-    return []
 
 
 def _results(
     fn: Callable[[Any], object],
     data: object,
     collation: Collation,
+    batches: SortedBatches,
     device: torch.device | str | int | None,
     shows_progress: bool,
-    batches: SortedBatches,
-    done: int = 0,
-) -> Generator[Result, None, None]:
-    collated: Iterator[tuple[Any, dict[str, Array]]] = (
-        (batch, real_in(batch)) for batch in collation.batches(data, islice(batches, done, None))
-    )
-    collated = collated if device is None else on_device(collated, torch.device(device))
-    steps = zip(islice(batches, done, None), batches.rows[done:], collated, strict=True)
-    rows_of_bar = {"total": len(batches.plan.indices), "initial": batches.rows[:done].sum(), "unit": " rows"}
-    with tqdm(**rows_of_bar, delay=1, disable=not shows_progress) as progress:
-        for rows, of_all_ranks, (batch, real) in steps:
-            yield result_of(np.array(rows), fn(batch), real)
+) -> list[Result]:
+    collated: Iterator[Any] = ((batch, real_in(batch)) for batch in collation.batches(data, batches))
+    if device is not None:
+        collated = on_device(collated, torch.device(device))
+    results, progress = [], tqdm(total=len(batches.plan.indices), unit=" rows", delay=1, disable=not shows_progress)
+    with torch.no_grad(), progress:
+        for rows, of_all_ranks, (batch, real) in zip(batches, batches.rows, collated, strict=True):
+            results.append(result_of(np.array(rows), fn(batch), real))
             progress.update(int(of_all_ranks.sum()))
+    return results
 
 
-def _sorted_plan(source: RowSource, collation: Collation, spec: BatchSpec) -> tuple[Plan, Array]:
-    """It has two widths at least, if the rows allow: only then can a value for each token be told from a vector."""
-    planner = spec.planner(_sizes(source, collation, exact=spec.max_tokens is not None))
+def _sorted_plan(sizes: Array, spec: BatchSpec) -> Plan:
+    """Plans two widths at least, if the rows allow: only then can a value for each token be told from a vector."""
+    planner = spec.planner(sizes)
     plan = planner.plan(0)
     widths = spec.cost.of_rows(planner.sizes[plan.indices])
     if len(plan) and widths[plan.offsets[-2]] == widths[0] > widths[-1]:
         last = plan.offsets[-2] + int(np.argmax(widths[plan.offsets[-2] :] < widths[0]))
         plan = Plan(plan.indices, np.insert(plan.offsets, -1, last))
-    return plan, planner.sizes
+    return plan
 
 
 def _sizes(source: RowSource, collation: Collation, exact: bool) -> Array:
     """Without a budget, characters sort raw text well enough, and spare tokenizing it twice."""
-    with fixed_random_state():
-        if not exact and not token_columns(source):
-            if _characters(first := sampled_rows(source)[0][1]):
-                return np.array([_characters(row) for _, row in numbered_rows(source)])
-            column = next((name for name in MEDIA if isinstance(first, Mapping) and name in first), USUAL_COLUMN)
-            with suppress(NoLengths):
-                return Measurer(column, collation, collates=False).sizes(source).for_planning()
-            return np.zeros(len(source), np.int32)
-        try:
-            return (
-                Measurer(USUAL_COLUMN, replace(collation, budget=math.inf), collates=exact).sizes(source).for_planning()
-            )
-        except NoLengths:
-            raise NoLengths(
-                "max_tokens needs rows with input_ids, or a collator that makes them. Pass batch_size."
-            ) from None
+    if not exact and not token_columns(source):
+        if _characters(first := sampled_rows(source)[0][1]):
+            return np.array([_characters(row) for _, row in numbered_rows(source)])
+        column = next((name for name in MEDIA if isinstance(first, Mapping) and name in first), USUAL_COLUMN)
+        with suppress(NoLengths):
+            return Measurer(column, collation, collates=False).sizes(source).for_planning()
+        return np.zeros(len(source), np.int32)
+    try:
+        return Measurer(USUAL_COLUMN, replace(collation, budget=math.inf), collates=exact).sizes(source).for_planning()
+    except NoLengths:
+        raise NoLengths(
+            "max_tokens needs rows with input_ids, or a collator that makes them. Pass batch_size."
+        ) from None
 
 
 def _characters(row: Row) -> int:

@@ -1,6 +1,6 @@
 """What a dataset holds, as far as a sample shows it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from fastbatch.table.contents import Contents, changed_columns, contents_of, in_
 from fastbatch.table.media import MEDIA
 from fastbatch.table.row_source import Row, RowSource
 from fastbatch.table.sources import is_stored, numbered_rows
+from fastbatch.training.ranks import from_every_rank
 
 # A row without tokens or text may hold an image or a video, which reading decodes.
 _ROWS_OF_TEXT, _OTHER_ROWS = 256, 32
@@ -30,7 +31,9 @@ def sampled_contents(source: RowSource) -> Contents:
     return {name: digest for name, digest in contents.items() if name not in unsteady}
 
 
-def require_same_rows(of_ranks: Sequence[Contents], remedy: str) -> None:
+def require_same_rows(mine: Contents, remedy: str) -> None:
+    """Raises unless all ranks have these contents. Every rank must call it."""
+    of_ranks = from_every_rank(mine)
     for rank, contents in enumerate(of_ranks):
         if columns := changed_columns(of_ranks[0], contents):
             raise ValueError(

@@ -108,7 +108,7 @@ class Measurer:
         if self.collation.budget is not None or len(source) <= _WORTH_COLLATING:
             with fixed_random_state():
                 parts = self._of_raw_rows(probe, probe[0][1], [])
-                is_true = parts and self._foretell(parts, probe, self.collation.is_seq2seq)
+                is_true = parts and self._match_collator(parts, probe, self.collation.is_seq2seq)
             if is_true:
                 return Sizes(None, self._of_raw_rows(numbered_rows(source), probe[0][1], []))
         return Sizes(padded_sizes(parts_in(source, names)), None)
@@ -120,13 +120,13 @@ class Measurer:
         with fixed_random_state():
             probe = _probe(source, names[0])
             for columns in (names, names[:1])[: len(names)]:
-                if self._foretell(
+                if self._match_collator(
                     parts_in_rows(probe, columns), probe, self.collation.is_seq2seq or "labels" in columns
                 ):
                     return columns
         return None
 
-    def _foretell(self, parts: list[Part], probe: list[Numbered], with_labels: bool) -> bool:
+    def _match_collator(self, parts: list[Part], probe: list[Numbered], with_labels: bool) -> bool:
         """Whether the parts of a few rows give the size of their batches, as far as that can be seen."""
         widths = padding_of(self.collation.collate).widths
         for count in sorted({1, len(probe)}):
@@ -134,8 +134,8 @@ class Measurer:
                 tensors = token_tensors(self.collation([_copied(row) for _, row in probe[:count]]), with_labels)
             except Exception:  # The first real batch says more.
                 return True
-            foretold = sum(part.padded(np.arange(count), np.array([0, count]), widths) for part in parts)
-            if tensors and sum(math.prod(tensor.shape) for tensor in tensors.values()) != foretold:
+            expected = sum(part.padded(np.arange(count), np.array([0, count]), widths) for part in parts)
+            if tensors and sum(math.prod(tensor.shape) for tensor in tensors.values()) != expected:
                 return False
         return True
 

@@ -7,7 +7,7 @@ import numpy as np
 from fastbatch._core.arguments import Array, Int64s
 from fastbatch.planning.batches import BatchSpec
 from fastbatch.planning.plan import Plan
-from fastbatch.planning.prefixes import LEAST_SHARED, sorted_by_prefix
+from fastbatch.planning.prefixes import sorted_by_prefix
 from fastbatch.table.parts import token_columns, token_lines
 from fastbatch.table.row_source import Row, RowSource
 from fastbatch.table.sources import numbered_rows
@@ -16,26 +16,15 @@ from fastbatch.table.sources import numbered_rows
 _WINDOW = 1 << 24
 
 
-def in_prefix_order(source: RowSource, by_length: Plan, done: int, spec: BatchSpec, sizes: Array) -> Plan | None:
-    """The same first `done` batches, and the same last one, which gives the plan its second width.
-
-    None if rows share little more than what all of them do, such as a template.
-    """
-    if len(by_length) < done + 3:
-        return None
-    first, last = by_length.offsets[done], by_length.offsets[-2]
-    orders, gained, tokens = [], 0, 0
-    for rows, beginnings in _windows(source, np.sort(by_length.indices[first:last])):
-        order, shared = sorted_by_prefix(beginnings)
-        orders.append(np.array(rows)[order])
-        gained += int(np.sum(shared[1:] - shared[1:].min(initial=_WINDOW)))
-        tokens += sum(map(len, beginnings))
-    if gained <= LEAST_SHARED * tokens:
-        return None
-    order = np.concatenate(orders)
-    indices = np.concatenate([by_length.indices[:first], order, by_length.indices[last:]])
-    starts = first + np.fromiter(_starts(sizes[order], spec), np.int64)
-    return Plan(indices, np.concatenate([by_length.offsets[:done], starts, by_length.offsets[-2:]]))
+def in_prefix_order(source: RowSource, by_length: Plan, spec: BatchSpec, sizes: Array) -> Plan:
+    """Orders the rows by their beginnings. The last batch stays, since it gives the plan its second width."""
+    if len(by_length) < 3 or sizes.ndim > 1:
+        return by_length
+    last = by_length.offsets[-2]
+    windows = _windows(source, np.sort(by_length.indices[:last]))
+    order = np.concatenate([np.array(rows)[sorted_by_prefix(beginnings)[0]] for rows, beginnings in windows])
+    starts = np.fromiter(_starts(sizes[order], spec), np.int64)
+    return Plan(np.concatenate([order, by_length.indices[last:]]), np.concatenate([starts, by_length.offsets[-2:]]))
 
 
 def texts_in(row: Row) -> list[str]:

@@ -1,6 +1,6 @@
 """What a function gives for each batch, taken apart by row and joined in the dataset's order."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,22 +19,6 @@ class Result(NamedTuple):
     rows: Int64s
     value: Any
     real: dict[str, Array]
-
-    def without_rows(self) -> "Result":
-        """Only its shapes are left."""
-        return Result(self.rows[:0], _emptied(self.value), {kind: real[:0] for kind, real in self.real.items()})
-
-
-def _emptied(value: Any) -> object:
-    if isinstance(value, dict):
-        return {key: _emptied(item) for key, item in value.items()}
-    return tuple(map(_emptied, value)) if isinstance(value, tuple) else value[:0]
-
-
-def are_equally_wide(results: Sequence[Result]) -> bool:
-    """Whether the inputs have padding, and yet one width in all batches."""
-    inputs = [result.real["inputs"] for result in results if "inputs" in result.real]
-    return len({real.shape[1] for real in inputs}) == 1 and not all(real.all() for real in inputs)
 
 
 def real_in(batch: object) -> dict[str, Array]:
@@ -77,7 +61,7 @@ def _checked(value: Any, rows: int, name: str) -> object:
     return [mapped(item, lambda tensor: tensor.detach().to("cpu", copy=True)) for item in value]
 
 
-def joined(results: Sequence[Result], per_token: bool | None) -> Any:
+def joined(results: Sequence[Result], per_token: bool | Collection[object] | None) -> Any:
     """Of batches that have every row once. It has the form of each batch's value."""
     first = results[0].value
     for result in results:
@@ -88,7 +72,10 @@ def joined(results: Sequence[Result], per_token: bool | None) -> Any:
             )
     if isinstance(first, (dict, tuple)):
         keys = first if isinstance(first, dict) else range(len(first))
-        parts = {key: joined([one._replace(value=one.value[key]) for one in results], per_token) for key in keys}
+        parts = {}
+        for key in keys:
+            of_part = [result._replace(value=result.value[key]) for result in results]
+            parts[key] = joined(of_part, _per_token_of(key, first[key], per_token))
         return parts if isinstance(first, dict) else tuple(parts.values())
     places = np.concatenate([result.rows for result in results]).argsort()
     if not isinstance(first, list) and (tokens := _tokens_followed(results, per_token)):
@@ -101,6 +88,14 @@ def joined(results: Sequence[Result], per_token: bool | None) -> Any:
     return [by_row[place] for place in places.tolist()]
 
 
+def _per_token_of(key: object, value: Any, per_token: bool | Collection[object] | None) -> bool | None:
+    """Says what `per_token` means for one of several results. One that may be an embedding is cut only by its key."""
+    if isinstance(per_token, Collection):
+        return key in per_token
+    may_be_embedding = getattr(value, "ndim", 0) == 2 and "float" in str(value.dtype)
+    return None if per_token and may_be_embedding else per_token
+
+
 def _form(value: object) -> str:
     if isinstance(value, dict):
         return f"a dict of {sorted(map(str, value))}"
@@ -111,7 +106,7 @@ def _without_padding(value: Any, real: Any) -> list[object]:
     return [item[kept] for item, kept in zip(value, real, strict=True)]
 
 
-def _tokens_followed(results: Sequence[Result], per_token: bool | None) -> str | None:
+def _tokens_followed(results: Sequence[Result], per_token: object) -> str | None:
     """The kind of tokens that the value has an entry for. In doubt it is left whole, which loses nothing."""
     fitting = [
         kind
@@ -127,6 +122,7 @@ def _tokens_followed(results: Sequence[Result], per_token: bool | None) -> str |
     if not all(result.real[kind].all() for result in results for kind in fitting):
         warn(
             f"a result is as wide as the {' and the '.join(fitting)}, but the batches do not show whether it has an "
-            "entry for each of those. It is left whole, with any padding. Pass per_token=True or False to apply."
+            "entry for each of those. It is left whole, with any padding. Pass per_token=True or False to apply, or "
+            "for several results a list of the keys of those that have."
         )
     return None

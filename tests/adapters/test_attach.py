@@ -124,6 +124,7 @@ def test_attaching_again_replaces_the_first_and_training_again_starts_over(tmp_p
         (None, {}, {"balance_ranks": True, "strategy": "uniform"}, "leave out one of the two"),
         (None, {}, {"balance_ranks": True, "max_tokens": 99}, "leave out one of the two"),
         (None, {}, {"balance_ranks": "yes"}, "balance_ranks"),
+        (None, {}, {"loss_mean": "tokens"}, "loss_mean must be one of"),
     ],
 )
 def test_set_ups_that_would_go_wrong_are_refused(tmp_path, collator, arguments, options, message):
@@ -169,11 +170,11 @@ def test_predictions_are_in_dataset_order_though_computed_longest_first(tmp_path
     rows = [{"input_ids": [i + 1] * n} for i, n in enumerate([1, 3, 2])]
     trainer = trainer_of(tmp_path, Recorder(), None, per_device_eval_batch_size=1)
     stock = trainer.predict(rows).predictions
-    fb.attach(trainer, strategy="uniform")
+    fb.attach(trainer, strategy="uniform", loss_mean="rows")
     assert np.array_equal(trainer.predict(rows).predictions, stock)
     assert trainer.model.seen[3:] == [[1], [2], [0]]
     assert np.array_equal(trainer.predict(Stream(rows)).predictions, stock)
-    fb.attach(trainer, column="absent")
+    fb.attach(trainer, column="absent", loss_mean="rows")
     trainer.predict(rows)
     assert trainer.model.seen[-3:] == [[0], [1], [2]]
 

@@ -1,13 +1,11 @@
-"""Batches of unequal size give the gradient of random ones, or a warning that names the strategy that does."""
+"""Batches of unequal size give the gradient of random ones, or a message that says when they do not."""
 
 import warnings
-from collections import deque
 
 import pytest
 import torch
-import transformers
 from torch.nn.functional import cross_entropy
-from toys import Recorder, Stream, named_rows
+from toys import Recorder, Stream, named_rows, names_in
 from trainer_runs import TASKS, summed_loss, task_rows, tiny, trainer_of, weights_of
 from unpadded_runs import LOSSES, logged_lines
 
@@ -34,26 +32,64 @@ def one_step(folder, task, function, rows=14, **arguments):
     return trainer_of(folder, TASKS[task](), task_rows(task), extras={"compute_loss_func": function}, **arguments)
 
 
-@pytest.mark.parametrize("options", UNEVEN, ids=str)
-@pytest.mark.parametrize("loss", [*LOSSES, "mean over rows"])
-def test_the_gradient_is_that_of_a_random_batch_or_there_is_a_warning(tmp_path, loss, options):
-    task, function, is_mean = LOSSES.get(loss, ("token classification", mean_over_rows, True))
-    ours = one_step(tmp_path, task, function, gradient_accumulation_steps=16 if "max_tokens" in options else 1)
-    theirs, before = one_step(tmp_path, task, function), weights_of(ours.model)
+def error_against_a_random_batch(folder, task, function, **options):
+    """The update's relative error, and the warnings."""
+    ours = one_step(folder, task, function, gradient_accumulation_steps=16 if "max_tokens" in options else 1)
+    theirs, before = one_step(folder, task, function), weights_of(ours.model)
     said = warnings_of(ours, force=function is not None and task != "classification", **options)
     fb.attach(theirs, strategy="random")
     fb.unpad(theirs.model, method="off")
     theirs.train()
-    error = (weights_of(ours.model) - weights_of(theirs.model)).norm() / (weights_of(theirs.model) - before).norm()
-    assert (error < 1e-4, len(said)) == (is_mean, not is_mean)
-    assert all("is not a mean over rows or labels" in own and '"unpadded"' in own for own in said)
+    return (weights_of(ours.model) - weights_of(theirs.model)).norm() / (weights_of(theirs.model) - before).norm(), said
+
+
+@pytest.mark.parametrize("options", UNEVEN, ids=str)
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_mean_has_the_gradient_of_a_random_batch_and_a_loss_of_the_users_is_told_of(tmp_path, loss, options):
+    task, function, is_mean = LOSSES[loss]
+    with logged_lines() as lines:
+        error, said = error_against_a_random_batch(tmp_path, task, function, **options)
+    assert (error < 1e-4) == is_mean
+    assert sum("grouping changes it" in line for line in lines) == (function is not None)
+    assert ['loss_mean="rows"' in own for own in said] == [True] * (loss == "reads logits")
+
+
+@pytest.mark.parametrize("options", UNEVEN, ids=str)
+@pytest.mark.parametrize("mean", ["rows", "labels"])
+def test_a_named_mean_is_weighted_so_and_nothing_is_said(tmp_path, mean, options):
+    task, function, _ = LOSSES["reads logits"] if mean == "labels" else ("token classification", mean_over_rows, True)
+    with logged_lines() as lines:
+        error, said = error_against_a_random_batch(tmp_path, task, function, loss_mean=mean, **options)
+    assert error < 1e-4 and not said
+    assert not any("grouping changes it" in line for line in lines)
+
+
+@pytest.mark.parametrize("accumulated", [1, 2])
+@pytest.mark.parametrize("hold", [list, Stream])
+def test_token_labels_are_warned_of_once_and_only_where_batches_are_weighted(tmp_path, hold, accumulated):
+    arguments = {"gradient_accumulation_steps": accumulated, "max_steps": 2, "learning_rate": 0.01}
+    model, rows = TASKS["token classification"](), hold(task_rows("token classification"))
+    trainer = trainer_of(tmp_path, model, rows, extras={"compute_loss_func": mean_over_rows}, **arguments)
+    assert len(warnings_of(trainer, strategy="uniform", force=True)) == accumulated - 1
+
+
+def test_a_plan_that_plain_attach_finishes_keeps_its_named_mean(tmp_path):
+    def trained(options, checkpoint=None):
+        arguments = {"gradient_accumulation_steps": 2, "save_strategy": "steps", "save_steps": 1}
+        trainer = one_step(tmp_path, "token classification", mean_over_rows, 3, **arguments)
+        fb.attach(trainer, force=True, **options)
+        trainer.train(checkpoint)
+        return weights_of(trainer.model)
+
+    unbroken = trained({"strategy": "random", "loss_mean": "rows"})
+    torch.testing.assert_close(trained({}, str(tmp_path / "checkpoint-1")), unbroken)
 
 
 @pytest.mark.parametrize("strategy", ["random", "uniform"])
 def test_accumulated_batches_of_a_mean_over_rows_count_by_their_rows(tmp_path, strategy):
     ours = one_step(tmp_path, "token classification", mean_over_rows, 7, gradient_accumulation_steps=2)
     theirs = one_step(tmp_path, "token classification", mean_over_rows)
-    assert not warnings_of(ours, strategy=strategy, force=True)
+    assert not warnings_of(ours, strategy=strategy, force=True, loss_mean="rows")
     theirs.train()
     torch.testing.assert_close(weights_of(ours.model), weights_of(theirs.model))
 
@@ -65,82 +101,35 @@ def test_question_answering_is_warned_of_since_its_loss_reads_the_padding(tmp_pa
     assert '"unpadded"' in said
 
 
-def test_a_model_without_a_backbone_is_tried_by_its_own_weights(tmp_path):
-    class Summing(Recorder):
-        def forward(self, input_ids, attention_mask, labels):
-            return {"loss": super().forward(input_ids, attention_mask, labels)["loss"] * len(labels)}
-
-    assert not warnings_of(trainer_of(tmp_path, Recorder(dropout=0.5), named_rows(30)), max_tokens=70)
-    assert len(warnings_of(trainer_of(tmp_path, Summing(), named_rows(30)), max_tokens=70)) == 1
+@pytest.mark.parametrize("has_loss", [True, False])
+def test_a_routers_loss_is_warned_of(tmp_path, has_loss):
+    model = tiny("ForCausalLM", "mixtral", output_router_logits=has_loss)
+    said = warnings_of(trainer_of(tmp_path, model, task_rows("causal"), max_steps=1), max_tokens=70)
+    assert any("with a router's loss" in own for own in said) == has_loss
 
 
-def test_a_loss_that_cannot_be_tried_is_trusted_only_if_it_is_a_stock_heads(tmp_path):
-    masker = fb.MaskedLMCollator(pad_token_id=0, mask_token_id=1, vocab_size=60)
-    masked = trainer_of(tmp_path, tiny("ForMaskedLM"), task_rows("packed"), masker, learning_rate=0.01)
-    assert not warnings_of(masked, max_tokens=70)
-    for function in (None, LOSSES["contrastive"][1]):
-        arguments = {"extras": {"compute_loss_func": function}, "max_steps": 1}
-        trainer = trainer_of(tmp_path, TASKS["classification"](), Stream(task_rows("classification")), **arguments)
-        assert ["could not be shown" in own for own in warnings_of(trainer, max_tokens=70)] == [True] * bool(function)
-
-
-def test_a_loss_of_the_users_is_told_of_even_where_it_seems_to_be_a_mean(tmp_path):
+def test_a_loss_of_the_users_is_told_of_under_grouping(tmp_path):
     with logged_lines() as lines:
         assert not warnings_of(one_step(tmp_path, "classification", summed_loss), strategy="uniform")
         assert not warnings_of(one_step(tmp_path, "classification", None), strategy="uniform")
     assert ["grouping changes it" in line for line in lines if "computed" not in line] == [False, True, False]
 
 
-def test_a_models_own_class_weights_are_warned_of_under_grouping(tmp_path):
-    class Weighing(Recorder):
-        def forward(self, input_ids, attention_mask, labels):
-            logits = super().forward(input_ids, attention_mask)["logits"]
-            return {"loss": cross_entropy(logits, labels, weight=torch.tensor([1.0, 5.0, 0.2]))}
-
-    assert len(warnings_of(trainer_of(tmp_path, Weighing(), named_rows(30)), strategy="uniform")) == 1
-    assert not warnings_of(trainer_of(tmp_path, Recorder(), named_rows(30)), strategy="uniform")
+@pytest.mark.parametrize("mean", [None, "rows"])
+def test_evaluation_keeps_the_datasets_order_for_a_loss_that_is_unknown(tmp_path, mean):
+    rows = named_rows(30)
+    fb.attach(trainer := trainer_of(tmp_path, Recorder(), None), strategy="uniform", loss_mean=mean)
+    order = [row for batch in trainer.get_eval_dataloader(rows) for row in names_in(batch)]
+    assert (order == sorted(order)) == (mean is None)
 
 
-def test_the_trial_makes_as_many_passes_whichever_rows_have_labels(tmp_path):
-    """Ranks that share weights wait for each other in every pass, and mask their rows differently."""
-
-    def passes(fewest_labelled_rows):
-        def collator(rows):
-            batch = fb.Collator(pad_token_id=0)(rows)
-            return batch if len(rows) >= fewest_labelled_rows else {**batch, "labels": batch["labels"].fill_(-100)}
-
-        extras, calls = {"compute_loss_func": LOSSES["reads logits"][1]}, []
-        trainer = trainer_of(tmp_path, TASKS["causal"](), task_rows("causal"), collator, extras=extras)
-        trainer.model.lm_head.register_forward_pre_hook(lambda *_: calls.append(1))
-        fb.attach(trainer, max_tokens=200)
-        return len(calls)
-
-    assert passes(1) == passes(2) > 0
-
-
-def test_the_trial_leaves_no_trace_on_the_trainer_or_the_collator(tmp_path):
-    class WithBank(transformers.Trainer):
-        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-            self.bank.append(self.state.global_step)
-            return model(**inputs).loss
-
-    tried, unused = (fb.MaskedLMCollator(pad_token_id=0, mask_token_id=1, vocab_size=60) for _ in range(2))
-    rows = [{"input_ids": [5] * (20 + 9 * i)} for i in range(8)]
-    trainer = trainer_of(tmp_path, tiny("ForMaskedLM"), rows, tried, WithBank)
-    trainer.bank, state = deque(maxlen=99), torch.get_rng_state()
-    with pytest.warns(UserWarning, match="could not be shown"):  # Its masks are random.
-        fb.attach(trainer, strategy="uniform")
-    assert not trainer.bank and torch.equal(torch.get_rng_state(), state)
-    assert torch.equal(tried(rows)["labels"], unused(rows)["labels"])
-
-
-def test_a_stock_head_is_not_tried_unless_it_was_changed(tmp_path):
-    def weighted(logits, labels, **_):
-        return cross_entropy(logits[:, :-1].mT, labels[:, 1:], weight=torch.arange(60.0))
-
+def test_a_stock_head_is_unknown_once_it_is_changed_and_no_loss_is_run(tmp_path):
     trainer, calls = one_step(tmp_path, "causal", None), []
     trainer.model.register_forward_pre_hook(lambda *_: calls.append(1))
-    fb.attach(trainer, max_tokens=200)
+    for is_changed in (False, True):
+        if is_changed:
+            trainer.model.loss_function = lambda logits, labels, **_: cross_entropy(logits.mT, labels)
+        with logged_lines() as lines:
+            fb.attach(trainer, max_tokens=200)
+        assert any("grouping changes it" in line for line in lines) == is_changed
     assert not calls
-    trainer.model.loss_function = weighted
-    assert ["is not a mean" in own for own in warnings_of(trainer, strategy="uniform", force=True)] == [True]

@@ -1,7 +1,6 @@
 """How `attach` finds each row's size: from a column, from raw text, or through the collator."""
 
 import random
-import warnings
 
 import datasets
 import numpy as np
@@ -40,8 +39,7 @@ def test_raw_text_is_measured_in_tokens(tmp_path, attached, tokenizer_of, tokeni
     collator = handing_on if tokenizes == "model" else lambda rows: tokenizing(handing_on(rows))
     extras = {"processing_class": tokenizer}
     trainer = trainer_of(tmp_path, Recorder(), rows, collator, extras=extras, remove_unused_columns=False)
-    with pytest.warns(UserWarning, match="the loss could not be shown"):  # The model takes no such rows.
-        batches, line = attached(trainer, max_tokens=256, **options)
+    batches, line = attached(trainer, max_tokens=256, **options)
     batches = batches if tokenizes == "collator" else [*map(tokenizing, batches)]
     assert 230 < max(map(places_in, batches)) <= 256
     assert logged_padding(line) == padding_in(batches)
@@ -119,10 +117,8 @@ def test_a_streams_budget_sees_through_a_wrapper_and_counts_raw_text_in_tokens(t
 
     generator, tokenizer = np.random.default_rng(0), tokenizer_of("bert")
     rows = Stream([drawn_row("seq2seq", generator) for _ in range(99)])
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*could not be shown")
-        batches, _ = attached(trainer_of(tmp_path, Wrapper(), rows, max_steps=1), max_tokens=256)
-        assert max(places_in(batch, labels=True) for batch in batches) <= 256
+    batches, _ = attached(trainer_of(tmp_path, Wrapper(), rows, max_steps=1), max_tokens=256)
+    assert max(places_in(batch, labels=True) for batch in batches) <= 256
 
     def tokenizing(rows):
         return tokenizer([row["text"] for row in rows], padding=True, return_tensors="pt")

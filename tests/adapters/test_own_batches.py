@@ -1,7 +1,5 @@
 """A trainer that has its own idea of a batch keeps it."""
 
-from contextlib import nullcontext
-
 import pytest
 import torch
 import transformers
@@ -111,21 +109,25 @@ def stepping(folder, kind):
     return trainer_of(folder, model, ROWS, kind=kind, learning_rate=0.1, **arguments)
 
 
-@pytest.mark.parametrize("kind", [OwnStep, OwnSamples, OwnCount])
-def test_a_trainer_that_makes_its_own_steps_keeps_them_on_planned_batches(tmp_path, kind):
+@pytest.mark.parametrize("mean", [None, "rows"])
+@pytest.mark.parametrize("kind", [OwnStep, OwnSamples, OwnCount, HandsOn])
+def test_a_trainer_that_makes_its_own_steps_keeps_them_on_planned_batches(tmp_path, kind, mean):
     ours, theirs = stepping(tmp_path, kind), stepping(tmp_path, kind)
-    with pytest.warns(UserWarning, match="not a mean") if kind is OwnCount else nullcontext():
-        fb.attach(ours, strategy="uniform")
+    fb.attach(ours, strategy="uniform", loss_mean=mean)
     ours.train(), theirs.train()
     torch.testing.assert_close(weights_of(ours.model), weights_of(theirs.model))
 
 
 @pytest.mark.parametrize("options", [{"strategy": "split"}, {"max_tokens": 99}, {"balance_ranks": True}])
-def test_its_batches_cannot_be_weighted_unless_it_hands_the_step_on(tmp_path, options):
-    fb.attach(stepping(tmp_path, HandsOn), **options)
-    for kind in (OwnStep, OwnSamples, OwnCount):
+def test_its_batches_cannot_be_weighted_unless_the_user_says_that_it_hands_the_step_on(tmp_path, options):
+    ours, plain = stepping(tmp_path, HandsOn), stepping(tmp_path, transformers.Trainer)
+    for trainer in (ours, plain):
+        fb.attach(trainer, loss_mean="rows", **options)
+        trainer.train()
+    torch.testing.assert_close(weights_of(ours.model), weights_of(plain.model))
+    for kind, mean in ((HandsOn, None), (OwnStep, None), (OwnSamples, "rows"), (OwnCount, "rows")):
         with pytest.raises(ValueError, match=r'has its own \w+, so.*"unpadded"'):
-            fb.attach(stepping(tmp_path, kind), **options)
+            fb.attach(stepping(tmp_path, kind), loss_mean=mean, **options)
 
 
 @pytest.mark.parametrize("name", ["get_eval_dataloader", "get_test_dataloader"])

@@ -8,7 +8,7 @@ from same_runs import against_stock, assert_same_run
 from trainer_runs import VERSION_5, weights_of
 
 import fastbatch as fb
-from fastbatch.adapters.planned.steps import loss_items
+from fastbatch.adapters.planned.losses import loss_of
 
 if not VERSION_5:
     pytest.skip("sentence-transformers is run on transformers 5", allow_module_level=True)
@@ -55,7 +55,7 @@ def test_flattened_batches_without_labels_count_by_their_rows(made):
     flatten = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
     line = flatten([{"input_ids": [5] * length} for length in (3, 1, 4)])
     batch = {f"{column}_{name}": value for column in ("anchor", "positive") for name, value in line.items()}
-    assert loss_items(made("in-batch negatives")).count(batch) == 3
+    assert loss_of(made("in-batch negatives"), None).items.count(batch) == 3
 
 
 @pytest.mark.parametrize("options", [{"strategy": "uniform"}, {"max_tokens": 400}], ids=str)
@@ -94,11 +94,18 @@ def test_split_gives_the_stock_update_of_a_loss_by_rows(made, case):
 
 @pytest.mark.parametrize("options", [{"strategy": "split"}, {"max_tokens": 400}], ids=str)
 @pytest.mark.parametrize("case", ["in-batch negatives", "cached"])
-def test_uneven_batches_warn_of_in_batch_negatives_and_leave_no_gradient(made, case, options):
+def test_uneven_batches_warn_of_in_batch_negatives(made, case, options):
     trainer = made(case)
-    with pytest.warns(UserWarning, match="a mean over rows or labels, so"):
+    with pytest.warns(UserWarning, match="MultipleNegativesRankingLoss, a row's loss may depend on its batch"):
         fb.attach(trainer, **options)
-    assert all(weight.grad is None for weight in trainer.model.parameters())
+
+
+def test_a_loss_that_gathers_across_devices_needs_equal_rows_whatever_is_named(made, monkeypatch):
+    trainer = made("in-batch negatives")
+    monkeypatch.setattr(type(trainer.args), "world_size", 2)
+    assert not loss_of(trainer, None).may_gather_rows
+    trainer.loss.gather_across_devices = True
+    assert loss_of(trainer, None).may_gather_rows and loss_of(trainer, "rows").may_gather_rows
 
 
 @pytest.mark.parametrize(

@@ -107,6 +107,7 @@ def test_sft_can_be_packed_and_preferences_cannot(made):
             fb.attach(trainer)
 
 
-def test_a_loss_that_sorts_its_rows_is_found_while_the_model_equals_its_reference(made):
-    with pytest.warns(UserWarning, match="is not a mean"):
-        fb.attach(made("DPO", loss_type=["aot_unpaired"]), strategy="split")
+@pytest.mark.parametrize("name", ["aot", "aot_unpaired", "sft"])
+def test_a_loss_that_sorts_its_rows_or_counts_their_tokens_is_warned_of(made, name):
+    with pytest.warns(UserWarning, match=f'with loss_type="{name}", a row'):
+        fb.attach(made("DPO", loss_type=[name]), strategy="split")

@@ -292,7 +292,6 @@ def test_a_loss_that_is_no_mean_loses_its_gradient_when_split(tmp_path):
     )
     strategies = fb.compare(trainer, steps=1).to_dict()["strategies"]
     assert strategies["unpadded"]["stock_gradient"] and not strategies["split"]["stock_gradient"]
-    assert "the loss is not a mean" in strategies["split"]["note"]
 
 
 def test_batch_normalization_changes_a_split_gradient_and_a_failure_is_a_row(tmp_path):

@@ -104,13 +104,13 @@ def update_of(trainer, weights=weights_of, keeps_padding=False, **options):
 
 def against_random(make_trainer, weights=weights_of, **options):
     ours, tokens, lines, warned = update_of(make_trainer(), weights, balance_ranks=True, **options)
-    theirs, padded, *_ = update_of(make_trainer(), weights, keeps_padding=True, strategy="random")
+    theirs, padded, *_ = update_of(make_trainer(), weights, keeps_padding=True, strategy="random", loss_mean="labels")
     error = float((ours - theirs).norm() / theirs.norm())
     return {"error": error, "tokens": tokens, "padded": padded, "lines": lines, "warnings": warned}
 
 
 def update(folder, loss, accumulated):
-    task, function, _ = LOSSES[loss]
+    task, function, is_mean = LOSSES[loss]
     arguments = {
         "extras": {"compute_loss_func": function},
         "per_device_train_batch_size": 16 // RANKS // accumulated,
@@ -118,8 +118,8 @@ def update(folder, loss, accumulated):
         "num_train_epochs": 1,
         "learning_rate": 0.05,
     }
-    force = loss == "reads logits"
-    return against_random(lambda: trainer_of(folder, TASKS[task](), task_rows(task, ROWS), **arguments), force=force)
+    options = {"force": loss == "reads logits", "loss_mean": "labels" if function and is_mean else None}
+    return against_random(lambda: trainer_of(folder, TASKS[task](), task_rows(task, ROWS), **arguments), **options)
 
 
 def by_rows(folder, reduction):
@@ -134,7 +134,8 @@ def by_rows(folder, reduction):
     expected = -torch.cat([weight.grad.flatten() for weight in reference.parameters()])
     arguments = {"gradient_accumulation_steps": 4 // RANKS, "num_train_epochs": 1}
     trainer = trainer_of(folder, make(), rows, extras={"compute_loss_func": loss}, **arguments)
-    return float((update_of(trainer, balance_ranks=True, force=True)[0] - expected).norm() / expected.norm())
+    update, *_ = update_of(trainer, balance_ranks=True, force=True, loss_mean="rows")
+    return float((update - expected).norm() / expected.norm())
 
 
 class Gathering(torch.nn.Module):

@@ -126,9 +126,13 @@ def test_a_vector_that_is_as_wide_as_the_tokens_by_chance_stays_whole():
             "ids": batch["input_ids"],
         }
 
-    found = fb.apply(both, rows, collator, 2, per_token=True)
-    assert found["pooled"].shape == (3, 8)
-    assert [*map(len, found["tokens"])] == [*map(len, found["ids"])] == [3, 5, 2]
+    with pytest.warns(UserWarning, match="a list of the keys"):
+        unnamed = fb.apply(both, rows, collator, 2, per_token=True)
+    for found in (unnamed, fb.apply(both, rows, collator, 2, per_token=["tokens", "ids"])):
+        assert found["pooled"].shape == (3, 8)
+        assert [*map(len, found["tokens"])] == [*map(len, found["ids"])] == [3, 5, 2]
+    scores, _ = fb.apply(lambda batch: (batch["input_ids"].float(),) * 2, rows, collator, per_token=[0])
+    assert [*map(len, scores)] == [3, 5, 2]
     fixed = fb.apply(lambda batch: batch["input_ids"] * torch.ones(8), rows, collator, per_token=True)
     assert [*map(len, fixed)] == [3, 5, 2]
 

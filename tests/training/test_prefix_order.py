@@ -1,4 +1,4 @@
-"""`apply` puts a causal model's rows together by their beginnings."""
+"""`apply(by_prefix=True)` puts rows together by their beginnings."""
 
 import random
 
@@ -44,7 +44,8 @@ def test_prefixes_meet_and_results_keep_the_datasets_order(monkeypatch, form, op
     (stock, ours), rows = pair(small("llama").eval()), queries_with_passages()
     texts = [(" ".join(map(str, row[:30])), " ".join(map(str, row[30:]))) for row in rows]
     given = ([{"input_ids": row} for row in rows], COLLATOR) if form == "ids" else (texts, as_text)
-    (expected, by_length), (found, by_prefix) = (applied(model, *given, **options) for model in (stock, ours))
+    expected, by_length = applied(stock, *given, **options)
+    found, by_prefix = applied(ours, *given, by_prefix=True, **options)
     assert [len(result) for result in found] == [len(row) for row in rows]
     torch.testing.assert_close(found, expected)
     assert sum(count for _, count in by_prefix) < 0.75 * sum(count for _, count in by_length)
@@ -52,9 +53,7 @@ def test_prefixes_meet_and_results_keep_the_datasets_order(monkeypatch, form, op
     assert max(shape.numel() for shape, _ in by_prefix) <= options.get("max_tokens", 999)
 
 
-@pytest.mark.parametrize("case", ["an encoder", "turned off", "only a template"])
-def test_other_rows_stay_in_order_of_length(case):
-    model = fb.unpad(small("bert" if case == "an encoder" else "llama").eval(), share_prefixes=case != "turned off")
-    rows = [{"input_ids": [5] * 30 + row[30:] if case == "only a template" else row} for row in queries_with_passages()]
+def test_by_default_rows_stay_in_order_of_length():
+    model, rows = fb.unpad(small("llama").eval()), [{"input_ids": row} for row in queries_with_passages()]
     widths = [shape[1] for shape, _ in applied(model, rows, COLLATOR, batch_size=8)[1]]
     assert widths == sorted(widths, reverse=True)

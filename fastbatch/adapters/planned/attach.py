@@ -12,12 +12,13 @@ from fastbatch.adapters.choice import KEEP_BATCHES, Choice
 from fastbatch.adapters.planned.checks import Checks
 from fastbatch.adapters.planned.evaluate import Evaluation
 from fastbatch.adapters.planned.loaders import TrainLoaders
+from fastbatch.adapters.planned.losses import loss_of
 from fastbatch.adapters.planned.resume import Resuming
 from fastbatch.adapters.planned.steps import WeightedSteps
 from fastbatch.adapters.trainer import upstream
 from fastbatch.adapters.trainer.checkpoints import saved_plan
 from fastbatch.adapters.trainer.engines import refuse_for_plans
-from fastbatch.adapters.trainer.profiles import has_stock_loss, own_sampler, own_steps
+from fastbatch.adapters.trainer.profiles import own_sampler, own_steps, profile_of
 from fastbatch.adapters.trainer.stand_ins import put_on, take_off
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.planning.cursor import State
@@ -28,20 +29,14 @@ class PlannedTraining:
     """Making it refuses what would go wrong, and changes nothing of the trainer."""
 
     def __init__(self, trainer: Trainer, choice: Choice, is_resumed: bool = False) -> None:
-        self._trainer, self._choice, dataset = trainer, choice, trainer.train_dataset
+        self._trainer, self._is_resumed = trainer, is_resumed
         refuse_for_plans(trainer, splits=choice.strategy == "split")
         folder = Path(trainer.args.output_dir or "")
         if not is_resumed and own_sampler(trainer):
             self._refuse_to_discard_sampler(get_last_checkpoint(folder) if folder.is_dir() else None)
-        # A rank whose stream has ended goes on at no weight.
-        ends_apart = dataset is not None and is_stream(dataset) and trainer.args.world_size > 1
-        if (name := own_steps(trainer)) and (choice.cuts_unevenly or choice.balance_ranks or ends_apart):
-            raise ValueError(
-                f"{type(trainer).__name__} has its own {name}, so batches of unequal size cannot be given their "
-                f'weights. Use strategy="uniform" without max_tokens. {KEEP_BATCHES}'
-            )
+        self._weighs_steps = _can_weigh_steps(trainer, choice)
         self._loaders = TrainLoaders(trainer, choice)
-        if dataset is not None:
+        if trainer.train_dataset is not None:
             self._loaders.prepare()
 
     def _refuse_to_discard_sampler(self, checkpoint: str | None) -> None:
@@ -52,13 +47,13 @@ class PlannedTraining:
     def start(self) -> dict[str, object]:
         """Adds the callbacks, and returns the stand-ins."""
         trainer, loaders = self._trainer, self._loaders
-        self._checks = Checks(trainer, self._choice, loaders)
-        steps = WeightedSteps(trainer, self._checks.loss_items)
-        evaluation = Evaluation(trainer, self._choice.column, self._checks)
+        self._checks = Checks(trainer, loaders, self._is_resumed)
+        steps = WeightedSteps(trainer, lambda: self._checks.loss)
+        evaluation = Evaluation(trainer, loaders.choice)
         self._resuming = Resuming(trainer, loaders, steps.weights)
         stand_ins = [
             loaders.get_train_dataloader,
-            *(() if own_steps(trainer) else (steps.get_batch_samples, steps.training_step)),
+            *((steps.get_batch_samples, steps.training_step) if self._weighs_steps else ()),
             evaluation.get_eval_dataloader,
             evaluation.get_test_dataloader,
             evaluation.evaluation_loop,
@@ -84,14 +79,35 @@ class PlannedTraining:
         self._trainer.remove_callback(self._checks)
 
 
+def _can_weigh_steps(trainer: Trainer, choice: Choice) -> bool:
+    """A trainer that makes its own steps keeps them, and is refused batches that would need weights."""
+    if (name := own_steps(trainer)) is None:
+        return True
+    # A rank whose stream has ended goes on at no weight.
+    ends_apart = trainer.train_dataset is not None and is_stream(trainer.train_dataset) and trainer.args.world_size > 1
+    if not (choice.cuts_unevenly or choice.balance_ranks or ends_apart):
+        return False
+    remedy = 'Use strategy="uniform" without max_tokens.'
+    if name == "training_step":
+        if choice.loss_mean is not None:
+            return True
+        remedy += ' If it leaves the backward pass to super(), pass loss_mean="labels" or "rows" instead.'
+    raise ValueError(
+        f"{type(trainer).__name__} has its own {name}, so batches of unequal size cannot be given their weights. "
+        f"{remedy} {KEEP_BATCHES}"
+    )
+
+
 @contextmanager
 def plan_resumed(trainer: Trainer, saved: State) -> Iterator[PlannedTraining]:
     """Puts a trainer that has its own batches on a checkpoint's plan, for one run."""
     chosen = saved.get("options", {})
     options = {name: chosen[name] for name in ("strategy", "max_tokens") if chosen.get(name) is not None}
     # Either way a step has the same rows. A checkpoint that does not say dealt them if its loss was a mean.
-    deals_rows = options.get("strategy") == "unpadded" and saved.get("deals_rows", has_stock_loss(trainer))
-    planned = PlannedTraining(trainer, Choice(options, balance_ranks=deals_rows), is_resumed=True)
+    is_stock = profile_of(trainer).has_head_loss and not loss_of(trainer, None).is_unknown
+    deals_rows = options.get("strategy") == "unpadded" and saved.get("deals_rows", is_stock)
+    choice = Choice(options, balance_ranks=deals_rows, loss_mean=saved.get("loss_mean"))
+    planned = PlannedTraining(trainer, choice, is_resumed=True)
     put_on(trainer, methods := planned.start())
     try:
         yield planned

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate.utils import broadcast_object_list, gather_object
+from accelerate.utils import broadcast_object_list
 from torch.utils.data import DataLoader
 from transformers.trainer_utils import EvalLoopOutput
 
-from fastbatch.adapters.planned.checks import Checks
+from fastbatch.adapters.choice import Choice
 from fastbatch.adapters.planned.loaders import collation_of, identity, loader_options, measurer_of
+from fastbatch.adapters.planned.losses import loss_of
 from fastbatch.adapters.planned.steps import gathering_any_rows, items_argument, to_trainers_device
 from fastbatch.adapters.trainer import upstream
 from fastbatch.adapters.trainer.profiles import overridden_method
@@ -24,7 +25,6 @@ from fastbatch.common.overriding import overridden
 from fastbatch.planning.batches import BatchSpec
 from fastbatch.planning.plan import Plan
 from fastbatch.planning.planner import every
-from fastbatch.table.lengths import Measure
 from fastbatch.table.row_source import Collate
 from fastbatch.table.sources import source_of
 from fastbatch.training.collation import DeviceLoader, is_stream
@@ -37,8 +37,8 @@ from fastbatch.training.weights import LossItems
 class Evaluation:
     """Stands in for the evaluation loaders, and steers the stock `evaluation_loop` over them."""
 
-    def __init__(self, trainer: Trainer, column: Measure, checks: Checks) -> None:
-        self._trainer, self._column, self._checks = trainer, column, checks
+    def __init__(self, trainer: Trainer, choice: Choice) -> None:
+        self._trainer, self._column, self._loss = trainer, choice.column, partial(loss_of, trainer, choice.loss_mean)
         self._stock_loop = trainer.evaluation_loop
         self._stock_eval_loader, self._stock_test_loader = trainer.get_eval_dataloader, trainer.get_test_dataloader
         makers = upstream.MAKES_EVALUATION_SAMPLER, upstream.COUNTS_ITEMS
@@ -51,8 +51,7 @@ class Evaluation:
         held: Any = trainer.eval_dataset
         dataset = held[name] if name else held if eval_dataset is None else eval_dataset
         if dataset is None or self._has_own_eval or self._needs_stock_loader(dataset):
-            with overridden(trainer, data_collator=self._collate()):
-                return self._stock_eval_loader(eval_dataset)
+            return self._by_stock(self._stock_eval_loader, eval_dataset)
         # Kept for the next evaluation, which then neither measures rows nor starts persistent workers again.
         made_for = *identity(trainer, dataset), trainer.args.eval_batch_size, self._sorts()
         if name not in self._loaders or self._loaders[name][0] != made_for:
@@ -60,10 +59,17 @@ class Evaluation:
         return self._loaders[name][2]
 
     def get_test_dataloader(self, test_dataset: Any) -> DataLoader[Any]:
-        if not self._has_own_test and not self._needs_stock_loader(test_dataset):
-            return self._loader(test_dataset)
-        with overridden(self._trainer, data_collator=self._collate()):
-            return self._stock_test_loader(test_dataset)
+        if self._has_own_test or self._needs_stock_loader(test_dataset):
+            return self._by_stock(self._stock_test_loader, test_dataset)
+        return self._loader(test_dataset)
+
+    def _by_stock(self, get_loader: Callable[[Any], DataLoader[Any]], dataset: object) -> DataLoader[Any]:
+        """Gives the trainer's own loader, of rows and not of packs."""
+        trainer = self._trainer
+        # A loss that gathers needs dataloader_drop_last in training, which must not cost evaluation any rows.
+        drops = trainer.args.dataloader_drop_last and not self._loss().may_gather_rows
+        with overridden(trainer, data_collator=self._collate()), overridden(trainer.args, dataloader_drop_last=drops):
+            return get_loader(dataset)
 
     def _collate(self) -> Collate:
         collator = self._trainer.data_collator
@@ -71,7 +77,7 @@ class Evaluation:
 
     def _needs_stock_loader(self, dataset: Any) -> bool:
         """Results can be put back in order only if rows have numbers, and a batch has a line for each."""
-        if is_stream(dataset) or self._checks.loss.gathers_rows:
+        if is_stream(dataset) or self._loss().may_gather_rows:
             return True
         if parts_of(self._trainer.data_collator).padder or len(dataset) < 2:
             return False
@@ -79,9 +85,9 @@ class Evaluation:
 
     def _sorts(self) -> bool:
         """Results that are handed over batch by batch cannot be put back in order afterwards."""
-        args = self._trainer.args
+        args, loss = self._trainer.args, self._loss()
         joins_batches = args.eval_do_concat_batches and not args.batch_eval_metrics
-        return joins_batches and not self._checks.loss_depends_on_batch()
+        return joins_batches and not loss.is_unknown and not loss.batch_dependence
 
     def _loader(self, dataset: object) -> DeviceLoader:
         args, source = self._trainer.args, source_of(dataset)
@@ -106,9 +112,9 @@ class Evaluation:
             contents = sampled_contents(source_of(dataloader.dataset))
             # Ranks may have cropped the same rows at random. They then have other lengths, but equal labels.
             labels = {name: contents[name] for name in LABELS if name in contents}
-            require_same_rows(gather_object([labels or contents]), "Give every rank the whole dataset to evaluate")
+            require_same_rows(labels or contents, "Give every rank the whole dataset to evaluate")
             (sampler.plan,) = broadcast_object_list([sampler.plan])
-        run = _EvaluationRun(trainer, sampler, self._checks.loss_items())
+        run = _EvaluationRun(trainer, sampler, self._loss().items)
         with (
             overridden(trainer.args, average_tokens_across_devices=False),
             overridden(trainer, **run.stand_ins()),
@@ -117,7 +123,7 @@ class Evaluation:
             output = self._stock_loop(dataloader, *arguments, **options)
         if run.losses and output.metrics is not None:
             prefix = arguments[3] if len(arguments) > 3 else options.get("metric_key_prefix", "eval")
-            output.metrics[f"{prefix}_loss"] = run.mean_loss(by_rows=self._checks.loss_depends_on_batch())
+            output.metrics[f"{prefix}_loss"] = run.mean_loss()
         return upstream.with_results(output, run.in_order(output.predictions), run.in_order(output.label_ids))
 
 
@@ -128,18 +134,17 @@ class _EvaluationRun:
         self._trainer, self._sampler, self._items, self._step = trainer, sampler, items, -1
         self._count = 0
         self._stock_step, self._stock_metrics = trainer.prediction_step, trainer.compute_metrics
-        self._losses: list[tuple[float, float, int]] = []
-        # The ranks' (mean loss, items) of each step, on the device: to read them is to wait for it.
-        self._unread: list[tuple[int, torch.Tensor]] = []
+        # The ranks' (mean loss, items) of each step that had a loss, on the device: to read them is to wait for it.
+        self.losses: list[tuple[int, torch.Tensor]] = []
 
-    @property
-    def losses(self) -> list[tuple[float, float, int]]:
-        """(mean loss, items, rows) for each batch of every rank."""
-        for step, figures in self._unread:
-            of_ranks = zip(figures.tolist(), self._sampler.rows[step], strict=True)
-            self._losses += [(mean, count, rows) for (mean, count), rows in of_ranks if rows]
-        self._unread.clear()
-        return self._losses
+    def _read_losses(self, first: int = 0) -> list[tuple[float, float, int]]:
+        """Gives (mean loss, items, rows) for every rank's batches, from that one of the `losses` on."""
+        return [
+            (mean, items, rows)
+            for step, figures in self.losses[first:]
+            for (mean, items), rows in zip(figures.tolist(), self._sampler.rows[step], strict=True)
+            if rows
+        ]
 
     def stand_ins(self) -> dict[str, object]:
         trainer, gather = self._trainer, self._trainer.accelerator.gather
@@ -161,16 +166,16 @@ class _EvaluationRun:
             )
         if loss is not None:
             mine = torch.stack([loss.float().mean(), loss.new_full((), items, dtype=torch.float32)])[None]
-            self._unread.append((self._step, self._trainer.accelerator.gather(mine)))
+            self.losses.append((self._step, self._trainer.accelerator.gather(mine)))
         return None, logits, labels
 
-    def mean_loss(self, by_rows: bool) -> float:
-        """Over all labels, or `by_rows` as Trainer's is. Like Trainer's, it leaves out batches that overflowed."""
-        finite = [figures for figures in self.losses if math.isfinite(figures[0])]
-        losses = finite if finite and self._trainer.args.logging_nan_inf_filter else self.losses
-        counted = [(mean, rows if by_rows else items) for mean, items, rows in losses]
-        total = sum(count for _, count in counted)
-        weighted = sum(mean * (1 if self._items.sums else count) for mean, count in counted if count)
+    def mean_loss(self) -> float:
+        """Gives the mean over all labels or rows. Like Trainer's, it leaves out batches that overflowed."""
+        losses = [(mean, items) for mean, items, _ in self._read_losses()]
+        if self._trainer.args.logging_nan_inf_filter:
+            losses = [(mean, items) for mean, items in losses if math.isfinite(mean)] or losses
+        total = sum(items for _, items in losses)
+        weighted = sum(mean * (1 if self._items.sums else items) for mean, items in losses if items)
         return weighted / total if total else math.nan
 
     def in_order(self, results: object) -> Any:
@@ -181,7 +186,7 @@ class _EvaluationRun:
     def _compute_metrics(self, stock: Callable[..., object], prediction: Any, **options: object) -> object:
         by_batch = self._trainer.args.batch_eval_metrics
         if "loss" in self._trainer.args.include_for_metrics and self.losses:
-            recent = self.losses[-np.count_nonzero(self._sampler.rows[self._step]) :] if by_batch else self.losses
+            recent = self._read_losses(-1 if by_batch else 0)
             losses = np.repeat([mean for mean, _, _ in recent], [rows for _, _, rows in recent]).astype(np.float32)
             prediction.losses = torch.from_numpy(losses) if by_batch else losses
         if by_batch:

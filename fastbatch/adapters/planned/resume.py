@@ -84,16 +84,17 @@ class Resuming(TrainerCallback):
         handler["train_dataloader"] = self.loaders.for_others
         self._skipping_nothing.close()
         skips_rows, saved = state.global_step and not args.ignore_data_skip, self._saved
+        named = {"loss_mean": self.loaders.choice.loss_mean}
         if batches is None:
             loader = self.loaders.loader
             if isinstance(loader, StreamLoader) and args.world_size > 1:
-                require_same_rows(gather_object([loader.first_rows()]), "Give every rank the whole stream")
+                require_same_rows(loader.first_rows(), "Give every rank the whole stream")
             if skips_rows and saved is None and not self._has_trained_on_stream(state):
                 raise ValueError(
                     "This checkpoint was not saved on these batches of the stream, so rows would be lost and repeated. "
                     f"{_RESUME_AS_BEGUN}"
                 )
-            state.stateful_callbacks[STATE_NAME] = {"plan_version": self.loaders.version}
+            state.stateful_callbacks[STATE_NAME] = {"plan_version": self.loaders.version, **named}
             return
         identity = identity_of(batches.planner)
         if args.world_size > 1 and any(other != identity for other in gather_object([identity])):
@@ -102,7 +103,7 @@ class Resuming(TrainerCallback):
                 "random, pass attach a sampler made from their full lengths; if they are shuffled, give that a seed."
             )
         if args.world_size > 1:
-            require_same_rows(gather_object([self.loaders.contents]), "Give every rank the whole train_dataset")
+            require_same_rows(self.loaders.contents, "Give every rank the whole train_dataset")
         if args.world_size > 1 and isinstance(spec := batches.planner.spec, BatchSpec) and spec.pass_cost is not None:
             # Ranks may count their shards of a model differently, and must all cut steps alike.
             agreed = replace(spec, pass_cost=max(gather_object([spec.pass_cost])))
@@ -120,7 +121,7 @@ class Resuming(TrainerCallback):
                 )
         # The place in the epoch follows from global_step, so only what the plan depends on is kept.
         more = {"deals_rows": self.loaders.choice.deals_rows, "contents": self.loaders.contents}
-        state.stateful_callbacks[STATE_NAME] = identity | layout | more
+        state.stateful_callbacks[STATE_NAME] = identity | layout | more | named
 
     def _has_trained_on_stream(self, state: TrainerState) -> bool:
         """Only the count of operations tells the first release's checkpoints from those of a trainer's own batches."""

@@ -9,27 +9,17 @@ from typing import Any, cast
 
 import torch
 
+from fastbatch.adapters.planned.losses import Loss
 from fastbatch.adapters.trainer import upstream
 from fastbatch.adapters.trainer.unpad import unpadding_of
 from fastbatch.adapters.trainer.upstream import Trainer
+from fastbatch.common.log import warn
 from fastbatch.common.nested import Nested, mapped
 from fastbatch.common.overriding import overridden
-from fastbatch.models.known.kinds import has_head, is_sharded, shifts_labels, with_head
+from fastbatch.models.known.kinds import is_sharded
 from fastbatch.training.ranks import uneven_parts
 from fastbatch.training.tokens import rows_in
-from fastbatch.training.weights import (
-    LossItems,
-    StepWeights,
-    WeightedBatch,
-    micro_batches_of,
-    zero_gradients_if_unweighted,
-)
-
-
-def loss_items(trainer: Trainer, by_rows: bool = False) -> LossItems:
-    model = with_head(trainer.model)
-    is_ctc = has_head(model, "ForCTC")
-    return LossItems(shifts_labels(model), by_rows or is_ctc, is_ctc and model.config.ctc_loss_reduction == "sum")
+from fastbatch.training.weights import StepWeights, WeightedBatch, micro_batches_of, zero_gradients_if_unweighted
 
 
 def to_trainers_device(trainer: Trainer, batch: Nested) -> Nested:
@@ -52,9 +42,7 @@ def gathering_any_rows(trainer: Trainer) -> AbstractContextManager[None]:
     return overridden(trainer.accelerator, gather=partial(mapped, change=gathered))
 
 
-def items_argument(
-    trainer: Trainer, batch: Mapping[str, object], count: int, is_replicated: bool = True
-) -> torch.Tensor | None:
+def items_argument(trainer: Trainer, batch: Mapping[str, object], count: int) -> torch.Tensor | None:
     """`num_items_in_batch`, for a model that takes it or a loss of the user's.
 
     It is the batch's own count, so the loss is the batch's mean whether or not it divides by this.
@@ -63,7 +51,7 @@ def items_argument(
     has_own_loss = has_function or not type(trainer).compute_loss.__module__.startswith("transformers.")
     if "labels" not in batch or not (trainer.model_accepts_loss_kwargs or has_own_loss):
         return None
-    if trainer.args.n_gpu <= 1 or not trainer.model_accepts_loss_kwargs or not is_replicated:
+    if trainer.args.n_gpu <= 1 or not trainer.model_accepts_loss_kwargs:
         return torch.full((), max(count, 1), device=device)
     # nn.DataParallel scatters an entry to each replica that gets rows. Trainer then takes the mean of their losses.
     replicas = len(torch.empty(rows_in(batch)).chunk(trainer.args.n_gpu))
@@ -88,8 +76,9 @@ class WeightedSteps:
     holds for any model, `compute_loss` or `compute_loss_func`, whatever it does with `num_items_in_batch`.
     """
 
-    def __init__(self, trainer: Trainer, items: Callable[[], LossItems]) -> None:
-        self._trainer, self._items, self._stock_step = trainer, items, trainer.training_step
+    def __init__(self, trainer: Trainer, loss: Callable[[], Loss]) -> None:
+        self._trainer, self._loss, self._stock_step = trainer, loss, trainer.training_step
+        self._has_warned = False
         self.weights = StepWeights(trainer.accelerator.gather if trainer.args.world_size > 1 else None)
         # The micro-batches of each batch of this step that is still to come, and how many batches the step has.
         self._waiting: deque[list[WeightedBatch]] = deque()
@@ -100,16 +89,29 @@ class WeightedSteps:
     def get_batch_samples(
         self, epoch_iterator: Iterator[object], num_batches: int, device: torch.device
     ) -> tuple[list[object], None]:
-        items, batches = self._items(), map(micro_batches_of, islice(epoch_iterator, num_batches))
+        items, batches = self._loss().items, map(micro_batches_of, islice(epoch_iterator, num_batches))
         step = [[WeightedBatch(piece, items.count(piece)) for piece in pieces] for pieces in batches]
         self._waiting = deque(self.weights.weigh(step, device, items.sums))
         self._accumulated = len(self._waiting)
         self._reported.clear()
+        pieces = [piece for pieces in self._waiting for piece in pieces]
+        if self._loss().is_unknown and pieces and len(pieces) * self._trainer.args.world_size > 1:
+            self._warn_of_token_labels(pieces[0].batch)
         if (unpadding := unpadding_of(self._trainer)) is not None:
-            pieces = [piece for pieces in self._waiting for piece in pieces]
             # A piece without weight has its gradients set to zero, which must not reach the others'.
             unpadding.merging.expect([piece.batch if all(x.weight for x in pieces) else None for piece in pieces])
         return [*map(self._for_loop, self._waiting)], None
+
+    def _warn_of_token_labels(self, batch: object) -> None:
+        """With one label for a row, or a vector of scores, rows and labels give the same weights."""
+        labels = batch.get("labels") if isinstance(batch, Mapping) else None
+        is_by_token = isinstance(labels, torch.Tensor) and labels.ndim > 1 and not labels.is_floating_point()
+        if is_by_token and not self._has_warned:
+            self._has_warned = True
+            warn(
+                "your loss is taken to be a mean over a batch's labels, so batches are weighted by those. If it counts "
+                'every row alike, pass attach loss_mean="rows". Otherwise loss_mean="labels" ends this warning.'
+            )
 
     def _needs_summary(self, pieces: list[WeightedBatch]) -> bool:
         counts_real_tokens = self._trainer.args.include_num_input_tokens_seen == "non_padding"
@@ -133,7 +135,7 @@ class WeightedSteps:
         """The batch that `training_step` was given, which a wrapper may have changed, with the weight that is due."""
         pieces = self._waiting.popleft()
         if not self._needs_summary(pieces):
-            return [WeightedBatch(inputs, self._items().count(inputs), pieces[0].weight)]
+            return [WeightedBatch(inputs, self._loss().items.count(inputs), pieces[0].weight)]
         if not (isinstance(inputs, _Summary) and inputs.is_unchanged()):
             raise ValueError(
                 "Code around training_step has changed a batch that stands for several micro-batches, or for packs. "

@@ -13,7 +13,7 @@ from fastbatch.adapters.trainer.stand_ins import set_by_user
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.models.known import table
 from fastbatch.models.known.code import is_known_class, is_known_function, is_listed, name_of
-from fastbatch.models.known.kinds import is_pretrained, is_stock_head, unwrapped
+from fastbatch.models.known.kinds import is_pretrained
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,6 @@ PROFILES = {
         has_head_loss=False,
     ),
 }
-_LIBRARIES = "transformers", "trl", "sentence_transformers"
 
 
 def profile_of(trainer: Trainer) -> TrainerProfile:
@@ -67,20 +66,18 @@ def own_sampler(trainer: Trainer) -> str | None:
 
 
 def own_steps(trainer: Trainer) -> str | None:
-    """The method by which the user's trainer makes or weights a step, if any. One that hands on does not count."""
-    for name in ("training_step", "get_batch_samples", upstream.COUNTS_ITEMS):
-        for method in _users_methods(trainer, name):
-            calls = getattr(getattr(inspect.unwrap(method), "__code__", None), "co_names", ())
-            if name != "training_step" or (method is not set_by_user(trainer, name) and name not in calls):
-                return name
+    """Names a method by which the user's trainer makes or weights a step. A wrapper of `training_step` is none."""
+    for name in ("get_batch_samples", upstream.COUNTS_ITEMS, "training_step"):
+        methods = [vars(kind).get(name) for kind in type(trainer).__mro__]
+        if name != "training_step":
+            methods.append(set_by_user(trainer, name))
+        if not all(map(is_of_library, filter(None, methods))):
+            return name
     return None
 
 
-def has_users_loss_code(trainer: Trainer) -> bool:
-    """Whether the user wrote a part of the loss outside the model."""
-    losses = [] if profile_of(trainer).has_head_loss else modules_in(getattr(trainer, "loss", None))
-    parts = *losses, trainer.compute_loss_func, *_users_methods(trainer, "compute_loss")
-    return any(part is not None and _package_of(part) not in _LIBRARIES for part in parts)
+def is_of_library(code: object) -> bool:
+    return _package_of(code) in ("torch", "transformers", "trl", "sentence_transformers")
 
 
 def unknown_methods(trainer: Trainer) -> list[str]:
@@ -128,16 +125,6 @@ def losses_of(trainer: Trainer) -> list[nn.Module]:
     return losses
 
 
-def has_users_loss(trainer: Trainer) -> bool:
-    has_users_head = profile_of(trainer).has_head_loss and not is_stock_head(unwrapped(trainer.model))
-    return has_users_head or has_users_loss_code(trainer)
-
-
-def has_stock_loss(trainer: Trainer) -> bool:
-    """Whether its loss is one that transformers or TRL wrote, over a stock head."""
-    return profile_of(trainer).has_head_loss and not has_users_loss(trainer)
-
-
 def datasets_of(trainer: Trainer) -> dict[str, Any] | None:
     """The training sets, if there are several and a batch must come from one."""
     dataset: object = trainer.train_dataset
@@ -166,11 +153,6 @@ def overridden_method(trainer: Trainer, *names: str, package: str = "transformer
         if set_by_user(trainer, name) or (definer is not None and _package_of(definer) != package):
             return name
     return None
-
-
-def _users_methods(trainer: Trainer, name: str) -> list[Any]:
-    methods = set_by_user(trainer, name), *(vars(kind).get(name) for kind in type(trainer).__mro__)
-    return [method for method in methods if method and _package_of(method) not in _LIBRARIES]
 
 
 def _outermost_models(module: nn.Module) -> Iterator[nn.Module]:

@@ -1,4 +1,4 @@
-"""Running a model for a trial, and leaving no trace of it."""
+"""Training a copy of a trainer, and leaving no trace on what the two share."""
 
 import copy
 import inspect
@@ -17,24 +17,38 @@ from fastbatch.collators.lineage import Lineage
 from fastbatch.common.overriding import overridden
 from fastbatch.common.passes import SharedEpoch
 from fastbatch.models.checking.structure import is_rate
-from fastbatch.models.known.kinds import backbones_of, is_sharded, is_stock_head
-from fastbatch.models.patching.scratch import no_gradients, random_state_kept
-
-_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+from fastbatch.models.known.kinds import is_stock_head
+from fastbatch.models.patching.scratch import random_state_kept
 
 
 @contextmanager
 def trainer_restored(trainer: Trainer, models: nn.Module) -> Iterator[None]:
-    """Puts back all that passes can change in the trainer, its collator and these models, but for trainable weights."""
+    """Puts back what training changes in the trainer, its collator, the random state and these models' tensors."""
     with ExitStack() as restoring:
-        restoring.enter_context(_model_restored(models, trainer.args.device))
-        restoring.enter_context(_user_state_restored(trainer.model))
-        restoring.enter_context(_gradients_restored(models))
+        for tensor in _changing_tensors(trainer.model, models):
+            # Through `data`, or a backward pass that is still due would object.
+            restoring.callback(tensor.data.copy_, tensor.data.to("cpu", copy=True))
+        for weight in models.parameters():
+            restoring.callback(setattr, weight, "grad", weight.grad)
+            weight.grad = None
+        restoring.enter_context(random_state_kept(trainer.args.device))
         restoring.enter_context(attributes_restored(trainer, [name for name in vars(trainer) if "dataset" in name]))
         for owner in _parts_of_collators(trainer.data_collator):
             restoring.enter_context(attributes_restored(owner))
-        with torch.enable_grad():
-            yield
+        yield
+
+
+def _changing_tensors(trained: nn.Module, models: nn.Module) -> list[torch.Tensor]:
+    """Finds the trainable weights, the frozen ones that may be a moving average of those, and the buffers."""
+    tensors: list[torch.Tensor] = [weight for weight in models.parameters() if weight.requires_grad]
+    frozen = [weight for weight in trained.parameters() if not weight.requires_grad]
+    # A moving average is no larger than what it follows. The frozen base under an adapter is too large to copy.
+    if sum(map(torch.numel, frozen)) * 2 <= sum(map(torch.numel, trained.parameters())):
+        tensors += [weight for weight in frozen if type(weight) is nn.Parameter]
+    # A matrix that a stock model keeps as a buffer is a table, or a quantized weight. No pass writes to those.
+    stock = {buffer for module in models.modules() if is_stock_head(module) for buffer in module.buffers()}
+    tensors += [buffer for buffer in models.buffers() if buffer.ndim < 2 or buffer not in stock]
+    return [tensor for tensor in tensors if not tensor.is_inference()]
 
 
 def _parts_of_collators(collator: object, depth: int = 2) -> list[object]:
@@ -51,63 +65,6 @@ def _parts_of_collators(collator: object, depth: int = 2) -> list[object]:
 
 
 @contextmanager
-def _model_restored(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Runs without gradients. Modes, buffers and random state are put back afterwards."""
-    with ExitStack() as restoring:
-        # A matrix that a stock model keeps as a buffer is a table, or a quantized weight. No pass writes to those.
-        stock = {part for module in model.modules() if is_stock_head(module) for part in module.modules()}
-        for module in model.modules():
-            restoring.callback(setattr, module, "training", module.training)
-            for buffer in module.buffers(recurse=False):
-                if not buffer.is_inference() and (buffer.ndim < 2 or module not in stock):
-                    # Through `data`, or a backward pass that is still due would object.
-                    restoring.callback(buffer.data.copy_, buffer.clone())
-        with random_state_kept(device), no_gradients():
-            yield
-
-
-@contextmanager
-def _user_state_restored(model: nn.Module) -> Iterator[None]:
-    """Puts back what a user's `forward` remembers between steps: counters, queues, and moving averages of weights."""
-    inside = {part for backbone in backbones_of(model) for part in backbone.modules()}
-    frozen = [weight for weight in model.parameters() if not weight.requires_grad]
-    # A moving average is no larger than what it follows. The frozen base under an adapter is too large to copy.
-    if is_sharded(model) or sum(map(torch.numel, frozen)) * 2 > sum(map(torch.numel, model.parameters())):
-        frozen = []
-    with ExitStack() as restoring:
-        for weight in frozen:
-            if type(weight) is nn.Parameter and not weight.is_inference():
-                restoring.callback(lambda tensor, value: tensor.data.copy_(value), weight, weight.data.clone())
-        for module in model.modules():
-            if module not in inside and _may_be_the_users(module):
-                restoring.enter_context(attributes_restored(module, _OF_EVERY_MODULE))
-                for name, buffer in module.named_buffers(recurse=False):
-                    restoring.callback(setattr, module, name, buffer)
-        yield
-
-
-@contextmanager
-def _gradients_restored(model: nn.Module) -> Iterator[None]:
-    """A loss that caches embeddings makes backward passes of its own."""
-    gradients = [(weight, weight.grad) for weight in model.parameters()]
-    for weight, _ in gradients:
-        weight.grad = None
-    try:
-        yield
-    finally:
-        for weight, gradient in gradients:
-            weight.grad = gradient
-
-
-def train_without_dropout(model: nn.Module) -> None:
-    """A backbone hands its mode to torch's functions, so all of it evaluates. A head may branch on its own."""
-    model.train()
-    dropouts = (part for part in model.modules() if "Dropout" in type(part).__name__)
-    for part in (*dropouts, *(part for backbone in backbones_of(model) for part in backbone.modules())):
-        part.training = False
-
-
-@contextmanager
 def rates_zeroed(model: nn.Module) -> Iterator[None]:
     """Turns dropout and noise off in training mode, which a model needs to checkpoint its activations."""
     with ExitStack() as restoring:
@@ -116,12 +73,6 @@ def rates_zeroed(model: nn.Module) -> Iterator[None]:
             if rates := [name for name in numbers if is_rate(owner, name) and not isinstance(owner, nn.RReLU)]:
                 restoring.enter_context(overridden(owner, **dict.fromkeys(rates, 0.0)))
         yield
-
-
-def _may_be_the_users(module: nn.Module) -> bool:
-    """FSDP's wrappers and quantized layers set themselves up in their first pass, which must not be half undone."""
-    sources = {kind.__module__.partition(".")[0] for kind in type(module).__mro__}
-    return not isinstance(module, nn.Linear) and not sources <= {"torch", "transformers", "builtins"}
 
 
 @contextmanager
