@@ -10,27 +10,29 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
-from fastbatch._core.arguments import Array, one_of
+from fastbatch._core.arguments import Array, Int64s, one_of
 from fastbatch.collators.kinds import parts_of
 from fastbatch.common.randomness import fixed_random_state
 from fastbatch.planning.batches import BatchSpec
 from fastbatch.planning.cost import padding_of
 from fastbatch.planning.plan import Plan
+from fastbatch.planning.prefixes import sorted_by_prefix
 from fastbatch.table.media import MEDIA
-from fastbatch.table.parts import sampled_rows, token_columns
+from fastbatch.table.parts import sampled_rows, token_columns, token_lines
 from fastbatch.table.row_source import Collate, NoLengths, Row, RowSource
 from fastbatch.table.sources import numbered_rows, source_of
 from fastbatch.training import ranks
-from fastbatch.training.agreement import refuse_fixed_widths
 from fastbatch.training.collation import Collation, indexed_rows
 from fastbatch.training.contents import require_same_rows, sampled_contents
 from fastbatch.training.device import on_device
 from fastbatch.training.measure import USUAL_COLUMN, Measurer
-from fastbatch.training.prefix_order import in_prefix_order, texts_in
+from fastbatch.training.planning import refuse_fixed_widths
 from fastbatch.training.results import Result, joined, real_in, result_of
 from fastbatch.training.sorted_batches import SortedBatches
 
 _USUAL_BATCH_SIZE = 32
+# Tokens that are held and sorted by prefix at once. Rows that share are seldom further apart.
+_WINDOW = 1 << 24
 
 
 def apply(
@@ -73,7 +75,7 @@ def apply(
         sizes = _sizes(source, collation, exact=max_tokens is not None)
         plan = _sorted_plan(sizes, spec)
         if one_of("by_prefix", by_prefix, True, False):
-            plan = in_prefix_order(source, plan, spec, sizes)
+            plan = _in_prefix_order(source, plan, spec, sizes)
     if world_size > 1 and any(other != plan for other in ranks.from_every_rank(plan)):
         raise ValueError("The ranks have different rows or options. Give apply the whole dataset on every rank.")
     if world_size > 1:
@@ -133,4 +135,45 @@ def _sizes(source: RowSource, collation: Collation, exact: bool) -> Array:
 
 
 def _characters(row: Row) -> int:
-    return sum(len(text) + 1 for text in texts_in(row))
+    return sum(len(text) + 1 for text in _texts_in(row))
+
+
+def _in_prefix_order(source: RowSource, by_length: Plan, spec: BatchSpec, sizes: Array) -> Plan:
+    """Orders the rows by their beginnings. The last batch stays, since it gives the plan its second width."""
+    if len(by_length) < 3 or sizes.ndim > 1:
+        return by_length
+    last = by_length.offsets[-2]
+    windows = _windows(source, np.sort(by_length.indices[:last]))
+    order = np.concatenate([np.array(rows)[sorted_by_prefix(beginnings)[0]] for rows, beginnings in windows])
+    starts = np.fromiter(_starts(sizes[order], spec), np.int64)
+    return Plan(np.concatenate([order, by_length.indices[last:]]), np.concatenate([starts, by_length.offsets[-2:]]))
+
+
+def _texts_in(row: Row) -> list[str]:
+    values = row.values() if isinstance(row, Mapping) else row if isinstance(row, (list, tuple)) else [row]
+    return [value for value in values if isinstance(value, str)]
+
+
+def _windows(source: RowSource, indices: Int64s) -> Iterator[tuple[list[int], list[Array]]]:
+    """Rows' numbers with their ids, or with their bytes if they are raw text."""
+    has_ids = token_columns(source)[:1] == ["input_ids"]
+    rows, beginnings, size = list[int](), list[Array](), 0
+    for number, row in numbered_rows(source.select({"input_ids", "attention_mask"}) if has_ids else source, indices):
+        text = b"" if has_ids else "\n".join(_texts_in(row)).encode(errors="replace")
+        rows.append(number)
+        beginnings.append(token_lines(row)[0] if has_ids else np.frombuffer(text, np.uint8))
+        size += len(beginnings[-1])
+        if size >= _WINDOW or number == indices[-1]:
+            yield rows, beginnings
+            rows, beginnings, size = [], [], 0
+
+
+def _starts(sizes: Array, spec: BatchSpec) -> Iterator[int]:
+    """Of batches of neighbours, each within both limits once it is padded."""
+    start, widest = 0, 0
+    yield start
+    for row, width in enumerate(spec.cost.of_rows(sizes).tolist()):
+        rows, widest = row + 1 - start, max(widest, width)
+        if rows > 1 and (rows > (spec.batch_size or rows) or rows * widest > (spec.max_tokens or np.inf)):
+            start, widest = row, width
+            yield start

@@ -18,8 +18,8 @@ from fastbatch.table.ragged import row_number
 from fastbatch.table.row_source import Collate, Row, RowSource
 from fastbatch.table.sources import ReadRows, pruned, rows_at, source_of
 from fastbatch.table.table import Table
-from fastbatch.training.agreement import capacity_of
 from fastbatch.training.device import on_device
+from fastbatch.training.planning import capacity_of
 from fastbatch.training.tokens import token_tensors
 from fastbatch.training.weights import MicroBatches
 

@@ -11,7 +11,7 @@ from fastbatch.planning.packs import PackSpec
 from fastbatch.planning.plan import Plan
 from fastbatch.planning.planner import Planner
 from fastbatch.table.parts import Part
-from fastbatch.training.agreement import capacity_of
+from fastbatch.training.planning import capacity_of
 
 # The real ones, those in random batches, and those in ours.
 Tokens = tuple[float, float, float]

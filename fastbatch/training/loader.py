@@ -17,13 +17,12 @@ from fastbatch.samplers.base import PlanCursor, PlannedSampler, planner_of
 from fastbatch.table.row_source import Collate, NoLengths
 from fastbatch.table.sources import Rows, rows_at, source_of
 from fastbatch.training import ranks
-from fastbatch.training.agreement import most_tokens
 from fastbatch.training.batches import PlannedBatches
 from fastbatch.training.collation import Collation, indexed_rows
 from fastbatch.training.contents import sampled_contents
 from fastbatch.training.device import on_device
 from fastbatch.training.measure import USUAL_COLUMN, Measurer
-from fastbatch.training.planning import OPTIONS, LoopSettings
+from fastbatch.training.planning import OPTIONS, LoopSettings, most_tokens
 from fastbatch.training.weights import LossItems, StepWeights, WeightedBatch
 
 _LOADER_OPTIONS = ["column", "rank", "world_size"]

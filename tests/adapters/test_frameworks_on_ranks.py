@@ -35,6 +35,11 @@ def test_a_loss_may_gather_from_ranks_with_unequal_rows(two_ranks, kind):
     assert first[0] == 3
 
 
+@pytest.mark.slow
+def test_so_it_may_in_a_trainers_own_steps(two_ranks):
+    assert [rank["uneven_in_own_steps",] for rank in two_ranks] == [3, 3]
+
+
 @pytest.mark.parametrize(("strategy", "drop_last", "pads"), GATHERINGS)
 @pytest.mark.slow
 def test_a_loss_that_needs_equal_rows_gets_them_or_is_refused(two_ranks, strategy, drop_last, pads):

@@ -40,6 +40,16 @@ def uneven(folder, kind):
     return trainer.state.global_step, trainer.evaluate(trainer.train_dataset)["eval_loss"]
 
 
+def uneven_in_own_steps(folder):
+    """The same under a subclass's `training_step`, which gets no weights."""
+    trainer = trl_trainer(folder, "DPO", per_device_train_batch_size=3)
+    stock = type(trainer)
+    trainer.__class__ = type("Own", (stock,), {"training_step": lambda *given: stock.training_step(*given)})
+    trainer.train_dataset = trainer.train_dataset.take(15)
+    update_of(trainer, strategy="uniform", loss_mean="rows", force=True)
+    return trainer.state.global_step
+
+
 class Gathering(transformers.Trainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         outputs = model(**inputs)
@@ -75,7 +85,8 @@ UPDATES = [
     *((of_sentences, case, strategy) for case in ("scored", "cross") for strategy in ("unpadded", "uniform", "split")),
 ]
 
+UNEVEN = [(uneven, "DPO"), (uneven, "Reward"), (uneven_in_own_steps,)]
 SHARING = [(with_prefixes, kind) for kind in ("SFT", "DPO", "Reward", "GRPO")]
 
 if __name__ == "__main__":
-    run_as_rank([*UPDATES, *SHARING, (uneven, "DPO"), (uneven, "Reward"), *((gathering, *case) for case in GATHERINGS)])
+    run_as_rank([*UPDATES, *SHARING, *UNEVEN, *((gathering, *case) for case in GATHERINGS)])

@@ -91,7 +91,8 @@ def applied_by_prefix(folder):
     Accelerator(cpu=True)
     expected = fb.apply(partial(last_state, stock), rows, fb.Collator(pad_token_id=0), 4)
     stems.clear()
-    return relative(fb.apply(partial(last_state, ours), rows, fb.Collator(pad_token_id=0), 4), expected), stems
+    found = fb.apply(partial(last_state, ours), rows, fb.Collator(pad_token_id=0), 4, by_prefix=True)
+    return relative(found, expected), stems
 
 
 def own_seeds(folder):

@@ -210,4 +210,4 @@ def test_ranks_with_other_seeds_are_refused(two_ranks):
 def test_apply_gives_every_rank_all_rows_in_order_where_prefixes_meet(results_of):
     for error, stems in results_of(runs.applied_by_prefix):
         assert error < 1e-5
-        assert max(stems[1:-1]) <= 2 < stems[0]
+        assert max(stems[:-1]) <= 2

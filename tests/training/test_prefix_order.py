@@ -40,7 +40,7 @@ def applied(model, data, collator, **options):
 @pytest.mark.parametrize("form", ["ids", "text"])
 def test_prefixes_meet_and_results_keep_the_datasets_order(monkeypatch, form, options):
     if "batch_size" not in options:  # Two windows.
-        monkeypatch.setattr("fastbatch.training.prefix_order._WINDOW", 3000 if form == "ids" else 8000)
+        monkeypatch.setattr("fastbatch.training.apply._WINDOW", 3000 if form == "ids" else 8000)
     (stock, ours), rows = pair(small("llama").eval()), queries_with_passages()
     texts = [(" ".join(map(str, row[:30])), " ".join(map(str, row[30:]))) for row in rows]
     given = ([{"input_ids": row} for row in rows], COLLATOR) if form == "ids" else (texts, as_text)

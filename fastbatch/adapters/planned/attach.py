@@ -12,15 +12,15 @@ from fastbatch.adapters.choice import KEEP_BATCHES, Choice
 from fastbatch.adapters.planned.checks import Checks
 from fastbatch.adapters.planned.evaluate import Evaluation
 from fastbatch.adapters.planned.loaders import TrainLoaders
-from fastbatch.adapters.planned.losses import loss_of
 from fastbatch.adapters.planned.resume import Resuming
 from fastbatch.adapters.planned.steps import WeightedSteps
 from fastbatch.adapters.trainer import upstream
 from fastbatch.adapters.trainer.checkpoints import saved_plan
 from fastbatch.adapters.trainer.engines import refuse_for_plans
-from fastbatch.adapters.trainer.profiles import own_sampler, own_steps, profile_of
-from fastbatch.adapters.trainer.stand_ins import put_on, take_off
+from fastbatch.adapters.trainer.profiles import is_of_library, own_sampler, own_steps
+from fastbatch.adapters.trainer.stand_ins import put_on, set_by_user, take_off
 from fastbatch.adapters.trainer.upstream import Trainer
+from fastbatch.models.known.kinds import is_stock_head, unwrapped
 from fastbatch.planning.cursor import State
 from fastbatch.training.collation import is_stream
 
@@ -34,7 +34,7 @@ class PlannedTraining:
         folder = Path(trainer.args.output_dir or "")
         if not is_resumed and own_sampler(trainer):
             self._refuse_to_discard_sampler(get_last_checkpoint(folder) if folder.is_dir() else None)
-        self._weighs_steps = _can_weigh_steps(trainer, choice)
+        self._weighs_steps = _can_weigh_steps(trainer, choice, is_resumed)
         self._loaders = TrainLoaders(trainer, choice)
         if trainer.train_dataset is not None:
             self._loaders.prepare()
@@ -53,7 +53,8 @@ class PlannedTraining:
         self._resuming = Resuming(trainer, loaders, steps.weights)
         stand_ins = [
             loaders.get_train_dataloader,
-            *((steps.get_batch_samples, steps.training_step) if self._weighs_steps else ()),
+            steps.training_step,
+            *([steps.get_batch_samples] if self._weighs_steps else []),
             evaluation.get_eval_dataloader,
             evaluation.get_test_dataloader,
             evaluation.evaluation_loop,
@@ -79,7 +80,7 @@ class PlannedTraining:
         self._trainer.remove_callback(self._checks)
 
 
-def _can_weigh_steps(trainer: Trainer, choice: Choice) -> bool:
+def _can_weigh_steps(trainer: Trainer, choice: Choice, is_resumed: bool) -> bool:
     """A trainer that makes its own steps keeps them, and is refused batches that would need weights."""
     if (name := own_steps(trainer)) is None:
         return True
@@ -89,7 +90,7 @@ def _can_weigh_steps(trainer: Trainer, choice: Choice) -> bool:
         return False
     remedy = 'Use strategy="uniform" without max_tokens.'
     if name == "training_step":
-        if choice.loss_mean is not None:
+        if choice.loss_mean is not None or is_resumed:
             return True
         remedy += ' If it leaves the backward pass to super(), pass loss_mean="labels" or "rows" instead.'
     raise ValueError(
@@ -104,7 +105,8 @@ def plan_resumed(trainer: Trainer, saved: State) -> Iterator[PlannedTraining]:
     chosen = saved.get("options", {})
     options = {name: chosen[name] for name in ("strategy", "max_tokens") if chosen.get(name) is not None}
     # Either way a step has the same rows. A checkpoint that does not say dealt them if its loss was a mean.
-    is_stock = profile_of(trainer).has_head_loss and not loss_of(trainer, None).is_unknown
+    code = trainer.compute_loss_func, type(trainer).compute_loss, set_by_user(trainer, "compute_loss")
+    is_stock = is_stock_head(unwrapped(trainer.model)) and all(map(is_of_library, filter(None, code)))
     deals_rows = options.get("strategy") == "unpadded" and saved.get("deals_rows", is_stock)
     choice = Choice(options, balance_ranks=deals_rows, loss_mean=saved.get("loss_mean"))
     planned = PlannedTraining(trainer, choice, is_resumed=True)

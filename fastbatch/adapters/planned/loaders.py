@@ -33,13 +33,12 @@ from fastbatch.table.parts import Part
 from fastbatch.table.row_source import Collate, NoLengths, Row, RowSource
 from fastbatch.table.sources import source_of
 from fastbatch.table.upstream import version_of
-from fastbatch.training.agreement import most_tokens, refuse_fixed_widths
 from fastbatch.training.batches import PlannedBatches
 from fastbatch.training.collation import Collation, DeviceLoader, as_it_is, is_stream
 from fastbatch.training.contents import sampled_contents
 from fastbatch.training.describe import describe
 from fastbatch.training.measure import USUAL_COLUMN, Measurer, Sizes
-from fastbatch.training.planning import OPTIONS, LoopSettings
+from fastbatch.training.planning import OPTIONS, LoopSettings, most_tokens, refuse_fixed_widths
 from fastbatch.training.stream_loader import StreamLoader
 
 _STREAM_OPTIONS = ["batch_size", "max_tokens", "buffer_size", "seed", "capacity", "too_long", "strategy"]

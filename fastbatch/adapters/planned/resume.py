@@ -21,8 +21,8 @@ from fastbatch.planning.cursor import State
 from fastbatch.planning.spec import PLAN_VERSIONS
 from fastbatch.samplers.state import check_contents, check_identity, identity_of
 from fastbatch.table.contents import Contents
-from fastbatch.training.agreement import capacity_of
 from fastbatch.training.contents import require_same_rows
+from fastbatch.training.planning import capacity_of
 from fastbatch.training.stream_loader import StreamLoader
 from fastbatch.training.weights import StepWeights
 

@@ -144,8 +144,9 @@ class WeightedSteps:
         return pieces
 
     def training_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: int | None = None) -> torch.Tensor:
-        if not self._waiting:
-            return self._stock_step(model, inputs, num_items_in_batch)
+        if not self._waiting:  # The trainer makes its own steps.
+            with gathering_any_rows(self._trainer):
+                return self._stock_step(model, inputs, num_items_in_batch)
         trainer, accelerator = self._trainer, self._trainer.accelerator
         *others, last = self._pieces_of(inputs)
         losses, syncing = [], accelerator.gradient_state.sync_gradients

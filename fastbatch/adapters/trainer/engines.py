@@ -6,7 +6,7 @@ from fastbatch.adapters.choice import KEEP_BATCHES
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.collators.kinds import parts_of
 from fastbatch.models.known.kinds import has_head, is_sharded
-from fastbatch.training.agreement import capacity_of
+from fastbatch.training.planning import capacity_of
 
 # Before this, ZeRO's offload keeps only the last of several backward passes that it was not told of.
 _DEEPSPEED_ADDS_PASSES = 0, 19
