@@ -136,10 +136,32 @@ def test_training_after_it_ends_at_the_same_weights(tmp_path, name):
                 found = fb.compare(trainer, steps=1).to_dict()
             assert before == (state_of(trainer), trainer.model.training) and not lines
             assert found["strategies"]["unpadded"]["stock_gradient"]
+            for row in ("split", "token budget") if name == "own optimizer" else ():
+                assert "has its own training_step" in found["strategies"].pop(row)["note"]
             assert all(own["tokens_per_second"] > 0 < own["peak_bytes"] for own in found["strategies"].values())
         trainer.train()
         ends.append((weights_of(trainer.model).tolist(), events.seen))
     assert ends[0] == ends[1]
+
+
+@pytest.mark.usefixtures("no_plans")
+def test_a_models_counters_buffers_and_moving_averages_are_left_as_they_were(tmp_path):
+    class Remembering(torch.nn.Linear):
+        def __init__(self):
+            super().__init__(16, 3)
+            self.calls, self.average = [], torch.nn.Parameter(torch.zeros(3, 16), requires_grad=False)
+            self.register_buffer("total", torch.zeros(()))
+
+        def forward(self, hidden):
+            self.calls.append(len(hidden))
+            self.total += 1
+            self.average.data.lerp_(self.weight.data, 0.1)
+            return super().forward(hidden)
+
+    trainer = classifier(tmp_path)
+    trainer.model.classifier = layer = Remembering()
+    assert fb.compare(trainer, steps=1).to_dict()["strategies"]["stock"]["tokens_per_second"]
+    assert not layer.calls and not layer.total and not layer.average.any()
 
 
 @pytest.mark.usefixtures("no_plans")
