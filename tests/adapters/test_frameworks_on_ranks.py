@@ -45,4 +45,4 @@ def test_so_it_may_in_a_trainers_own_steps(two_ranks):
 def test_a_loss_that_needs_equal_rows_gets_them_or_is_refused(two_ranks, strategy, drop_last, pads):
     for found in (rank["gathering", strategy, drop_last, pads] for rank in two_ranks):
         works = pads or (drop_last and strategy != "split")
-        assert found == 3 - drop_last if works else "dataloader_drop_last=True" in found and "loss_mean=" in found
+        assert found == 3 - drop_last if works else "dataloader_drop_last=True" in found

@@ -1,5 +1,7 @@
 """A trainer that has its own idea of a batch keeps it."""
 
+from functools import partial
+
 import pytest
 import torch
 import transformers
@@ -119,15 +121,23 @@ def test_a_trainer_that_makes_its_own_steps_keeps_them_on_planned_batches(tmp_pa
 
 
 @pytest.mark.parametrize("options", [{"strategy": "split"}, {"max_tokens": 99}, {"balance_ranks": True}])
-def test_its_batches_cannot_be_weighted_unless_the_user_says_that_it_hands_the_step_on(tmp_path, options):
-    ours, plain = stepping(tmp_path, HandsOn), stepping(tmp_path, transformers.Trainer)
+def test_its_batches_cannot_be_weighted_unless_it_hands_the_step_on(tmp_path, options):
+    ours, plain, own = (stepping(tmp_path, kind) for kind in (HandsOn, transformers.Trainer, OwnStep))
     for trainer in (ours, plain):
-        fb.attach(trainer, loss_mean="rows", **options)
+        fb.attach(trainer, **options)
         trainer.train()
     torch.testing.assert_close(weights_of(ours.model), weights_of(plain.model))
-    for kind, mean in ((HandsOn, None), (OwnStep, None), (OwnSamples, "rows"), (OwnCount, "rows")):
-        with pytest.raises(ValueError, match=r'has its own \w+, so.*"unpadded"'):
-            fb.attach(stepping(tmp_path, kind), loss_mean=mean, **options)
+    refused, before = (
+        partial(pytest.raises, ValueError, match=r'has its own \w+, so.*"unpadded"'),
+        weights_of(own.model),
+    )
+    fb.attach(own, **options)
+    with refused():
+        own.train()
+    assert torch.equal(weights_of(own.model), before)
+    for kind in (OwnSamples, OwnCount):
+        with refused():
+            fb.attach(stepping(tmp_path, kind), **options)
 
 
 @pytest.mark.parametrize("name", ["get_eval_dataloader", "get_test_dataloader"])

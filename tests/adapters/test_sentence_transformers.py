@@ -103,9 +103,9 @@ def test_uneven_batches_warn_of_in_batch_negatives(made, case, options):
 def test_a_loss_that_gathers_across_devices_needs_equal_rows_whatever_is_named(made, monkeypatch):
     trainer = made("in-batch negatives")
     monkeypatch.setattr(type(trainer.args), "world_size", 2)
-    assert not loss_of(trainer, None).may_gather_rows
+    assert not loss_of(trainer, None).gathers_rows
     trainer.loss.gather_across_devices = True
-    assert loss_of(trainer, None).may_gather_rows and loss_of(trainer, "rows").may_gather_rows
+    assert loss_of(trainer, None).gathers_rows and loss_of(trainer, "rows").gathers_rows
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import inspect
 from collections import namedtuple
 
-import accelerate
 import pytest
 import torch
 import transformers
@@ -20,10 +19,9 @@ def trainer(tmp_path):
     return trainer_of(tmp_path, model, rows, per_device_train_batch_size=3)
 
 
-def test_trainer_keeps_its_batch_size_and_columns_and_moves_batches(trainer):
+def test_trainer_keeps_its_batch_size_and_columns(trainer):
     assert upstream.batch_size(trainer) == 3
     assert {"input_ids", "labels", "label"} <= set(upstream.model_columns(trainer))
-    assert upstream.as_inputs(trainer, {"ids": torch.ones(1)})["ids"].device == trainer.args.device
 
 
 def test_trainer_calls_the_methods_that_we_look_at_or_replace():
@@ -39,11 +37,10 @@ def test_trainer_calls_the_methods_that_we_look_at_or_replace():
     assert len(inspect.signature(getattr(transformers.Trainer, upstream.COUNTS_ITEMS)).parameters) == 3
 
 
-def test_accelerate_can_be_told_not_to_sync_and_marks_a_model_under_autocast(trainer):
+def test_accelerate_can_be_told_not_to_sync(trainer):
     for syncing in (False, True):
         upstream.set_syncing(trainer, syncing)
         assert trainer.accelerator.sync_gradients is syncing
-    assert f"model.{upstream.AUTOCAST_MARK} =" in inspect.getsource(accelerate.Accelerator.prepare_model)
 
 
 def test_what_is_no_trainer_is_refused():

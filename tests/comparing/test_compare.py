@@ -136,8 +136,6 @@ def test_training_after_it_ends_at_the_same_weights(tmp_path, name):
                 found = fb.compare(trainer, steps=1).to_dict()
             assert before == (state_of(trainer), trainer.model.training) and not lines
             assert found["strategies"]["unpadded"]["stock_gradient"]
-            for row in ("split", "token budget") if name == "own optimizer" else ():
-                assert "has its own training_step" in found["strategies"].pop(row)["note"]
             assert all(own["tokens_per_second"] > 0 < own["peak_bytes"] for own in found["strategies"].values())
         trainer.train()
         ends.append((weights_of(trainer.model).tolist(), events.seen))

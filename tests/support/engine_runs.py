@@ -32,7 +32,7 @@ CASES = {
     "budget": ("causal", {"max_tokens": 70}),
     "packing": ("packed", {}),
     "packing of an unlisted family": ("packed", {}),
-    "a batch without labels": ("few labels", SPLIT | {"loss_mean": "labels"}),
+    "a batch without labels": ("few labels", SPLIT),
 }
 
 

@@ -66,10 +66,10 @@ def gathering(folder, strategy, drop_last, pads):
     trainer = trainer_of(folder, TASKS["classification"](), rows, kind=Gathering, learning_rate=0.01, **arguments)
     trainer.pads = pads
     try:
-        fb.attach(trainer, loss_mean="rows" if pads else None, **STRATEGIES[strategy])
+        fb.attach(trainer, **STRATEGIES[strategy])
+        trainer.train()
     except ValueError as error:
         return str(error)
-    trainer.train()
     assert trainer.evaluate(rows)["eval_loss"] > 0
     assert trainer.predict(rows).label_ids.tolist() == [row["labels"] for row in rows]
     return trainer.state.global_step

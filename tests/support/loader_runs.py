@@ -191,7 +191,9 @@ def parted(folder, case):
 
 PARTED = "shuffled, halves, unequal halves, ranks named, apply, sampler, stream shuffled once, stream with a generator"
 PARTED += ", stream whose generator has moved, a long look, a whole pass, many peeks, a look at a stream"
-PARTED += ", one batch, one batch an epoch, other lines, a peek at another loader, peeks, short epochs, own noise, own paths"
+PARTED += (
+    ", one batch, one batch an epoch, other lines, a peek at another loader, peeks, short epochs, own noise, own paths"
+)
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
 RESUMES = [*((name, 0) for name in OPTIONS), ("uniform", 2)]
 RUNS = [

@@ -124,7 +124,7 @@ def coverage(folder, case):
     model, rows = Recorder(), named_rows(count)
     trainer = trainer_of(folder, model, Stream(rows) if case == "stream" else rows, **arguments)
     trainer.add_callback(EpochMarker())
-    fb.attach(trainer, loss_mean="rows", **options)
+    fb.attach(trainer, **options)
     trainer.train()
     first, second = [i for i, entry in enumerate(model.seen) if entry == "epoch"][:2]
     return [model.seen[:first], model.seen[first + 1 : second]]
@@ -151,7 +151,7 @@ def resume(folder, case):
         model = Recorder(dropout=0.3 if whole else 0.0)
         saving = {} if checkpoint else {"save_strategy": "steps", "save_steps": 1, "save_only_model": not whole}
         trainer = trainer_of(folder / case, model, named_rows(37), num_train_epochs=3, **arguments, **saving)
-        fb.attach(trainer, loss_mean="rows", **options)
+        fb.attach(trainer, **options)
         trainer.train(checkpoint and str(folder / case / f"checkpoint-{checkpoint}"))
         trainer.accelerator.wait_for_everyone()
         return (model.seen, weights_of(model)), trainer.state.global_step // 3
@@ -235,7 +235,7 @@ def gradient_error(folder, task, step):
         num_train_epochs=1,
         **arguments,
     )
-    fb.attach(trainer, loss_mean="labels" if task.startswith(("compute_loss", "few")) else None, **options)
+    fb.attach(trainer, **options)
     result = trainer.train()
     assert result.global_step == 1
     update = weights_of(reference) - weights_of(model)
@@ -273,7 +273,7 @@ def meetings(folder, static_graph):
         for name in ("gather", "reduce") if not updates else ():
             stock = getattr(trainer.accelerator, name)
             setattr(trainer.accelerator, name, lambda *given, own=stock: calls.append(own.__name__) or own(*given))
-        fb.attach(trainer, loss_mean="rows", **options)
+        fb.attach(trainer, **options)
         trainer.train()
         updates.append(weights_of(trainer.model) - weights_of(Recorder()))
     return calls, float((updates[0] - updates[1]).norm() / updates[1].norm())
@@ -290,7 +290,7 @@ def other_lengths(folder):
     """What training says, and the labels predicted, when each rank crops the rows in its own way."""
     rows = [row | {"labels": i % 3} for i, row in enumerate(named_rows(20, seed=int(os.environ["RANK"])))]
     trainer = trainer_of(folder, Recorder(), rows)
-    fb.attach(trainer, strategy="uniform", loss_mean="rows")
+    fb.attach(trainer, strategy="uniform")
     try:
         trainer.train()
     except ValueError as error:
@@ -301,7 +301,7 @@ def other_rows(folder):
     """What training and prediction say when each rank has the equally long rows in its own order."""
     order = np.random.default_rng(int(os.environ["RANK"])).permutation(20).tolist()
     rows, messages = [{"input_ids": [n + 1] * 4, "labels": n % 3} for n in order], []
-    fb.attach(trainer := trainer_of(folder, Recorder(), rows), strategy="uniform", loss_mean="rows")
+    fb.attach(trainer := trainer_of(folder, Recorder(), rows), strategy="uniform")
     for run in trainer.train, lambda: trainer.predict(rows):
         try:
             run()

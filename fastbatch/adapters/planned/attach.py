@@ -13,7 +13,7 @@ from fastbatch.adapters.planned.checks import Checks
 from fastbatch.adapters.planned.evaluate import Evaluation
 from fastbatch.adapters.planned.loaders import TrainLoaders
 from fastbatch.adapters.planned.resume import Resuming
-from fastbatch.adapters.planned.steps import WeightedSteps
+from fastbatch.adapters.planned.steps import WeightedSteps, cannot_weigh
 from fastbatch.adapters.trainer import upstream
 from fastbatch.adapters.trainer.checkpoints import saved_plan
 from fastbatch.adapters.trainer.engines import refuse_for_plans
@@ -34,7 +34,7 @@ class PlannedTraining:
         folder = Path(trainer.args.output_dir or "")
         if not is_resumed and own_sampler(trainer):
             self._refuse_to_discard_sampler(get_last_checkpoint(folder) if folder.is_dir() else None)
-        self._weighs_steps = _can_weigh_steps(trainer, choice, is_resumed)
+        self._weighs_steps = _can_weigh_steps(trainer, choice)
         self._loaders = TrainLoaders(trainer, choice)
         if trainer.train_dataset is not None:
             self._loaders.prepare()
@@ -80,7 +80,7 @@ class PlannedTraining:
         self._trainer.remove_callback(self._checks)
 
 
-def _can_weigh_steps(trainer: Trainer, choice: Choice, is_resumed: bool) -> bool:
+def _can_weigh_steps(trainer: Trainer, choice: Choice) -> bool:
     """A trainer that makes its own steps keeps them, and is refused batches that would need weights."""
     if (name := own_steps(trainer)) is None:
         return True
@@ -88,15 +88,9 @@ def _can_weigh_steps(trainer: Trainer, choice: Choice, is_resumed: bool) -> bool
     ends_apart = trainer.train_dataset is not None and is_stream(trainer.train_dataset) and trainer.args.world_size > 1
     if not (choice.cuts_unevenly or choice.balance_ranks or ends_apart):
         return False
-    remedy = 'Use strategy="uniform" without max_tokens.'
-    if name == "training_step":
-        if choice.loss_mean is not None or is_resumed:
-            return True
-        remedy += ' If it leaves the backward pass to super(), pass loss_mean="labels" or "rows" instead.'
-    raise ValueError(
-        f"{type(trainer).__name__} has its own {name}, so batches of unequal size cannot be given their weights. "
-        f"{remedy} {KEEP_BATCHES}"
-    )
+    if name != "training_step":  # Whether that one hands the step on shows when it runs.
+        raise cannot_weigh(trainer, name)
+    return True
 
 
 @contextmanager

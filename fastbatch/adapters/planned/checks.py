@@ -4,6 +4,7 @@ import torch
 from transformers import TrainerCallback
 
 from fastbatch.adapters.choice import KEEP_BATCHES
+from fastbatch.adapters.planned.gathering import UNEQUAL_ROWS
 from fastbatch.adapters.planned.loaders import TrainLoaders, fit_packing
 from fastbatch.adapters.planned.losses import loss_of
 from fastbatch.adapters.trainer.engines import is_prepared_later
@@ -46,12 +47,8 @@ class Checks(TrainerCallback):
         if self._trainer.train_dataset is None or self._is_resumed:
             return
         batches = self._loaders.batches
-        if self.loss.may_gather_rows and (batches is None or not batches.ranks_have_equal_rows()):
-            raise ValueError(
-                "The ranks get unequally many rows, on which a loss would hang if it gathers them through "
-                'torch.distributed. If yours does not, pass attach loss_mean="labels" or "rows", for what it is a mean '
-                f'of. Else use strategy="uniform" without max_tokens, and dataloader_drop_last=True. {KEEP_BATCHES}'
-            )
+        if self.loss.gathers_rows and (batches is None or not batches.ranks_have_equal_rows()):
+            raise ValueError(UNEQUAL_ROWS)
         if not self._has_spoken:
             self._say_what_batches_can_do()
 

@@ -13,9 +13,10 @@ from torch.utils.data import DataLoader
 from transformers.trainer_utils import EvalLoopOutput
 
 from fastbatch.adapters.choice import Choice
+from fastbatch.adapters.planned.gathering import gathering_any_rows
 from fastbatch.adapters.planned.loaders import collation_of, identity, loader_options, measurer_of
-from fastbatch.adapters.planned.losses import loss_of
-from fastbatch.adapters.planned.steps import gathering_any_rows, items_argument, to_trainers_device
+from fastbatch.adapters.planned.losses import Loss, loss_of
+from fastbatch.adapters.planned.steps import items_argument, to_trainers_device
 from fastbatch.adapters.trainer import upstream
 from fastbatch.adapters.trainer.profiles import overridden_method
 from fastbatch.adapters.trainer.upstream import Trainer
@@ -31,7 +32,6 @@ from fastbatch.training.collation import DeviceLoader, is_stream
 from fastbatch.training.contents import require_same_rows, sampled_contents
 from fastbatch.training.sorted_batches import SortedBatches
 from fastbatch.training.tokens import rows_in
-from fastbatch.training.weights import LossItems
 
 
 class Evaluation:
@@ -67,9 +67,13 @@ class Evaluation:
         """Gives the trainer's own loader, of rows and not of packs."""
         trainer = self._trainer
         # A loss that gathers needs dataloader_drop_last in training, which must not cost evaluation any rows.
-        drops = trainer.args.dataloader_drop_last and not self._loss().may_gather_rows
+        drops = trainer.args.dataloader_drop_last and not self._may_gather_rows()
         with overridden(trainer, data_collator=self._collate()), overridden(trainer.args, dataloader_drop_last=drops):
             return get_loader(dataset)
+
+    def _may_gather_rows(self) -> bool:
+        loss = self._loss()
+        return loss.gathers_rows or (loss.is_unknown and self._trainer.args.world_size > 1)
 
     def _collate(self) -> Collate:
         collator = self._trainer.data_collator
@@ -77,7 +81,7 @@ class Evaluation:
 
     def _needs_stock_loader(self, dataset: Any) -> bool:
         """Results can be put back in order only if rows have numbers, and a batch has a line for each."""
-        if is_stream(dataset) or self._loss().may_gather_rows:
+        if is_stream(dataset) or self._may_gather_rows():
             return True
         if parts_of(self._trainer.data_collator).padder or len(dataset) < 2:
             return False
@@ -114,7 +118,7 @@ class Evaluation:
             labels = {name: contents[name] for name in LABELS if name in contents}
             require_same_rows(labels or contents, "Give every rank the whole dataset to evaluate")
             (sampler.plan,) = broadcast_object_list([sampler.plan])
-        run = _EvaluationRun(trainer, sampler, self._loss().items)
+        run = _EvaluationRun(trainer, sampler, self._loss())
         with (
             overridden(trainer.args, average_tokens_across_devices=False),
             overridden(trainer, **run.stand_ins()),
@@ -130,9 +134,9 @@ class Evaluation:
 class _EvaluationRun:
     """One pass of the stock loop, with gathering and the loss done by the plan's row counts."""
 
-    def __init__(self, trainer: Trainer, sampler: SortedBatches, items: LossItems) -> None:
-        self._trainer, self._sampler, self._items, self._step = trainer, sampler, items, -1
-        self._count = 0
+    def __init__(self, trainer: Trainer, sampler: SortedBatches, loss: Loss) -> None:
+        self._trainer, self._sampler, self._items, self._step = trainer, sampler, loss.items, -1
+        self._loss, self._count = loss, 0
         self._stock_step, self._stock_metrics = trainer.prediction_step, trainer.compute_metrics
         # The ranks' (mean loss, items) of each step that had a loss, on the device: to read them is to wait for it.
         self.losses: list[tuple[int, torch.Tensor]] = []
@@ -160,7 +164,7 @@ class _EvaluationRun:
     ) -> tuple[object, ...]:
         self._step += 1
         items = self._count = self._items.count(inputs)
-        with gathering_any_rows(self._trainer):
+        with gathering_any_rows(self._trainer, self._loss):
             loss, logits, labels = self._stock_step(
                 model, to_trainers_device(self._trainer, inputs), *arguments, **options
             )

@@ -29,12 +29,13 @@ _DPO_BY_BATCH = "aot", "aot_unpaired", "sft"
 @dataclass(frozen=True)
 class Loss:
     items: LossItems
-    # Whether a part is code that we have not read, and the user has not said what it is a mean of.
+    # Whether a part is code that we have not read, and whether the user has then not said what it is a mean of.
+    has_own_code: bool
     is_unknown: bool
     # Names a part of a library's by which a row's loss may depend on the other rows in its batch.
     batch_dependence: str
-    # A gather through torch.distributed fails, or waits for ever, unless all ranks have equally many rows.
-    may_gather_rows: bool
+    # Whether it is known to gather through torch.distributed, which needs equally many rows on all ranks.
+    gathers_rows: bool
 
 
 def loss_of(trainer: Trainer, mean: str | None) -> Loss:
@@ -42,13 +43,14 @@ def loss_of(trainer: Trainer, mean: str | None) -> Loss:
     model = with_head(trainer.model)
     by_rows = mean == "rows" if mean else has_head(model, *_HEADS_BY_ROWS)
     sums = has_head(model, "ForCTC") and model.config.ctc_loss_reduction == "sum"
-    is_unknown = mean is None and _has_unknown_code(trainer)
+    has_own_code = _has_unknown_code(trainer)
     gathers = any(getattr(loss, "gather_across_devices", False) for loss in losses_of(trainer))
     return Loss(
         LossItems(shifts_labels(model), by_rows, sums),
-        is_unknown,
-        batch_dependence="" if mean or is_unknown else _batch_dependence(trainer),
-        may_gather_rows=trainer.args.world_size > 1 and (is_unknown or gathers),
+        has_own_code,
+        is_unknown=has_own_code and mean is None,
+        batch_dependence="" if mean or has_own_code else _batch_dependence(trainer),
+        gathers_rows=gathers and trainer.args.world_size > 1,
     )
 
 

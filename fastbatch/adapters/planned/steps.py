@@ -2,22 +2,25 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from contextlib import contextmanager, nullcontext
+from functools import wraps
 from itertools import islice
-from typing import Any, cast
+from typing import Any
 
 import torch
+from transformers import Trainer as StockTrainer
 
+from fastbatch.adapters.choice import KEEP_BATCHES
+from fastbatch.adapters.planned.gathering import gathering_any_rows
 from fastbatch.adapters.planned.losses import Loss
 from fastbatch.adapters.trainer import upstream
+from fastbatch.adapters.trainer.profiles import own_steps
 from fastbatch.adapters.trainer.unpad import unpadding_of
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.common.log import warn
 from fastbatch.common.nested import Nested, mapped
-from fastbatch.common.overriding import overridden
+from fastbatch.common.overriding import method_replaced, overridden
 from fastbatch.models.known.kinds import is_sharded
-from fastbatch.training.ranks import uneven_parts
 from fastbatch.training.tokens import rows_in
 from fastbatch.training.weights import StepWeights, WeightedBatch, micro_batches_of, zero_gradients_if_unweighted
 
@@ -28,18 +31,6 @@ def to_trainers_device(trainer: Trainer, batch: Nested) -> Nested:
     if device.type == "cpu":
         return batch
     return mapped(batch, lambda tensor: tensor.to(device, non_blocking=not waits))
-
-
-def gathering_any_rows(trainer: Trainer) -> AbstractContextManager[None]:
-    """A loss may gather a value for each row, as TRL's do for their logs, and our ranks may differ in their rows."""
-    stock = trainer.accelerator.gather
-
-    def gathered(mine: torch.Tensor) -> torch.Tensor:
-        return torch.cat(uneven_parts(mine, stock)) if mine.ndim else cast(torch.Tensor, stock(mine))
-
-    if trainer.args.world_size == 1:
-        return nullcontext()
-    return overridden(trainer.accelerator, gather=partial(mapped, change=gathered))
 
 
 def items_argument(trainer: Trainer, batch: Mapping[str, object], count: int) -> torch.Tensor | None:
@@ -56,6 +47,30 @@ def items_argument(trainer: Trainer, batch: Mapping[str, object], count: int) ->
     # nn.DataParallel scatters an entry to each replica that gets rows. Trainer then takes the mean of their losses.
     replicas = len(torch.empty(rows_in(batch)).chunk(trainer.args.n_gpu))
     return torch.full((replicas, 1), max(count, 1) / (1 if has_function else replicas), device=device)
+
+
+@contextmanager
+def _handing_on(trainer: Trainer) -> Iterator[None]:
+    """Refuses a subclass's `training_step` that did not call Trainer's, since it may scale its loss in its own way."""
+    stock: Callable[..., object] = StockTrainer.training_step
+    callers = []
+
+    @wraps(stock)
+    def training_step(caller: object, *args: object, **kwargs: object) -> object:
+        callers.append(caller)
+        return stock(caller, *args, **kwargs)
+
+    with method_replaced(StockTrainer, training_step):
+        yield
+    if not callers:
+        raise cannot_weigh(trainer, "training_step")
+
+
+def cannot_weigh(trainer: Trainer, method: str) -> ValueError:
+    return ValueError(
+        f"{type(trainer).__name__} has its own {method}, so batches of unequal size cannot be given their weights. "
+        f'Use strategy="uniform" without max_tokens. {KEEP_BATCHES}'
+    )
 
 
 class _Summary(dict[str, torch.Tensor]):
@@ -78,7 +93,7 @@ class WeightedSteps:
 
     def __init__(self, trainer: Trainer, loss: Callable[[], Loss]) -> None:
         self._trainer, self._loss, self._stock_step = trainer, loss, trainer.training_step
-        self._has_warned = False
+        self._has_warned, self._has_own_step = False, own_steps(trainer) is not None
         self.weights = StepWeights(trainer.accelerator.gather if trainer.args.world_size > 1 else None)
         # The micro-batches of each batch of this step that is still to come, and how many batches the step has.
         self._waiting: deque[list[WeightedBatch]] = deque()
@@ -145,7 +160,7 @@ class WeightedSteps:
 
     def training_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: int | None = None) -> torch.Tensor:
         if not self._waiting:  # The trainer makes its own steps.
-            with gathering_any_rows(self._trainer):
+            with gathering_any_rows(self._trainer, self._loss()):
                 return self._stock_step(model, inputs, num_items_in_batch)
         trainer, accelerator = self._trainer, self._trainer.accelerator
         *others, last = self._pieces_of(inputs)
@@ -179,7 +194,8 @@ class WeightedSteps:
         weight, items = piece.weight * batches, items_argument(trainer, piece.batch, piece.items * batches)
         with (
             zero_gradients_if_unweighted(piece, model),
-            gathering_any_rows(trainer),
+            gathering_any_rows(trainer, self._loss()),
+            _handing_on(trainer) if self._has_own_step else nullcontext(),
             overridden(trainer, current_gradient_accumulation_steps=batches),
             overridden(trainer.args, average_tokens_across_devices=False),
             overridden(trainer.accelerator, backward=lambda loss, **options: backward(loss * weight, **options)),

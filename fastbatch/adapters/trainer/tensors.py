@@ -1,16 +1,16 @@
 """Making a stock collator's tensors several times as fast. On a GPU, they can take longer than an unpadded pass."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import numpy as np
 import torch
 from transformers import BatchEncoding
 
+from fastbatch.common.overriding import method_replaced
 
-@contextmanager
-def quick_tensors() -> Iterator[None]:
+
+def quick_tensors() -> AbstractContextManager[None]:
     """Has tokenizers make the same tensors through NumPy, which reads rows of ids much faster than torch does."""
     stock = BatchEncoding.convert_to_tensors
 
@@ -22,9 +22,4 @@ def quick_tensors() -> Iterator[None]:
                         batch[name] = torch.from_numpy(array)
         return stock(batch, tensor_type, prepend_batch_axis)
 
-    kind: Any = BatchEncoding
-    kind.convert_to_tensors = convert_to_tensors
-    try:
-        yield
-    finally:
-        kind.convert_to_tensors = stock
+    return method_replaced(BatchEncoding, convert_to_tensors)

@@ -31,8 +31,6 @@ REMOVE_COLUMNS, PREPARES_INPUTS = ("_remove_unused_columns", "_get_collator_with
 OF_ROLLOUTS = PREPARES_INPUTS, "training_step", "compute_loss", "_compute_loss", "_get_per_token_logps_and_entropies"
 # And those that call the user's reward functions, and the user's `rollout_func` and tools.
 SCORES_ROLLOUTS, GENERATES = "_calculate_rewards", "_generate"
-# accelerate leaves this on a model whose `forward` it has put under autocast.
-AUTOCAST_MARK = "_original_forward"
 
 
 def trl_version() -> tuple[int, ...]:
@@ -51,10 +49,6 @@ def model_columns(trainer: Trainer) -> list[str]:
 
 def taking_columns(trainer: Trainer, names: Iterable[str]) -> AbstractContextManager[None]:
     return overridden(trainer, _signature_columns=sorted(names))
-
-
-def as_inputs(trainer: Trainer, batch: Any) -> dict[str, Any]:
-    return trainer._prepare_inputs(batch)
 
 
 def micro_batches_from(trainer: Any, batch: dict[str, Any]) -> list[dict[str, Any]]:

@@ -12,7 +12,6 @@ from torch import nn
 from fastbatch.common.log import log_line
 from fastbatch.common.nested import with_tensors
 from fastbatch.common.peers import is_in_group
-from fastbatch.common.sharing import SHAREABLE_PASSES
 from fastbatch.models.attention.attend import NOT_CAUSAL
 from fastbatch.models.checking.structure import Structure
 from fastbatch.models.checking.support import Support
@@ -188,7 +187,6 @@ class UnpaddedBackbone(CalledPatch):
             obstacle = f"it is given {floats[0]} as floats, which may hold more than the tokens"
         elif not obstacle and any(structure.active_noise()):
             obstacle = _NOISE
-        SHAREABLE_PASSES.count += not obstacle
         may_miss = (obstacle or len(rows.inputs) > 1 or not rows.mask[:, 0].all()) and obstacle not in self.said
         if may_miss and (missed := missed_sharing(rows, support.method, setting, bool(obstacle))):
             self.said.add(obstacle)

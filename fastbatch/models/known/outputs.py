@@ -1,8 +1,6 @@
-"""Changing and comparing what a model returns."""
+"""Changing what a model returns."""
 
 from typing import Any, NoReturn
-
-import torch
 
 _CACHE_FIELDS = "cache", "past_key_values", "cache_params"
 _NO_CACHE = "An unpadded pass makes no cache unless it is asked to. Call the model with use_cache=True."
@@ -11,15 +9,6 @@ _NO_CACHE = "An unpadded pass makes no cache unless it is asked to. Call the mod
 def with_fields(output: Any, **fields: Any) -> Any:
     """Makes a `ModelOutput` anew, which keeps its fields in their order and leaves out those that are None."""
     return type(output)(**{**output, **fields})
-
-
-def agree(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
-    """Whether they have one shape, and differ by at most this share of the expected one's norm."""
-    if actual.shape != expected.shape:
-        return False
-    actual, expected = actual.detach().float(), expected.detach().float()
-    differences = torch.where(actual == expected, 0, actual - expected)  # Equal infinities have no difference.
-    return bool(differences.norm() <= tolerance * expected.nan_to_num(0, 0, 0).norm())
 
 
 def cache_field(output: Any) -> str | None:
