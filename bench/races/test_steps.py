@@ -12,13 +12,13 @@ import sets
 import transformers
 import trl
 from datasets import Dataset
+from peaks import peak_bytes_added
 from races import prefix_sets
 from races.models import MINILM, NO_DROPOUT, QUIET, dolly_rows, dolly_tokenizer, wait_for_device
 from results import OURS
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
 import fastbatch as fb
-from fastbatch.comparing.memory import peak_bytes_added
 
 pytestmark = pytest.mark.timeout(1800)
 ROUNDS = 3

@@ -8,11 +8,11 @@ import pytest
 import torch
 import transformers
 from lengths import lengths_like
+from peaks import peak_bytes_added
 from races.models import NO_DROPOUT, minilm, small_llama, wait_for_device
 from results import OURS
 
 import fastbatch as fb
-from fastbatch.comparing.memory import peak_bytes_added
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ROUNDS = 11

@@ -27,10 +27,3 @@ def counting_peak(device: torch.device, note: Callable[[int], object]) -> Iterat
         note(allocator.max_memory_allocated(device) - before)
     else:
         yield
-
-
-def peak_bytes_added(work: Callable[[], object], device: torch.device) -> int | None:
-    peaks: list[int] = []
-    with counting_peak(device, peaks.append):
-        work()
-    return max(peaks, default=None)

@@ -9,7 +9,6 @@ from weakref import WeakSet
 import torch
 from torch import nn
 
-from fastbatch._core.arguments import one_of
 from fastbatch.common.log import warn
 from fastbatch.common.overriding import all_overridden
 from fastbatch.models.forward.backbone import UnpaddedBackbone
@@ -49,14 +48,7 @@ def unpad(
     """
     if not isinstance(model, nn.Module):
         raise wrong_object("unpad", "a torch.nn.Module", model)
-    one_of("method", method, "auto", "flat", "groups", "off")
-    switches = {
-        "keep_logits": keep_logits,
-        "share_prefixes": share_prefixes,
-        "force": force,
-        "cuda_graphs": cuda_graphs,
-    }
-    options = Options(method, **{name: one_of(name, value, True, False) for name, value in switches.items()})
+    options = Options(method, keep_logits, share_prefixes, force, cuda_graphs)
     root = without_wrappers(model)
     if method == "off" or any(backbone.options.method != method for backbone in unpadded_backbones(root)):
         _remove(root)

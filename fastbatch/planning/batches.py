@@ -11,9 +11,8 @@ from fastbatch._core.plans import balance_steps
 from fastbatch.planning.cost import NO_LIMIT, Cost, Padded, Ticks, in_ticks
 from fastbatch.planning.grouped import SortedPlanner, TiledPlanner
 from fastbatch.planning.plan import Plan
-from fastbatch.planning.planner import Planner, every, permutation
+from fastbatch.planning.planner import Planner, Spec, every, permutation
 from fastbatch.planning.sizes import as_sizes
-from fastbatch.planning.spec import Spec
 
 USUAL_PIECES = 4
 # The cut of a step keeps a table of rows x micro-batches entries.

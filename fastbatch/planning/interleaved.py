@@ -6,8 +6,7 @@ import numpy as np
 
 from fastbatch.planning.cost import across
 from fastbatch.planning.plan import Plan
-from fastbatch.planning.planner import Planner, gathered, permutation
-from fastbatch.planning.spec import Spec
+from fastbatch.planning.planner import Planner, Spec, gathered, permutation
 
 
 class InterleavedPlanner(Planner):

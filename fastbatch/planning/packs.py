@@ -12,9 +12,8 @@ from fastbatch._core.packs import MAX_CAPACITY, Packing, trade_rows
 from fastbatch._core.plans import shuffle_segments
 from fastbatch.planning.cost import Cost, across
 from fastbatch.planning.plan import Plan
-from fastbatch.planning.planner import Planner, every, refuse_long_rows, sorted_within, split_tail
+from fastbatch.planning.planner import Planner, Spec, every, refuse_long_rows, sorted_within, split_tail
 from fastbatch.planning.sizes import as_sizes
-from fastbatch.planning.spec import Spec
 
 # Effort is counted in operations, never in seconds, so that every rank finds the same packs.
 _SLACK_EFFORT = 100_000_000

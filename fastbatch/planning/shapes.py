@@ -12,9 +12,8 @@ from fastbatch._core.plans import shuffle_segments, sort_rows
 from fastbatch.common.log import log_line
 from fastbatch.planning.cost import Boxed
 from fastbatch.planning.plan import Plan
-from fastbatch.planning.planner import Planner, gathered
+from fastbatch.planning.planner import Planner, Spec, gathered
 from fastbatch.planning.sizes import as_sizes
-from fastbatch.planning.spec import Spec
 
 _LEAST_PERCENT = 85
 # There are about two buckets for each cell of the grid that the area holds.

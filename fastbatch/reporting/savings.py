@@ -14,9 +14,9 @@ from fastbatch.planning.batches import USUAL_PIECES, BatchSpec
 from fastbatch.planning.cost import Padded, across
 from fastbatch.planning.packs import PackSpec
 from fastbatch.planning.plan import Plan
+from fastbatch.planning.planner import Spec
 from fastbatch.planning.prefixes import LEAST_SHARED
 from fastbatch.planning.sizes import as_sizes
-from fastbatch.planning.spec import Spec
 from fastbatch.reporting.advice import for_report
 from fastbatch.reporting.repeats import Read, Repeats, shares_left
 from fastbatch.reporting.tally import Tally

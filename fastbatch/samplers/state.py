@@ -10,8 +10,7 @@ import numpy as np
 from fastbatch.common import peers
 from fastbatch.planning.cursor import State
 from fastbatch.planning.plan import Plan
-from fastbatch.planning.planner import Planner, UnevenRanks
-from fastbatch.planning.spec import PLAN_VERSIONS
+from fastbatch.planning.planner import PLAN_VERSIONS, Planner, UnevenRanks
 from fastbatch.table.contents import Contents, changed_columns, in_words
 
 STATE_VERSION = 1

@@ -8,8 +8,7 @@ from fastbatch.collators.kinds import parts_of
 from fastbatch.planning.batches import USUAL_PIECES, BatchSpec, InOrderSpec
 from fastbatch.planning.cost import padding_of
 from fastbatch.planning.packs import PackSpec
-from fastbatch.planning.planner import Planner
-from fastbatch.planning.spec import PLAN_VERSIONS, Spec
+from fastbatch.planning.planner import PLAN_VERSIONS, Planner, Spec
 
 OPTIONS = [field.name for field in fields(BatchSpec) if field.compare and field.name not in ("pieces", "version")]
 _OF_PACKS = [field.name for field in fields(PackSpec)]

@@ -22,11 +22,11 @@ from merged_runs import (
     skewed_lengths,
     steps_of,
 )
+from peaks import peak_bytes_added
 from trainer_runs import trainer_of, weights_of
 from unpadded_runs import logged_lines
 
 import fastbatch as fb
-from fastbatch.comparing.memory import peak_bytes_added
 
 pytestmark = pytest.mark.slow
 # Steps of four micro-batches of 2. The bound is 24, then 60 from the third step's last micro-batch, and then 120.

@@ -11,11 +11,11 @@ from merged_runs import (
     same_runs,
     steps_of,
 )
+from peaks import peak_bytes_added
 from trainer_runs import VERSION_5
 from unpadded_runs import logged_lines
 
 import fastbatch as fb
-from fastbatch.comparing.memory import peak_bytes_added
 
 if not VERSION_5:
     pytest.skip("TRL and sentence-transformers are run on transformers 5", allow_module_level=True)

@@ -13,6 +13,7 @@ import same_runs as runs
 import torch
 import transformers
 from data_parallel import on_two_devices, use_two_devices
+from peaks import peak_bytes_added
 from processes import run_on_two_ranks
 from same_runs import against_stock, assert_same_run, skewed_rows, trainer_for
 from torch.nn.functional import cross_entropy
@@ -20,7 +21,6 @@ from trainer_runs import TASKS, VERSION_5, tiny, trainer_of, weights_of
 from unpadded_runs import smoothed, tokens_trained
 
 import fastbatch as fb
-from fastbatch.comparing.memory import peak_bytes_added
 
 
 @pytest.fixture(scope="module")

@@ -112,22 +112,17 @@ def test_a_pass_walks_no_modules_and_looks_up_no_signature(family, head):
 
 @pytest.mark.parametrize("side", ["right", "left"])
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", *(["bert", "modernbert"] if VERSION_5 else [])])
-@pytest.mark.parametrize("route", ["one row", "equal rows", "padded groups", "padded rows"])
+@pytest.mark.parametrize("route", ["groups", "padded rows"])
 def test_each_way_to_attend_without_a_kernel_is_right(monkeypatch, route, family, side):
-    lay_out, is_short = Flat.lay_out, Flat._is_short
-    monkeypatch.setattr(Flat, "_is_short", is_short if route == "one row" else lambda *_: False)
-    if route in ("equal rows", "padded groups"):
-        monkeypatch.setattr(Flat, "_cost", lambda _, shapes: len(shapes) * (-1 if route == "equal rows" else 1))
+    lay_out = Flat.lay_out
     if route == "padded rows":
         monkeypatch.setattr(Flat, "lay_out", lambda *given: lay_out(*given)._replace(groups=None))
     stock, ours = pair(small(family), method="flat")
-    batch = batch_of(stock, side, lengths := (20, 9, 4, 3) if route == "one row" else (250, 9, 70, 9, 3, 31))
+    batch = batch_of(stock, side, (250, 9, 70, 9, 3, 31))
     assert error_of(stock, ours, batch, loss_on_real_tokens) < 1e-5
     if family == "llama":
         shapes = {(rows, width) for (rows, _, width, _), _ in attention_shapes(lambda: ours(**batch))}
-        expected = {"one row": {(1, sum(lengths))}, "padded rows": {(6, 250)}}
-        expected["equal rows"] = {(lengths.count(length), length) for length in lengths}
-        assert shapes == expected[route] if route in expected else (1, 250) in shapes and 1 < len(shapes) < 5
+        assert shapes == {(6, 250)} if route == "padded rows" else (1, 250) in shapes and 1 < len(shapes) < 5
 
 
 def test_in_evaluation_one_rows_nan_reaches_no_other_row_of_a_short_line():

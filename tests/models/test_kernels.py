@@ -314,7 +314,7 @@ def test_attention_follows_a_layout_in_which_rows_share_tokens(use_kernels, kern
     layout = Layout(
         torch.tensor([0, 1, 2, 3, 4, 8]), places, offsets([0, 5, 6]), offsets([0, 5, 9]), 5, 5, places[real], None
     )
-    mask = LineMask(layout, Window(UNLIMITED, 0), real, "sdpa", kernel, False, (), {}, {})
+    mask = LineMask(layout, Window(UNLIMITED, 0), real, "sdpa", kernel, (), {}, {})
     parts = torch.randn(3, 1, 2, 6, 8, generator=torch.Generator().manual_seed(0)).to(dtype)
     found = attend(View(small("llama").layers[0].self_attn), *parts, mask)[0]
     by_row = (part[0][:, places].transpose(0, 1).float() for part in parts)

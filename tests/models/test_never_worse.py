@@ -21,12 +21,12 @@ from families import (
     small,
     with_labels,
 )
+from peaks import peak_bytes_added
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import modeling_flash_attention_utils as flash_utils
 
 import fastbatch as fb
-from fastbatch.comparing.memory import peak_bytes_added
 from fastbatch.models.attention import dense
 from fastbatch.models.layout.prices import prices_of
 

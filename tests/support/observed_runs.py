@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 import torch
 import transformers
+from peaks import peak_bytes_added
 from same_runs import skewed_rows
 from torch.utils._python_dispatch import TorchDispatchMode
 from trainer_runs import TASKS, trainer_of
 
 import fastbatch as fb
-from fastbatch.comparing.memory import peak_bytes_added
 
 aten = torch.ops.aten
 

@@ -108,5 +108,5 @@ def plan_resumed(trainer: Trainer, saved: State) -> Iterator[PlannedTraining]:
     try:
         yield planned
     finally:
-        take_off(trainer, methods)
+        take_off(trainer, len(methods))
         planned.stop()

@@ -24,7 +24,7 @@ UNEQUAL_ROWS = (
 
 @contextmanager
 def gathering_any_rows(trainer: Trainer, loss: Loss) -> Iterator[None]:
-    """Lets accelerate gather unequal rows, as TRL does for its logs. torch's own gathers raise where they would hang."""
+    """Lets accelerate gather unequal rows, as TRL does for its logs, and has torch raise where it would hang."""
     stock = trainer.accelerator.gather
 
     def gathered(mine: torch.Tensor) -> Any:

@@ -4,7 +4,13 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from fastbatch.adapters.trainer.profiles import is_of_library, losses_of, own_steps, profile_of, unknown_methods
+from fastbatch.adapters.trainer.profiles import (
+    is_of_library,
+    is_sentence_trainer,
+    losses_of,
+    own_steps,
+    unknown_methods,
+)
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.models.known.head_rules import is_changed_head
 from fastbatch.models.known.kinds import has_head, is_stock_head, shifts_labels, unwrapped, with_head
@@ -56,7 +62,7 @@ def loss_of(trainer: Trainer, mean: str | None) -> Loss:
 
 def _has_unknown_code(trainer: Trainer) -> bool:
     head = unwrapped(trainer.model)
-    if profile_of(trainer).has_head_loss and (not is_stock_head(head) or is_changed_head(head)):
+    if not is_sentence_trainer(trainer) and (not is_stock_head(head) or is_changed_head(head)):
         return True
     if own_steps(trainer) or any("loss" in name for name in unknown_methods(trainer)):
         return True
@@ -65,7 +71,7 @@ def _has_unknown_code(trainer: Trainer) -> bool:
 
 
 def _batch_dependence(trainer: Trainer) -> str:
-    if not profile_of(trainer).has_head_loss:
+    if is_sentence_trainer(trainer):
         return next((type(loss).__name__ for loss in losses_of(trainer) if not _is_mean_over_rows(loss)), "")
     head = unwrapped(trainer.model)
     if not has_head(head, *_HEADS_BY_ROWS, *_HEADS_BY_LABELS):

@@ -18,7 +18,7 @@ from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.common.overriding import overridden
 from fastbatch.planning.batches import BatchSpec
 from fastbatch.planning.cursor import State
-from fastbatch.planning.spec import PLAN_VERSIONS
+from fastbatch.planning.planner import PLAN_VERSIONS
 from fastbatch.samplers.state import check_contents, check_identity, identity_of
 from fastbatch.table.contents import Contents
 from fastbatch.training.contents import require_same_rows

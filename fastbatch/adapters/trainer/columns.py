@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from fastbatch.adapters.trainer import upstream
-from fastbatch.adapters.trainer.profiles import profile_of
+from fastbatch.adapters.trainer.profiles import is_sentence_trainer
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.collators.kinds import parts_of
 from fastbatch.models.known.kinds import with_head
@@ -18,7 +18,7 @@ def wanted_and_removed(trainer: Trainer) -> tuple[frozenset[str] | None, frozens
     parts = parts_of(trainer.data_collator)
     if parts.padder is not None:
         parts.padder.meet(with_head(trainer.model))
-    if not (trainer.args.remove_unused_columns and profile_of(trainer).removes_columns):
+    if not trainer.args.remove_unused_columns or is_sentence_trainer(trainer):
         return None, frozenset()
     taken, read = upstream.model_columns(trainer), parts.columns_read
     return read.union(taken), read.union(["pixel_mask"]).difference(taken, _MADE_BY_PACKER if parts.packer else ())

@@ -9,7 +9,7 @@ from transformers import TrainerCallback
 
 from fastbatch.adapters.choice import Choice
 from fastbatch.adapters.trainer.engines import merging_obstacle, updates_in_backward
-from fastbatch.adapters.trainer.profiles import losses_of, profile_of, unknown_methods
+from fastbatch.adapters.trainer.profiles import is_sentence_trainer, losses_of, unknown_methods
 from fastbatch.adapters.trainer.tensors import quick_tensors
 from fastbatch.adapters.trainer.upstream import Trainer, fsdp_units_around
 from fastbatch.models.forward.step import Column, Step, Text
@@ -41,7 +41,7 @@ class Merging(TrainerCallback):
         backbones, self._is_sharded = backbones_of(model), is_sharded(model)
         self.step.units = fsdp_units_around(model, backbones)
         # sentence-transformers gives all texts to the model. Other trainers have some for other kinds of pass.
-        self._joins_texts = len(backbones) == 1 and not profile_of(self._trainer).has_head_loss
+        self._joins_texts = len(backbones) == 1 and is_sentence_trainer(self._trainer)
 
     def get_batch_samples(self, fetch: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
         with quick_tensors():

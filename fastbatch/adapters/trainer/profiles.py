@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -15,50 +14,29 @@ from fastbatch.models.known import table
 from fastbatch.models.known.code import is_known_class, is_known_function, is_listed, name_of
 from fastbatch.models.known.kinds import is_pretrained
 
-
-@dataclass(frozen=True)
-class TrainerProfile:
-    # The package whose `batch_makers` give shuffled rows. Anyone else's give batches of their own.
-    package: str
-    batch_makers: tuple[str, ...]
-    # Training arguments, each with its value for shuffled rows. The last are read only for a dict of datasets.
-    sampler_arguments: Mapping[str, object]
-    arguments_for_several: Mapping[str, object] = field(default_factory=dict)
-    # Whether its loaders leave out the columns that the model does not take.
-    removes_columns: bool = True
-    # Whether its loss is that of the model's head, or else is the module `trainer.loss`.
-    has_head_loss: bool = True
-
-
-# By the package of a trainer's class, or of its nearest base. TRL's trainers are subclasses like any other.
-PROFILES = {
-    "transformers": TrainerProfile(
-        "transformers",
-        batch_makers=(upstream.MAKES_SAMPLER, "get_train_dataloader"),
-        sampler_arguments={"group_by_length": False, "train_sampling_strategy": "random"},
-    ),
-    "sentence_transformers": TrainerProfile(
-        "sentence_transformers",
-        batch_makers=("get_train_dataloader", "get_batch_sampler", "get_multi_dataset_batch_sampler"),
-        sampler_arguments={"batch_sampler": "batch_sampler"},
-        arguments_for_several={"multi_dataset_batch_sampler": "proportional"},
-        removes_columns=False,
-        has_head_loss=False,
-    ),
+# The methods by which each library's trainer makes shuffled rows, and its arguments with their values for those.
+_BATCH_MAKERS = {
+    "transformers": (upstream.MAKES_SAMPLER, "get_train_dataloader"),
+    "sentence_transformers": ("get_train_dataloader", "get_batch_sampler", "get_multi_dataset_batch_sampler"),
+}
+_SHUFFLING: dict[str, dict[str, object]] = {
+    "transformers": {"group_by_length": False, "train_sampling_strategy": "random"},
+    "sentence_transformers": {"batch_sampler": "batch_sampler"},
 }
 
 
-def profile_of(trainer: Trainer) -> TrainerProfile:
-    return next(PROFILES[package] for package in map(_package_of, type(trainer).__mro__) if package in PROFILES)
+def is_sentence_trainer(trainer: Trainer) -> bool:
+    """Whether it is sentence-transformers', whose loss is the module `trainer.loss` and not that of a model's head."""
+    return "sentence_transformers" in map(_package_of, type(trainer).__mro__)
 
 
 def own_sampler(trainer: Trainer) -> str | None:
-    """What makes the trainer's batches, unless they are shuffled rows."""
-    profile = profile_of(trainer)
-    if name := overridden_method(trainer, *profile.batch_makers, package=profile.package):
+    """Names what makes the trainer's batches, unless they are shuffled rows."""
+    package = "sentence_transformers" if is_sentence_trainer(trainer) else "transformers"
+    if name := overridden_method(trainer, *_BATCH_MAKERS[package], package=package):
         return f"{type(trainer).__name__}'s own {name}"
-    arguments = {**profile.sampler_arguments, **(profile.arguments_for_several if datasets_of(trainer) else {})}
-    for name, shuffled in arguments.items():
+    for_several = {"multi_dataset_batch_sampler": "proportional"} if datasets_of(trainer) else {}
+    for name, shuffled in {**_SHUFFLING[package], **for_several}.items():
         value = getattr(trainer.args, name, shuffled)
         if (value := getattr(value, "value", value)) != shuffled:
             return f"the sampler of {name}={value!r}"
@@ -119,7 +97,7 @@ def _loss_of_older_trl(trainer: Trainer) -> str:
 
 def losses_of(trainer: Trainer) -> list[nn.Module]:
     """Gives the modules of sentence-transformers' loss, with those that they wrap, but not the models."""
-    losses = [] if profile_of(trainer).has_head_loss else modules_in(getattr(trainer, "loss", None))
+    losses = modules_in(getattr(trainer, "loss", None)) if is_sentence_trainer(trainer) else []
     for loss in losses:
         losses += [part for name, part in loss.named_children() if "loss" in name and part not in losses]
     return losses
@@ -128,7 +106,7 @@ def losses_of(trainer: Trainer) -> list[nn.Module]:
 def datasets_of(trainer: Trainer) -> dict[str, Any] | None:
     """The training sets, if there are several and a batch must come from one."""
     dataset: object = trainer.train_dataset
-    return dict(dataset) if profile_of(trainer).arguments_for_several and isinstance(dataset, Mapping) else None
+    return dict(dataset) if is_sentence_trainer(trainer) and isinstance(dataset, Mapping) else None
 
 
 def other_models(trainer: Trainer) -> list[nn.Module]:

@@ -13,7 +13,7 @@ from transformers import TrainerCallback
 from fastbatch.adapters.choice import Choice
 from fastbatch.adapters.trainer import upstream
 from fastbatch.adapters.trainer.merging import Merging
-from fastbatch.adapters.trainer.profiles import other_models, profile_of, unknown_loss, unknown_methods
+from fastbatch.adapters.trainer.profiles import is_sentence_trainer, other_models, unknown_loss, unknown_methods
 from fastbatch.adapters.trainer.savings_log import SavingsLog
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.adapters.trainer.walks import Walks
@@ -170,7 +170,7 @@ class Unpadding(TrainerCallback):
         trainer, caller = self._trainer, self._caller
         self.log.note_lengths(inputs)
         # A cached loss of sentence-transformers runs its passes again in the backward pass, and they must be the same.
-        if caller is None or not profile_of(trainer).has_head_loss:
+        if caller is None or is_sentence_trainer(trainer):
             return compute_loss(model, inputs, *args, **kwargs)
         if not (args[0] if args else kwargs.get("return_outputs")):
             caller = replace(caller, unknown=self._unknown_loss)

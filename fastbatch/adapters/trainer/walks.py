@@ -24,7 +24,7 @@ class Walks:
         self._model, modules = model, list(model.modules())
         self._children, self._attributes = list(map(upstream.children_of, modules)), list(map(vars, modules))
         self._as_they_were = list(map(dict, self._children))
-        self._only_sets_modes = all(is_known_function(kind.train) for kind in set(map(type, modules)))
+        self._only_sets_modes = all(is_known_function(kind.train) for kind in {type(part) for part in modules})
         self._tables = list(filter(None, (held[upstream.TENSOR_TABLES[0]] for held in self._attributes)))
         # Walks begin at the transformers model, or at one of its wrappers, which come just before it.
         self._roots = modules[: next((i for i, part in enumerate(modules) if is_pretrained(part)), 0) + 1]

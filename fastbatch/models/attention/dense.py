@@ -1,4 +1,4 @@
-"""Attention over a line without a variable-length kernel: over groups, branches, padded rows, or the line as one."""
+"""Attention over a line without a variable-length kernel: over groups, branches or padded rows."""
 
 from collections.abc import Callable
 
@@ -20,8 +20,6 @@ _BLOCKS = 768, 192
 
 def over_rows(dense: Attend, parts: list[torch.Tensor], mask: LineMask) -> torch.Tensor:
     """Takes (1, heads, tokens, size) tensors and gives (1, tokens, heads, size)."""
-    if mask.as_one_row:
-        return _over_line(dense, parts, mask)
     by_token, groups = by_tokens(parts), mask.layout.groups
     if mask.layout.branches:
         return _over_branches(dense, by_token, mask)
@@ -33,18 +31,6 @@ def over_rows(dense: Attend, parts: list[torch.Tensor], mask: LineMask) -> torch
 def by_tokens(parts: list[torch.Tensor]) -> list[torch.Tensor]:
     """From (1, heads, tokens, size) to (tokens, heads, size)."""
     return [part.squeeze(0).transpose(0, 1) for part in parts]
-
-
-def _over_line(dense: Attend, parts: list[torch.Tensor], mask: LineMask) -> torch.Tensor:
-    """It moves nothing, but computes every pair of the line."""
-    if not mask.group_masks:
-        places = mask.layout.gather_index
-        rows = places // mask.padded_mask.shape[1]
-        allowed = rows == rows[:, None]
-        if mask.window != FULL:
-            allowed &= mask.window.allows(places - places[:, None])
-        mask.group_masks[0] = allowed[None, None]
-    return dense(parts, mask.group_masks[0], False)
 
 
 def _over_groups(dense: Attend, parts: list[torch.Tensor], mask: LineMask, groups: Groups) -> torch.Tensor:

@@ -26,9 +26,8 @@ class LineMask(NamedTuple):
     padded_mask: torch.Tensor
     # The name of the attention that the stock model has.
     stock: str
-    # Whether a variable-length kernel may run the line, and else whether it is short enough to run as one row.
+    # Whether a variable-length kernel may run the line.
     use_kernel: bool
-    as_one_row: bool
     # The arguments of the backbone, which it may hand on to attention without meaning them for it.
     passed: tuple[str, ...]
     # Each group's mask over pairs, once a layer has needed it.

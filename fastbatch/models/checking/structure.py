@@ -12,11 +12,18 @@ from fastbatch.models.attention.mixers import patch_mixers
 from fastbatch.models.checking.support import Support, find_support
 from fastbatch.models.known import table, upstream
 from fastbatch.models.known.call import Call, autocast_of
-from fastbatch.models.known.code import is_known_class, is_listed, name_of, source_of, unknown_attention, unknown_layer
+from fastbatch.models.known.code import (
+    Snapshot,
+    is_known_class,
+    is_listed,
+    name_of,
+    source_of,
+    unknown_attention,
+    unknown_layer,
+)
 from fastbatch.models.known.kinds import has_shards, is_sharded, layer_stack, steady_width, token_embeddings
 from fastbatch.models.known.upstream import Forward
 from fastbatch.models.patching.patch import ForwardPatch, patches_in
-from fastbatch.models.patching.snapshot import Snapshot
 from fastbatch.models.running.groups import Grouped
 
 # The rates of torch's layers that draw random numbers, each with a part of those layers' names.

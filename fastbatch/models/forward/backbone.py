@@ -30,8 +30,7 @@ from fastbatch.models.forward.plan import (
 )
 from fastbatch.models.forward.readers import CalledPatch, guarded
 from fastbatch.models.known import upstream
-from fastbatch.models.known.call import Arguments, Call, autocast_of, call_of, tokens_in
-from fastbatch.models.known.outputs import NoCache, with_fields
+from fastbatch.models.known.call import Arguments, Call, NoCache, autocast_of, call_of, tokens_in, with_fields
 from fastbatch.models.layout.line import HostMask
 from fastbatch.models.patching.compiling import VaryingSizes, run_under
 from fastbatch.models.patching.scratch import is_scratch

@@ -15,14 +15,12 @@ from fastbatch.collators.settings import IGNORED_LABEL
 from fastbatch.models.forward.logits import LabelledOnly, OnceForEachToken, decoder_inputs, implied_mask, places_read
 from fastbatch.models.forward.needs import ANY_CODE, NEEDS, Caller, Needs, Options, fetch, holding
 from fastbatch.models.forward.readers import CalledPatch, Readers
-from fastbatch.models.known.call import Arguments, is_padding_mask, is_plain, setting_of
-from fastbatch.models.known.code import source_of, wrapped_functions
+from fastbatch.models.known.call import Arguments, is_padding_mask, is_plain, setting_of, with_fields
+from fastbatch.models.known.code import Snapshot, source_of, wrapped_functions
 from fastbatch.models.known.head_rules import can_skip_logits, is_encoder_decoder, lone_projection, rule_of
 from fastbatch.models.known.kinds import backbones_of, has_head, shifts_labels
-from fastbatch.models.known.outputs import with_fields
 from fastbatch.models.patching.compiling import VaryingSizes, run_under
 from fastbatch.models.patching.patch import PATCH
-from fastbatch.models.patching.snapshot import Snapshot
 from fastbatch.models.patching.view import View
 from fastbatch.reporting.advice import PAD_ON_THE_RIGHT
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from fastbatch._core.arguments import Array
+from fastbatch._core.arguments import Array, one_of
 from fastbatch.models.layout.line import HostMask, to_host
 
 if TYPE_CHECKING:
@@ -28,6 +28,10 @@ class Options:
     share_prefixes: bool = True
     force: bool = False
     cuda_graphs: bool = False
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            one_of(name, value, *("auto", "flat", "groups", "off") if name == "method" else (True, False))
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,7 @@ from fastbatch._core.arguments import Array
 from fastbatch._core.layout import KEEP_NONE
 from fastbatch.models.forward.needs import Needs
 from fastbatch.models.known.call import Call
-from fastbatch.models.layout.line import HostMask, Layout
-from fastbatch.models.layout.tree import Tree, tree_of
+from fastbatch.models.layout.line import HostMask, Layout, Tree, tree_of
 from fastbatch.models.running.flat import Flat
 from fastbatch.models.running.method import Method, Setting
 from fastbatch.planning.prefixes import LEAST_SHARED

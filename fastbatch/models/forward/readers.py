@@ -16,15 +16,14 @@ from torch import nn
 from fastbatch._core.arguments import Array
 from fastbatch.models.forward.needs import Caller, Options, holding
 from fastbatch.models.known import table, upstream
-from fastbatch.models.known.call import Arguments
+from fastbatch.models.known.call import Arguments, NoCache
+from fastbatch.models.known.code import Snapshot
 from fastbatch.models.known.head_rules import readers_in
 from fastbatch.models.known.kinds import backbones_of
-from fastbatch.models.known.outputs import NoCache
 from fastbatch.models.layout.line import HostMask, select, to_device
 from fastbatch.models.patching.compiling import is_tracing, only_callees_compiled, present_compiler, uncompiled
 from fastbatch.models.patching.patch import ForwardPatch
 from fastbatch.models.patching.scratch import is_scratch
-from fastbatch.models.patching.snapshot import Snapshot
 
 _MARK, _ANY_CALLER, _COUNTING = "fastbatch_is_known_reader", Caller(), Lock()
 # While one of the table's readers runs: its model.

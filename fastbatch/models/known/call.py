@@ -1,7 +1,7 @@
-"""A backbone's arguments, sorted by what each has an entry for."""
+"""A backbone's call: its arguments, sorted by what each has an entry for, and what it returns."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeGuard
+from typing import Any, NoReturn, TypeGuard
 
 import torch
 
@@ -11,6 +11,8 @@ _SWITCHES = "output_hidden_states", "output_router_logits", "use_cache", "is_cau
 _BY_ROW = ("encoder_hidden_states", "encoder_attention_mask")
 # Heads hand this on, but only a loss reads it.
 _LOSS_COUNT = "num_items_in_batch"
+_CACHE_FIELDS = "cache", "past_key_values", "cache_params"
+_NO_CACHE = "An unpadded pass makes no cache unless it is asked to. Call the model with use_cache=True."
 
 
 class Unsupported(RuntimeError):
@@ -151,3 +153,24 @@ def is_plain(value: object) -> bool:
     if isinstance(value, (list, tuple)):
         return all(isinstance(item, int) for item in value)
     return isinstance(value, (bool, int, float, str)) or (isinstance(value, torch.Tensor) and not value.ndim)
+
+
+def with_fields(output: Any, **fields: Any) -> Any:
+    """Makes a `ModelOutput` anew, which keeps its fields in their order and leaves out those that are None."""
+    return type(output)(**{**output, **fields})
+
+
+def cache_field(output: Any) -> str | None:
+    return next((name for name in output if name in _CACHE_FIELDS), None)
+
+
+class NoCache:
+    """Refuses to be used as a cache. A decoding loop would pass None on, and silently lose its prompt."""
+
+    def refuse(self, *_: object) -> NoReturn:
+        raise RuntimeError(_NO_CACHE)
+
+    __getitem__ = refuse
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"{name}: {_NO_CACHE}")

@@ -8,8 +8,7 @@ import math
 import numpy as np
 import torch
 
-from fastbatch.models.layout.line import Grouping, Layout, to_device
-from fastbatch.models.layout.tree import Tree
+from fastbatch.models.layout.line import Grouping, Layout, Tree, to_device
 from fastbatch.models.patching.compiling import let_vary
 
 # With 5, filler is about 7% of a line, and an epoch of random batches meets 4 to 12 sizes.

@@ -2,7 +2,8 @@
 
 A *place* is row x width + column in the padded batch. The *line* has each row from its first real token to its last,
 end to end. The *slots* are the same rows in groups of like length, each padded on the right to its own longest.
-`tree.py` makes a line in which rows share the tokens that they begin with.
+A prefix *tree* is a line that has each token once for all the rows that are equal up to it. A row that has tokens of
+its own is a *branch*. Those are its queries, and the whole row is its keys.
 """
 
 from collections.abc import Iterable
@@ -14,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 
 from fastbatch._core import layout as kernel
-from fastbatch._core.arguments import Array
+from fastbatch._core.arguments import Array, Int64s
 
 HostMask = NDArray[np.bool_]
 
@@ -118,6 +119,34 @@ class Layout(NamedTuple):
         return select(line, self.scatter_index)
 
 
+class Tree(NamedTuple):
+    """The arrays of `fb_tree` in csrc/fastbatch.h, end to end."""
+
+    block: Int64s
+    sizes: list[int]
+
+    @property
+    def tokens(self) -> int:
+        return self.sizes[2]
+
+    @property
+    def arrays(self) -> list[Int64s]:
+        return np.split(self.block, list(accumulate(self.sizes[:-1])))
+
+    @property
+    def branches(self) -> tuple[tuple[int, int], ...]:
+        """How many queries and keys each has."""
+        queries, keys = np.diff(self.block[: 2 * self.sizes[0]].reshape(2, -1)).tolist()
+        return tuple(zip(queries, keys, strict=True))
+
+    def lay_out(self, rows: int, device: torch.device, by_branch: bool) -> Layout:
+        of_queries, of_keys, gather, scatter, keys = to_device(self.block, device).split_with_sizes(self.sizes)
+        branches = self.branches
+        most_queries, most_keys = map(max, zip(*branches, strict=True))
+        line = gather, scatter.view(rows, -1), of_queries.int(), of_keys.int(), most_queries, most_keys
+        return Layout(*line, key_index=keys, groups=None, branches=branches if by_branch else ())
+
+
 def group_rows(mask: HostMask, margin: Margin, costs: Costs) -> Grouping | None:
     """None if a row has no token, and so no outputs of its own."""
     if (laid_out := kernel.lay_out(mask, *margin, costs)) is None:
@@ -133,6 +162,13 @@ def lay_out(grouping: Grouping, device: torch.device, with_groups: bool) -> Layo
     groups, cu_seqlens = Groups(shapes, order, block[:rows], *by_slot) if with_groups else None, offsets.int()
     line = gather, scatter.view(rows, -1), cu_seqlens, cu_seqlens, longest, longest
     return Layout(*line, key_index=None, groups=groups, has_gaps=grouping.has_gaps)
+
+
+def tree_of(mask: HostMask, *inputs: Array) -> Tree | None:
+    """Tokens are equal if all their (rows, width, ...) inputs are. None if a row is empty or has a gap."""
+    values = np.concatenate([x.reshape(*mask.shape, -1) for x in inputs], 2, dtype=np.int64)
+    tree = kernel.prefix_tree(mask, values)
+    return tree and Tree(*tree)
 
 
 def slots_and_pairs(shapes: Iterable[Group]) -> tuple[int, int]:

@@ -11,8 +11,7 @@ from fastbatch.collators.batch import Batch
 from fastbatch.collators.kinds import parts_of
 from fastbatch.common.nested import tensors_in
 from fastbatch.common.overriding import overridden
-from fastbatch.models.checking.check import Check
-from fastbatch.models.checking.probe import made_up_ids
+from fastbatch.models.checking.check import Check, made_up_ids
 from fastbatch.models.known.call import Arguments, Call
 from fastbatch.models.known.kinds import backward_has_side_effects, unwrapped
 from fastbatch.models.patching.scratch import scratch

@@ -38,7 +38,10 @@ def scratch(model: nn.Module, device: torch.device, keeps_hooks: bool = False) -
     with ExitStack() as stack:
         stack.enter_context(random_state_kept(device))
         stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(no_gradients())
+        stack.enter_context(torch.no_grad())
+        # A weight that autocast had cast and cached here would get no gradient in the real pass either.
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
         twins: dict[int, Any] = {id(module): module for module in model.modules()}
         if (is_sharded := has_shards(model)) or any(map(runs_a_closure, model.modules())):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -121,18 +124,6 @@ def random_state_kept(device: torch.device) -> Iterator[None]:
     devices = [] if device.type == "cpu" else [device]
     with random_state_preserved(), torch.random.fork_rng(devices, device_type=device.type):
         yield
-
-
-@contextmanager
-def no_gradients() -> Iterator[None]:
-    """Turns gradients off, and autocast's cache: a weight that was cast here would get none in the real pass either."""
-    was_enabled = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        torch.set_autocast_cache_enabled(was_enabled)
 
 
 @contextmanager

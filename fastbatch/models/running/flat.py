@@ -8,22 +8,20 @@ import torch
 
 from fastbatch.models.attention.line_mask import flat_config
 from fastbatch.models.attention.mixers import Mixers
-from fastbatch.models.known.call import Call, Unsupported
+from fastbatch.models.known.call import Call, Unsupported, with_fields
 from fastbatch.models.known.kinds import has_pooler
-from fastbatch.models.known.outputs import with_fields
 from fastbatch.models.layout.ladder import on_ladder
 from fastbatch.models.layout.line import (
     ONE_GROUP,
     Costs,
     Group,
-    Grouping,
     HostMask,
     Layout,
+    Tree,
     group_rows,
     lay_out,
     slots_and_pairs,
 )
-from fastbatch.models.layout.tree import Tree
 from fastbatch.models.layout.window import FULL
 from fastbatch.models.patching.view import View
 from fastbatch.models.running.method import Line, Method, Passes, Setting
@@ -31,8 +29,6 @@ from fastbatch.planning.prefixes import LEAST_SHARED
 
 # Copying the line into padded groups and back costs as much as so many groups, and so many pairs for each slot.
 _COPY_IN_GROUPS, _SLOT_IN_PAIRS = 2, 64
-# Rows of one length lie side by side in the line, so such groups need no copy.
-_EQUAL_ROWS = Costs(group=1, slot=2, pair=0)
 # A line is replayed if by the prices the device needs at most so many times the host's seconds for it.
 # On an H100, BERT gained nothing at 0.95.
 REPLAYED_OVER_HOST = 0.9
@@ -52,14 +48,14 @@ class Flat(Method):
 
     def lay_out(self, mask: HostMask, setting: Setting) -> Layout | None:
         prices, device, has_groups = self.prices, setting.device, self._has_groups(setting)
-        if (grouping := self._grouping(mask) if has_groups else group_rows(mask, self.margin, ONE_GROUP)) is None:
+        costs = Costs(prices.gather, _SLOT_IN_PAIRS * prices.pair, prices.pair) if has_groups else ONE_GROUP
+        if (grouping := group_rows(mask, self.margin, costs)) is None:
             return None
         is_replayed = not grouping.has_gaps and self._replays(grouping.tokens, grouping.shapes[0].width, setting)
         if setting.is_compiled or is_replayed:
             return on_ladder(grouping, len(mask), device, is_replayed)
-        is_short = has_groups and self._is_short(grouping.shapes, setting.training)
         has_kernel = not grouping.has_gaps and self.has_kernel(grouping.shapes[0].width, setting.training)
-        if setting.is_auto and not setting.is_joined and not is_short and not has_kernel:
+        if setting.is_auto and not setting.is_joined and not has_kernel:
             pairs, gathers = _attention_work(grouping.shapes) if has_groups else (mask.size * mask.shape[1], 1)
             if not prices.is_no_loss(prices.seconds(grouping.tokens, pairs, gathers=gathers), mask.shape):
                 return None
@@ -112,27 +108,8 @@ class Flat(Method):
         """Whether a graph runs the line. A longer one would gain nothing, and would make the pools large."""
         return setting.may_replay and self.is_set_by_host(tokens) and self.has_kernel(longest, setting.training)
 
-    def _grouping(self, mask: HostMask) -> Grouping | None:
-        """Picks the cheaper of a few padded groups, and one for each length."""
-        pair = self.prices.pair
-        padded = group_rows(mask, self.margin, Costs(self.prices.gather, _SLOT_IN_PAIRS * pair, pair))
-        equal = padded and group_rows(mask, self.margin, _EQUAL_ROWS)
-        return equal if padded and equal and self._cost(equal.shapes) < self._cost(padded.shapes) else padded
-
-    def _cost(self, shapes: tuple[Group, ...]) -> float:
-        """Prices attention over these groups."""
-        return self._price(*_attention_work(shapes))
-
     def _price(self, pairs: int, gathers: int) -> float:
         return gathers * self.prices.gather + pairs * self.prices.pair
-
-    def _is_short(self, shapes: tuple[Group, ...], training: bool) -> bool:
-        """Whether attention is cheapest over the whole line, under a mask.
-
-        NaN gets through a mask. That is harmless only in training, where it spoils the whole step anyway.
-        """
-        is_cheaper = sum(group.tokens for group in shapes) ** 2 * self.prices.pair <= self._cost(shapes)
-        return training and is_cheaper and all(group.real == group.tokens for group in shapes)
 
     def computed(self, layout: Layout) -> int:
         return len(layout.gather_index) if self.mixers is None else self.mixers.computed(layout)
@@ -151,7 +128,6 @@ class Flat(Method):
             layout=layout,
             padded_mask=call.mask,
             use_kernel=self.use_kernel and not layout.has_gaps,
-            as_one_row=layout.groups is not None and self._is_short(layout.groups.shapes, backbone.training),
             passed=tuple(arguments),
         )
         if call.ready_masks:

@@ -11,9 +11,8 @@ from torch.nn import functional
 from fastbatch.common.nested import mapped_by_name, merged, tensors_in
 from fastbatch.models.known.call import Arguments, Call
 from fastbatch.models.known.kinds import token_embeddings
-from fastbatch.models.layout.line import HostMask, Layout, Margin, select
+from fastbatch.models.layout.line import HostMask, Layout, Margin, Tree, select
 from fastbatch.models.layout.prices import Prices
-from fastbatch.models.layout.tree import Tree
 
 # The one field of an output that has an entry for each row.
 BY_ROW = "pooler_output"
