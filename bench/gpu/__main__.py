@@ -36,7 +36,7 @@ def make_parser() -> argparse.ArgumentParser:
     race.add_argument("--contenders", help="for each job that names none, as in stock,attach,liger+graphs")
     race.add_argument("--steps", type=int, help="for each job that names none")
     race.add_argument("--limit", type=float, default=90, help="the seconds that one contender may train")
-    race.add_argument("--minutes", type=float, default=7.5, help="stop after this long")
+    race.add_argument("--minutes", type=float, default=15, help="stop after this long")
     race.add_argument("--out", type=Path, default=Path("build/gpu.jsonl"), help="each result is added to this file")
     race.add_argument("--profile", action="store_true", help="profile the last steps, on the host and the device")
     race.add_argument("--rehearse", action="store_true", help="train all at once, to find failures and fill caches")

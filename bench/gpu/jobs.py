@@ -27,10 +27,10 @@ class Job(NamedTuple):
 
 
 JOBS = {
-    "lora": Job("LoRA SFT, Llama 1B, 2 x 4", "sft", "1b", "Dolly", 2, 4, 20, 0.002, 3.5),
-    "lora8b": Job("LoRA SFT, Llama 8B, 2 x 4", "sft", "8b", "Dolly", 2, 4, 12, 0.002, 17),
-    "qlora": Job("QLoRA SFT, Llama 1B, 2 x 4", "sft", "1b", "Dolly", 2, 4, 12, 0.002, 4, "bitsandbytes"),
-    "dpo": Job("LoRA DPO, Llama 1B, 2 x 4", "dpo", "1b", "preferences", 2, 4, 12, 0.05, 3.5),
+    "lora": Job("LoRA SFT, Llama 1B, 2 x 4", "sft", "1b", "Dolly", 2, 4, 32, 0.002, 3.5),
+    "lora8b": Job("LoRA SFT, Llama 8B, 2 x 4", "sft", "8b", "Dolly", 2, 4, 24, 0.002, 17),
+    "qlora": Job("QLoRA SFT, Llama 1B, 2 x 4", "sft", "1b", "Dolly", 2, 4, 32, 0.002, 4, "bitsandbytes"),
+    "dpo": Job("LoRA DPO, Llama 1B, 2 x 4", "dpo", "1b", "preferences", 2, 4, 24, 0.05, 3.5),
     "qnli32": Job("BERT-base on QNLI, batch 32", "classifier", "bert", "QNLI", 32, 1, 100, 0.02, 1.2),
     "qnli256": Job("BERT-base on QNLI, batch 256", "classifier", "bert", "QNLI", 256, 1, 21, 0.02, 1.2),
     "imdb": Job("BERT-base on IMDb, batch 32", "classifier", "bert", "IMDb", 32, 1, 32, 0.02, 1.2),

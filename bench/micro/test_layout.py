@@ -7,8 +7,7 @@ from lengths import lengths_like
 from results import OURS
 
 from fastbatch._core.layout import KEEP_NONE
-from fastbatch.models.layout.line import ONE_GROUP, Margin, group_rows, lay_out
-from fastbatch.models.layout.tree import tree_of
+from fastbatch.models.layout.line import ONE_GROUP, Margin, group_rows, lay_out, tree_of
 
 CPU = torch.device("cpu")
 

@@ -47,11 +47,9 @@ def error_against_a_random_batch(folder, task, function, **options):
 @pytest.mark.parametrize("loss", LOSSES)
 def test_a_mean_has_the_gradient_of_a_random_batch_and_a_loss_of_the_users_is_told_of(tmp_path, loss, options):
     task, function, is_mean = LOSSES[loss]
-    with logged_lines() as lines:
-        error, said = error_against_a_random_batch(tmp_path, task, function, **options)
+    error, said = error_against_a_random_batch(tmp_path, task, function, **options)
     assert (error < 1e-4) == is_mean
-    assert sum("grouping changes it" in line for line in lines) == (function is not None)
-    assert ['loss_mean="rows"' in own for own in said] == [True] * (loss == "reads logits")
+    assert ['loss_mean="rows"' in own and "grouping changes it" in own for own in said] == [True] * bool(function)
 
 
 @pytest.mark.parametrize("options", UNEVEN, ids=str)
@@ -66,11 +64,11 @@ def test_a_named_mean_is_weighted_so_and_nothing_is_said(tmp_path, mean, options
 
 @pytest.mark.parametrize("accumulated", [1, 2])
 @pytest.mark.parametrize("hold", [list, Stream])
-def test_token_labels_are_warned_of_once_and_only_where_batches_are_weighted(tmp_path, hold, accumulated):
+def test_on_random_batches_a_loss_is_warned_of_once_and_only_where_they_are_weighted(tmp_path, hold, accumulated):
     arguments = {"gradient_accumulation_steps": accumulated, "max_steps": 2, "learning_rate": 0.01}
     model, rows = TASKS["token classification"](), hold(task_rows("token classification"))
     trainer = trainer_of(tmp_path, model, rows, extras={"compute_loss_func": mean_over_rows}, **arguments)
-    assert len(warnings_of(trainer, strategy="uniform", force=True)) == accumulated - 1
+    assert len(warnings_of(trainer, strategy="random", force=True)) == accumulated - 1
 
 
 def test_a_plan_that_plain_attach_finishes_keeps_its_named_mean(tmp_path):
@@ -108,11 +106,10 @@ def test_a_routers_loss_is_warned_of(tmp_path, has_loss):
     assert any("with a router's loss" in own for own in said) == has_loss
 
 
-def test_a_loss_of_the_users_is_told_of_under_grouping(tmp_path):
-    with logged_lines() as lines:
-        assert not warnings_of(one_step(tmp_path, "classification", summed_loss), strategy="uniform")
-        assert not warnings_of(one_step(tmp_path, "classification", None), strategy="uniform")
-    assert ["grouping changes it" in line for line in lines if "computed" not in line] == [False, True, False]
+def test_a_loss_of_the_users_is_warned_of_under_grouping(tmp_path):
+    (said,) = warnings_of(one_step(tmp_path, "classification", summed_loss), strategy="uniform")
+    assert "grouping changes it" in said
+    assert not warnings_of(one_step(tmp_path, "classification", None), strategy="uniform")
 
 
 @pytest.mark.parametrize("mean", [None, "rows"])
@@ -129,7 +126,7 @@ def test_a_stock_head_is_unknown_once_it_is_changed_and_no_loss_is_run(tmp_path)
     for is_changed in (False, True):
         if is_changed:
             trainer.model.loss_function = lambda logits, labels, **_: cross_entropy(logits.mT, labels)
-        with logged_lines() as lines:
+        with pytest.warns(UserWarning, match="grouping changes it") if is_changed else warnings.catch_warnings():
+            warnings.simplefilter("always" if is_changed else "error", UserWarning)
             fb.attach(trainer, max_tokens=200)
-        assert any("grouping changes it" in line for line in lines) == is_changed
     assert not calls

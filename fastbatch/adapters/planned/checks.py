@@ -15,6 +15,7 @@ from fastbatch.models.packing.collator import PackingCollator, can_run_now
 from fastbatch.models.packing.verify import verify_packing
 
 _BATCH_NORMS = torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d, torch.nn.SyncBatchNorm
+_EXAMPLES = "grouping changes it: class weights can cancel in a batch of one class, and in-batch negatives are others"
 
 
 class Checks(TrainerCallback):
@@ -55,15 +56,17 @@ class Checks(TrainerCallback):
     def _say_what_batches_can_do(self) -> None:
         choice, args, loss = self._loaders.choice, self._trainer.args, self.loss
         rests_on_weights = choice.cuts_unevenly or (choice.deals_rows and args.world_size > 1)
-        if not rests_on_weights and choice.strategy in ("random", "unpadded"):
-            return
+        groups_rows = rests_on_weights or choice.strategy not in ("random", "unpadded")
         has_batch_norm = any(isinstance(part, _BATCH_NORMS) for part in self._trainer.model.modules())
         cause = "batch normalization" if has_batch_norm else loss.batch_dependence
         self._has_spoken = bool(cause) or loss.is_unknown
-        if cause and (rests_on_weights or loss.is_unknown):
+        if cause and rests_on_weights:
             warn(f"with {cause}, a row's loss may depend on its batch, and so differ on these batches. {KEEP_BATCHES}")
-        elif self._has_spoken and args.process_index == 0:
-            log_line(
-                f"fastbatch: if {cause or 'your loss'} depends on the batch, grouping changes it: class weights can "
-                "cancel in a batch of one class, and a row's in-batch negatives become others"
+        elif loss.is_unknown and (groups_rows or args.world_size * args.gradient_accumulation_steps > 1):
+            warn(
+                "your loss is taken to be a mean over a batch's labels. If it counts every row alike, pass attach "
+                'loss_mean="rows"; loss_mean="labels" also ends this warning. If it depends on the batch, '
+                f"{_EXAMPLES}. {KEEP_BATCHES}"
             )
+        elif cause and groups_rows and args.process_index == 0:
+            log_line(f"fastbatch: if {cause} depends on the batch, {_EXAMPLES}")

@@ -17,7 +17,6 @@ from fastbatch.adapters.trainer import upstream
 from fastbatch.adapters.trainer.profiles import own_steps
 from fastbatch.adapters.trainer.unpad import unpadding_of
 from fastbatch.adapters.trainer.upstream import Trainer
-from fastbatch.common.log import warn
 from fastbatch.common.nested import Nested, mapped
 from fastbatch.common.overriding import method_replaced, overridden
 from fastbatch.models.known.kinds import is_sharded
@@ -93,7 +92,7 @@ class WeightedSteps:
 
     def __init__(self, trainer: Trainer, loss: Callable[[], Loss]) -> None:
         self._trainer, self._loss, self._stock_step = trainer, loss, trainer.training_step
-        self._has_warned, self._has_own_step = False, own_steps(trainer) is not None
+        self._has_own_step = own_steps(trainer) is not None
         self.weights = StepWeights(trainer.accelerator.gather if trainer.args.world_size > 1 else None)
         # The micro-batches of each batch of this step that is still to come, and how many batches the step has.
         self._waiting: deque[list[WeightedBatch]] = deque()
@@ -110,23 +109,10 @@ class WeightedSteps:
         self._accumulated = len(self._waiting)
         self._reported.clear()
         pieces = [piece for pieces in self._waiting for piece in pieces]
-        if self._loss().is_unknown and pieces and len(pieces) * self._trainer.args.world_size > 1:
-            self._warn_of_token_labels(pieces[0].batch)
         if (unpadding := unpadding_of(self._trainer)) is not None:
             # A piece without weight has its gradients set to zero, which must not reach the others'.
             unpadding.merging.expect([piece.batch if all(x.weight for x in pieces) else None for piece in pieces])
         return [*map(self._for_loop, self._waiting)], None
-
-    def _warn_of_token_labels(self, batch: object) -> None:
-        """With one label for a row, or a vector of scores, rows and labels give the same weights."""
-        labels = batch.get("labels") if isinstance(batch, Mapping) else None
-        is_by_token = isinstance(labels, torch.Tensor) and labels.ndim > 1 and not labels.is_floating_point()
-        if is_by_token and not self._has_warned:
-            self._has_warned = True
-            warn(
-                "your loss is taken to be a mean over a batch's labels, so batches are weighted by those. If it counts "
-                'every row alike, pass attach loss_mean="rows". Otherwise loss_mean="labels" ends this warning.'
-            )
 
     def _needs_summary(self, pieces: list[WeightedBatch]) -> bool:
         counts_real_tokens = self._trainer.args.include_num_input_tokens_seen == "non_padding"
