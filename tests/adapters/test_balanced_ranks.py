@@ -19,8 +19,7 @@ def two_ranks(tmp_path_factory):
 def test_the_update_is_that_of_random_batches_or_there_is_a_message(two_ranks, loss, accumulated):
     ranks, is_mean = [rank["update", loss, accumulated] for rank in two_ranks], runs.LOSSES[loss][2]
     assert (max(rank["error"] for rank in ranks) < 1e-5) == is_mean
-    assert not ranks[0]["warnings"]
-    assert any("grouping changes it" in line for line in ranks[0]["lines"]) != is_mean
+    assert ["grouping changes it" in said for said in ranks[0]["warnings"]] == [True] * (not is_mean)
     if VERSION_5 and loss != "seq2seq":  # "groups" would not pay for such short rows.
         assert sum(rank["tokens"] for rank in ranks) < 0.9 * sum(rank["padded"] for rank in ranks)
 

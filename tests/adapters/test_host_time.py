@@ -11,8 +11,7 @@ from families import small
 from trainer_runs import task_rows, tiny, trainer_of
 
 import fastbatch as fb
-from fastbatch.adapters.trainer.tensors import quick_tensors
-from fastbatch.adapters.trainer.walks import Walks
+from fastbatch.adapters.trainer.host import Walks, quick_tensors
 from fastbatch.models.patching.scratch import scratch
 
 ALL = "train", "num_parameters", "named_modules", "get_model_status"

@@ -126,7 +126,7 @@ def test_a_stock_head_is_unknown_once_it_is_changed_and_no_loss_is_run(tmp_path)
     for is_changed in (False, True):
         if is_changed:
             trainer.model.loss_function = lambda logits, labels, **_: cross_entropy(logits.mT, labels)
-        with pytest.warns(UserWarning, match="grouping changes it") if is_changed else warnings.catch_warnings():
-            warnings.simplefilter("always" if is_changed else "error", UserWarning)
+        with logged_lines() as lines:
             fb.attach(trainer, max_tokens=200)
+        assert any("grouping changes it" in line for line in lines) == is_changed
     assert not calls

@@ -1,5 +1,6 @@
 """A trainer that has its own idea of a batch keeps it."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -115,7 +116,8 @@ def stepping(folder, kind):
 @pytest.mark.parametrize("kind", [OwnStep, OwnSamples, OwnCount, HandsOn])
 def test_a_trainer_that_makes_its_own_steps_keeps_them_on_planned_batches(tmp_path, kind, mean):
     ours, theirs = stepping(tmp_path, kind), stepping(tmp_path, kind)
-    fb.attach(ours, strategy="uniform", loss_mean=mean)
+    with pytest.warns(UserWarning, match="taken to be a mean") if kind is OwnCount and not mean else nullcontext():
+        fb.attach(ours, strategy="uniform", loss_mean=mean)
     ours.train(), theirs.train()
     torch.testing.assert_close(weights_of(ours.model), weights_of(theirs.model))
 

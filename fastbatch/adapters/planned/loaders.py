@@ -22,8 +22,7 @@ from fastbatch.common.log import log_line
 from fastbatch.models.known.kinds import has_head, is_seq2seq
 from fastbatch.models.layout.prices import pass_cost
 from fastbatch.models.packing.collator import PackingCollator, fit
-from fastbatch.planning.interleaved import InterleavedPlanner
-from fastbatch.planning.planner import PLAN_VERSIONS, Planner
+from fastbatch.planning.planner import PLAN_VERSIONS, InterleavedPlanner, Planner
 from fastbatch.samplers.base import PlannedSampler
 from fastbatch.streams.batch_stream import BatchStream, at_rank, at_version, layout_of
 from fastbatch.table.contents import Contents

@@ -60,14 +60,16 @@ def loss_of(trainer: Trainer, mean: str | None) -> Loss:
     )
 
 
+def has_own_loss(trainer: Trainer) -> bool:
+    """Whether the user wrote a part of the loss outside the model."""
+    parts = filter(callable, [trainer.compute_loss_func, *losses_of(trainer)])  # Older TRL has a string there.
+    return not all(map(is_of_library, parts)) or any("loss" in name for name in unknown_methods(trainer))
+
+
 def _has_unknown_code(trainer: Trainer) -> bool:
     head = unwrapped(trainer.model)
-    if not is_sentence_trainer(trainer) and (not is_stock_head(head) or is_changed_head(head)):
-        return True
-    if own_steps(trainer) or any("loss" in name for name in unknown_methods(trainer)):
-        return True
-    # Older TRL puts a string in the function's place.
-    return not all(map(is_of_library, filter(callable, [trainer.compute_loss_func, *losses_of(trainer)])))
+    has_own_head = not is_sentence_trainer(trainer) and (not is_stock_head(head) or is_changed_head(head))
+    return has_own_head or own_steps(trainer) is not None or has_own_loss(trainer)
 
 
 def _batch_dependence(trainer: Trainer) -> str:

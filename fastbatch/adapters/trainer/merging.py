@@ -10,7 +10,6 @@ from transformers import TrainerCallback
 from fastbatch.adapters.choice import Choice
 from fastbatch.adapters.trainer.engines import merging_obstacle, updates_in_backward
 from fastbatch.adapters.trainer.profiles import is_sentence_trainer, losses_of, unknown_methods
-from fastbatch.adapters.trainer.tensors import quick_tensors
 from fastbatch.adapters.trainer.upstream import Trainer, fsdp_units_around
 from fastbatch.models.forward.step import Column, Step, Text
 from fastbatch.models.known import table, upstream
@@ -44,8 +43,7 @@ class Merging(TrainerCallback):
         self._joins_texts = len(backbones) == 1 and is_sentence_trainer(self._trainer)
 
     def get_batch_samples(self, fetch: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
-        with quick_tensors():
-            batches, items = fetch(*args, **kwargs)
+        batches, items = fetch(*args, **kwargs)
         # A longer list has an optimizer step inside it.
         self.expect(batches if len(batches) <= self._trainer.args.gradient_accumulation_steps else [])
         return batches, items

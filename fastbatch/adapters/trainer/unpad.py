@@ -12,11 +12,11 @@ from transformers import TrainerCallback
 
 from fastbatch.adapters.choice import Choice
 from fastbatch.adapters.trainer import upstream
+from fastbatch.adapters.trainer.host import Walks, quick_tensors
 from fastbatch.adapters.trainer.merging import Merging
 from fastbatch.adapters.trainer.profiles import is_sentence_trainer, other_models, unknown_loss, unknown_methods
 from fastbatch.adapters.trainer.savings_log import SavingsLog
 from fastbatch.adapters.trainer.upstream import Trainer
-from fastbatch.adapters.trainer.walks import Walks
 from fastbatch.common.overriding import overridden
 from fastbatch.models.forward.backbone import UnpaddedBackbone
 from fastbatch.models.forward.needs import Caller
@@ -59,7 +59,7 @@ class Unpadding(TrainerCallback):
             "floating_point_ops": self._without_walks,
             "get_batch_samples": self.merging.get_batch_samples,
             upstream.SAVES_CHECKPOINT: self.merging.save_checkpoint,
-            **dict.fromkeys((upstream.RUNS_TRAINING, "evaluate", "predict"), self._freeing_graphs),
+            **dict.fromkeys((upstream.RUNS_TRAINING, "evaluate", "predict"), self._run),
         }
         if hasattr(trainer, upstream.CLIPS_GRADIENTS):
             around[upstream.CLIPS_GRADIENTS] = self._without_walks
@@ -146,10 +146,10 @@ class Unpadding(TrainerCallback):
             self._walks[model] = Walks(model)
         return self._walks[model].spared(*methods)
 
-    def _freeing_graphs(self, run: Method, /, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, run: Method, /, *args: Any, **kwargs: Any) -> Any:
         """Runs `train`, `evaluate` or `predict`. Graphs live until the outermost of those ends."""
         try:
-            with overridden(self, _is_running=True):
+            with overridden(self, _is_running=True), quick_tensors():
                 return run(*args, **kwargs)
         finally:
             if not self._is_running:

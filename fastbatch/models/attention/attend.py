@@ -12,8 +12,7 @@ from fastbatch.models.attention import dense, varlen
 from fastbatch.models.attention.cudnn import without_cudnn
 from fastbatch.models.attention.line_mask import NAME, LineMask
 from fastbatch.models.known import upstream
-from fastbatch.models.known.call import Arguments, Unsupported
-from fastbatch.models.known.upstream import Forward
+from fastbatch.models.known.call import Arguments, Forward, Unsupported
 from fastbatch.models.layout.line import Layout, select
 from fastbatch.models.patching.patch import PATCH, ForwardPatch, needs_patch
 from fastbatch.models.patching.view import View

@@ -12,7 +12,7 @@ from transformers import AttentionMaskInterface
 
 from fastbatch.models.attention.varlen import Kernel
 from fastbatch.models.known import upstream
-from fastbatch.models.known.upstream import Forward
+from fastbatch.models.known.call import Forward
 from fastbatch.models.layout.line import Layout
 from fastbatch.models.layout.window import Window, window_of
 

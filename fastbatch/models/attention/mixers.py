@@ -10,8 +10,8 @@ from torch import nn
 
 from fastbatch._core.layout import KEEP_LEFT
 from fastbatch.models.attention.line_mask import LineMask
+from fastbatch.models.known.call import Forward
 from fastbatch.models.known.kinds import has_shards, layer_stack, parameters_of
-from fastbatch.models.known.upstream import Forward
 from fastbatch.models.layout.line import Costs, Groups, HostMask, Layout, Margin, group_rows, lay_out, select
 from fastbatch.models.layout.prices import prices_of
 from fastbatch.models.patching.patch import ForwardPatch, needs_patch

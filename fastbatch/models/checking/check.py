@@ -10,9 +10,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from fastbatch.models.known import upstream
-from fastbatch.models.known.call import Arguments, Call
+from fastbatch.models.known.call import Arguments, Call, Forward
 from fastbatch.models.known.kinds import layer_stack, rounding_of, token_embeddings
-from fastbatch.models.known.upstream import Forward
 from fastbatch.models.layout.line import Tree, tree_of
 from fastbatch.models.patching.scratch import own_graph
 

@@ -11,7 +11,7 @@ from fastbatch.models.attention.attend import PatchedAttention, patch_attention
 from fastbatch.models.attention.mixers import patch_mixers
 from fastbatch.models.checking.support import Support, find_support
 from fastbatch.models.known import table, upstream
-from fastbatch.models.known.call import Call, autocast_of
+from fastbatch.models.known.call import Call, Forward, autocast_of
 from fastbatch.models.known.code import (
     Snapshot,
     is_known_class,
@@ -22,7 +22,6 @@ from fastbatch.models.known.code import (
     unknown_layer,
 )
 from fastbatch.models.known.kinds import has_shards, is_sharded, layer_stack, steady_width, token_embeddings
-from fastbatch.models.known.upstream import Forward
 from fastbatch.models.patching.patch import ForwardPatch, patches_in
 from fastbatch.models.running.groups import Grouped
 

@@ -17,10 +17,9 @@ from fastbatch.models.attention.cudnn import without_cudnn
 from fastbatch.models.attention.mixers import mixers_of
 from fastbatch.models.checking.check import FIRST_LAYER, Check, Run, first_layer_inputs, probe_like, probe_tree
 from fastbatch.models.known import kinds, upstream
-from fastbatch.models.known.call import Call, Unsupported, cache_field
+from fastbatch.models.known.call import Call, Forward, Unsupported, cache_field
 from fastbatch.models.known.code import unknown_attention
 from fastbatch.models.known.kinds import dtype_of_products, has_attention_dropout, has_pooler, is_sharded, parameters_of
-from fastbatch.models.known.upstream import Forward
 from fastbatch.models.layout.line import Margin, Tree, select, to_host
 from fastbatch.models.layout.prices import prices_of
 from fastbatch.models.patching.scratch import scratch

@@ -1,5 +1,6 @@
 """A backbone's call: its arguments, sorted by what each has an entry for, and what it returns."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn, TypeGuard
 
@@ -7,6 +8,7 @@ import torch
 
 # What transformers' `forward` methods take and give has no type that says more.
 Arguments = dict[str, Any]
+Forward = Callable[..., Any]
 _SWITCHES = "output_hidden_states", "output_router_logits", "use_cache", "is_causal"
 _BY_ROW = ("encoder_hidden_states", "encoder_attention_mask")
 # Heads hand this on, but only a loss reads it.

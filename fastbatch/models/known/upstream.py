@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from typing import Any
@@ -12,8 +12,7 @@ from torch import nn
 from torch.utils import _python_dispatch, _pytree
 
 from fastbatch.common.overriding import overridden
-
-Forward = Callable[..., Any]
+from fastbatch.models.known.call import Forward
 
 # nn.DataParallel calls this method of each module to copy it to a device.
 REPLICATE = "_replicate_for_data_parallel"

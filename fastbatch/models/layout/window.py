@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from fastbatch.models.known.upstream import Forward
+from fastbatch.models.known.call import Forward
 from fastbatch.models.patching.compiling import constant
 
 UNLIMITED = -1

@@ -14,9 +14,9 @@ from torch import nn
 
 from fastbatch.common.log import warn
 from fastbatch.models.known import upstream
-from fastbatch.models.known.call import Arguments
+from fastbatch.models.known.call import Arguments, Forward
 from fastbatch.models.known.code import REPLACED, wrapped_functions
-from fastbatch.models.known.upstream import REPLICATE, Forward
+from fastbatch.models.known.upstream import REPLICATE
 from fastbatch.models.patching.compiling import only_callees_compiled
 from fastbatch.models.patching.view import is_bound, rebound
 

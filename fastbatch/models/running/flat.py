@@ -54,9 +54,12 @@ class Flat(Method):
         is_replayed = not grouping.has_gaps and self._replays(grouping.tokens, grouping.shapes[0].width, setting)
         if setting.is_compiled or is_replayed:
             return on_ladder(grouping, len(mask), device, is_replayed)
+        in_groups, padded = _attention_work(grouping.shapes), (mask.size * mask.shape[1], 1)
+        # A joined pass keeps its groups, since padded rows would count against its bound.
+        has_groups = has_groups and (setting.is_joined or self._price(*in_groups) <= self._price(*padded))
         has_kernel = not grouping.has_gaps and self.has_kernel(grouping.shapes[0].width, setting.training)
         if setting.is_auto and not setting.is_joined and not has_kernel:
-            pairs, gathers = _attention_work(grouping.shapes) if has_groups else (mask.size * mask.shape[1], 1)
+            pairs, gathers = in_groups if has_groups else padded
             if not prices.is_no_loss(prices.seconds(grouping.tokens, pairs, gathers=gathers), mask.shape):
                 return None
         return self._with_whole_rows(lay_out(grouping, device, has_groups), mask, device)

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from fastbatch.common.nested import tensors_in
-from fastbatch.models.known.call import Call
-from fastbatch.models.known.upstream import Forward
+from fastbatch.models.known.call import Call, Forward
 from fastbatch.models.layout.line import HostMask, Layout
 from fastbatch.models.patching.compiling import let_vary, run_under
 from fastbatch.models.patching.view import CopiedView, View

@@ -1,17 +1,20 @@
-"""Sparing the walks over all modules that Trainer, PEFT and TRL make for each micro-batch.
+"""Sparing the host some work of Trainer, PEFT and TRL, which on a GPU can take longer than an unpadded pass.
 
-Under LoRA a model has thousands of modules, and these walks take longer than a replayed pass.
+They walk over all modules several times for each micro-batch, and stock collators make their tensors slowly.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import repeat
 from typing import Any
 
+import numpy as np
+import torch
 from torch import nn
+from transformers import BatchEncoding
 
-from fastbatch.common.overriding import overridden
+from fastbatch.common.overriding import method_replaced, overridden
 from fastbatch.models.known import upstream
 from fastbatch.models.known.code import is_known_function
 from fastbatch.models.known.kinds import is_pretrained
@@ -74,3 +77,18 @@ class Walks:
 
 def _inherits(module: nn.Module, name: str) -> bool:
     return name not in vars(module) and hasattr(type(module), name)
+
+
+def quick_tensors() -> AbstractContextManager[None]:
+    """Has tokenizers make the same tensors through NumPy, which reads rows of ids much faster than torch does."""
+    stock = BatchEncoding.convert_to_tensors
+
+    def convert_to_tensors(batch: Any, tensor_type: Any = None, prepend_batch_axis: bool = False) -> Any:
+        for name, rows in batch.items() if tensor_type == "pt" and not prepend_batch_axis else ():
+            if type(rows) is list and rows and type(rows[0]) is list:
+                with suppress(ValueError):  # The stock method says what is wrong with uneven rows.
+                    if (array := np.array(rows)).dtype == np.int64:
+                        batch[name] = torch.from_numpy(array)
+        return stock(batch, tensor_type, prepend_batch_axis)
+
+    return method_replaced(BatchEncoding, convert_to_tensors)
