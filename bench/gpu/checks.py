@@ -10,7 +10,7 @@ from typing import Any
 
 ROOT = Path(__file__).parents[2]
 OTHER_TESTS = [
-    "tests/training/test_loader.py::test_on_cuda_batches_are_moved_and_counted_when_handed_out",
+    "tests/training/test_loader.py::test_on_cuda_batches_are_copied_ahead_and_counted_when_handed_out",
     "tests/collators/test_padding.py::test_batches_can_be_pinned",
 ]
 

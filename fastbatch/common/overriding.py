@@ -1,6 +1,6 @@
 """Setting attributes for a while, which streams, models and adapters all do to objects that are not theirs."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 _ABSENT = object()
@@ -23,14 +23,14 @@ def all_overridden(targets: Iterable[object], **attributes: object) -> Iterator[
 
 
 @contextmanager
-def method_replaced(kind: type, method: Callable[..., object]) -> Iterator[None]:
-    """Puts the method in the place of the class's own of that name."""
-    stock = vars(kind)[method.__name__]
-    setattr(kind, method.__name__, method)
+def method_replaced(kind: type, name: str, method: object) -> Iterator[None]:
+    """Puts the method in the place of the class's own."""
+    stock = vars(kind)[name]
+    setattr(kind, name, method)
     try:
         yield
     finally:
-        setattr(kind, method.__name__, stock)
+        setattr(kind, name, stock)
 
 
 def overridden(target: object, **attributes: object) -> AbstractContextManager[None]:

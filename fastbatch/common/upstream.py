@@ -4,6 +4,9 @@ from typing import Any
 
 from torch.distributed import distributed_c10d
 
+# The methods of a process group by which torch gathers: into a list, and into one tensor from 2.13 on and before.
+GATHERS = "allgather", "all_gather_single", "_allgather_base"
+
 
 def group_store() -> Any:
     return distributed_c10d._get_default_store()

@@ -22,8 +22,9 @@ from fastbatch.table.parts import sampled_rows, token_columns, token_lines
 from fastbatch.table.row_source import Collate, NoLengths, Row, RowSource
 from fastbatch.table.sources import numbered_rows, source_of
 from fastbatch.training import ranks
-from fastbatch.training.collation import Collation, indexed_rows, on_device
+from fastbatch.training.collation import Collation, indexed_rows
 from fastbatch.training.contents import require_same_rows, sampled_contents
+from fastbatch.training.device import on_device
 from fastbatch.training.measure import USUAL_COLUMN, Measurer
 from fastbatch.training.planning import refuse_fixed_widths
 from fastbatch.training.results import Result, joined, real_in, result_of

@@ -11,7 +11,6 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 
 from fastbatch.collators.masking import Masker
 from fastbatch.common.log import warn
-from fastbatch.common.nested import Nested, mapped
 from fastbatch.common.randomness import seed_all
 from fastbatch.planning.cost import padding_of
 from fastbatch.table.media import MEDIA
@@ -19,6 +18,7 @@ from fastbatch.table.ragged import row_number
 from fastbatch.table.row_source import Collate, Row, RowSource
 from fastbatch.table.sources import ReadRows, pruned, rows_at, source_of
 from fastbatch.table.table import Table
+from fastbatch.training.device import on_device
 from fastbatch.training.planning import capacity_of
 from fastbatch.training.tokens import token_tensors
 from fastbatch.training.weights import MicroBatches
@@ -133,16 +133,6 @@ def _widen(batch: MutableMapping[str, Any], column: str, least: int) -> None:
 def as_it_is(batch: Row) -> Row:
     """For a loader of finished batches, whose default would make tensors of their arrays."""
     return batch
-
-
-def on_device(batches: Iterable[Nested], device: torch.device) -> Iterator[Nested]:
-    """Moves each batch to the device. To CUDA it goes through pinned memory, so that the host need not wait."""
-
-    def moved(tensor: torch.Tensor) -> torch.Tensor:
-        is_pinned = device.type == "cuda" and tensor.is_cpu
-        return tensor.pin_memory().to(device, non_blocking=True) if is_pinned else tensor.to(device)
-
-    return (mapped(batch, moved) for batch in batches)
 
 
 class DeviceLoader(DataLoader[Row]):

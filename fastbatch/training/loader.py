@@ -18,8 +18,9 @@ from fastbatch.table.row_source import Collate, NoLengths
 from fastbatch.table.sources import Rows, rows_at, source_of
 from fastbatch.training import ranks
 from fastbatch.training.batches import PlannedBatches
-from fastbatch.training.collation import Collation, indexed_rows, on_device
+from fastbatch.training.collation import Collation, indexed_rows
 from fastbatch.training.contents import sampled_contents
+from fastbatch.training.device import on_device
 from fastbatch.training.measure import USUAL_COLUMN, Measurer
 from fastbatch.training.planning import OPTIONS, LoopSettings, most_tokens
 from fastbatch.training.weights import LossItems, StepWeights, WeightedBatch

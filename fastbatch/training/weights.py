@@ -30,8 +30,12 @@ class LossItems:
     sums: bool = False
 
     def count(self, batch: Iterable[object]) -> int:
+        return sequences_in(batch) if self.by_row else self.count_labels(batch)
+
+    def count_labels(self, batch: Any) -> int:
+        """Counts a batch's labels, or its rows if it has none."""
         labels = batch.get("shift_labels", batch.get("labels")) if isinstance(batch, Mapping) else None
-        if self.by_row or not isinstance(labels, torch.Tensor):
+        if not isinstance(labels, torch.Tensor):
             return sequences_in(batch)
         if self.shifts and labels.ndim > 1 and "shift_labels" not in batch:
             labels = labels[..., 1:]

@@ -1,6 +1,7 @@
 """What `attach` spares the host outside the model, with the stock results: walks over modules, and slow tensors."""
 
 import copy
+import pickle
 from unittest import mock
 
 import peft
@@ -68,6 +69,13 @@ def test_a_layer_that_is_added_meanwhile_is_listed_and_a_copy_lists_its_own(mode
         assert set(copy.deepcopy(model).modules()).isdisjoint(model.modules())
         model.lm_head.added = torch.nn.ReLU()
         assert model.lm_head.added in model.modules()
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["copy", "pickle"])
+def test_a_model_that_is_copied_meanwhile_has_modes_of_its_own(model, duplicate):
+    with Walks(model.train()).spared(*ALL):
+        twin = duplicate(model)
+    assert all(part.training for part in twin.eval().train().modules())
 
 
 COLUMNS = {

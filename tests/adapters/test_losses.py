@@ -62,6 +62,14 @@ def test_a_named_mean_is_weighted_so_and_nothing_is_said(tmp_path, mean, options
     assert not any("grouping changes it" in line for line in lines)
 
 
+def test_a_named_mean_leaves_num_items_in_batch_a_count_of_labels(tmp_path):
+    found = []
+    for mean in ("rows", "labels"):
+        fb.attach(trainer := one_step(tmp_path, "causal", None, max_steps=1), strategy="uniform", loss_mean=mean)
+        found.append(trainer.train().training_loss)
+    assert found[0] == pytest.approx(found[1])
+
+
 @pytest.mark.parametrize("accumulated", [1, 2])
 @pytest.mark.parametrize("hold", [list, Stream])
 def test_on_random_batches_a_loss_is_warned_of_once_and_only_where_they_are_weighted(tmp_path, hold, accumulated):

@@ -1,7 +1,6 @@
 """A trainer that has its own idea of a batch keeps it."""
 
 from contextlib import nullcontext
-from functools import partial
 
 import pytest
 import torch
@@ -113,7 +112,7 @@ def stepping(folder, kind):
 
 
 @pytest.mark.parametrize("mean", [None, "rows"])
-@pytest.mark.parametrize("kind", [OwnStep, OwnSamples, OwnCount, HandsOn])
+@pytest.mark.parametrize("kind", [OwnStep, OwnSamples, OwnCount])
 def test_a_trainer_that_makes_its_own_steps_keeps_them_on_planned_batches(tmp_path, kind, mean):
     ours, theirs = stepping(tmp_path, kind), stepping(tmp_path, kind)
     with pytest.warns(UserWarning, match="taken to be a mean") if kind is OwnCount and not mean else nullcontext():
@@ -124,22 +123,24 @@ def test_a_trainer_that_makes_its_own_steps_keeps_them_on_planned_batches(tmp_pa
 
 @pytest.mark.parametrize("options", [{"strategy": "split"}, {"max_tokens": 99}, {"balance_ranks": True}])
 def test_its_batches_cannot_be_weighted_unless_it_hands_the_step_on(tmp_path, options):
-    ours, plain, own = (stepping(tmp_path, kind) for kind in (HandsOn, transformers.Trainer, OwnStep))
+    ours, plain = stepping(tmp_path, HandsOn), stepping(tmp_path, transformers.Trainer)
     for trainer in (ours, plain):
         fb.attach(trainer, **options)
         trainer.train()
     torch.testing.assert_close(weights_of(ours.model), weights_of(plain.model))
-    refused, before = (
-        partial(pytest.raises, ValueError, match=r'has its own \w+, so.*"unpadded"'),
-        weights_of(own.model),
-    )
-    fb.attach(own, **options)
-    with refused():
-        own.train()
-    assert torch.equal(weights_of(own.model), before)
-    for kind in (OwnSamples, OwnCount):
-        with refused():
+    for kind in (OwnStep, OwnSamples, OwnCount):
+        with pytest.raises(ValueError, match=r'has its own \w+, so.*"unpadded"'):
             fb.attach(stepping(tmp_path, kind), **options)
+
+
+def test_a_step_that_is_handed_on_is_weighted_on_uniform_batches_too(tmp_path):
+    losses = []
+    for kind in (HandsOn, transformers.Trainer):
+        model, sizes = tiny("ForSequenceClassification", num_labels=3), {"gradient_accumulation_steps": 3}
+        trainer = trainer_of(tmp_path, model, task_rows("classification", 20), kind=kind, max_steps=1, **sizes)
+        fb.attach(trainer, strategy="uniform")
+        losses.append(trainer.train().training_loss)
+    assert losses[0] == pytest.approx(losses[1])
 
 
 @pytest.mark.parametrize("name", ["get_eval_dataloader", "get_test_dataloader"])

@@ -1,3 +1,5 @@
+import inspect
+
 from torch import distributed
 
 from fastbatch.common import peers, upstream
@@ -13,3 +15,11 @@ def test_the_first_value_in_the_groups_store_stands():
         assert upstream.collectives_so_far() > before
     finally:
         distributed.destroy_process_group()
+
+
+def test_torch_gathers_by_these_methods_of_a_group():
+    source = inspect.getsource(distributed.distributed_c10d)
+    called = [name for name in upstream.GATHERS if f"group.{name}(" in source]
+    assert (
+        len(called) == 2 and called[0] == upstream.GATHERS[0] and set(called) <= vars(distributed.ProcessGroup).keys()
+    )

@@ -6,6 +6,7 @@ import transformers
 from prefix_runs import with_prefixes
 from processes import run_as_rank
 from sentence_trainers import run, sentence_trainer
+from torch.distributed import all_gather_into_tensor
 from trainer_runs import TASKS, task_rows, trainer_of
 from trl_trainers import trl_trainer, update_of
 
@@ -44,7 +45,8 @@ def uneven_in_own_steps(folder):
     """The same under a subclass's `training_step`, which gets no weights."""
     trainer = trl_trainer(folder, "DPO", per_device_train_batch_size=3)
     stock = type(trainer)
-    trainer.__class__ = type("Own", (stock,), {"training_step": lambda *given: stock.training_step(*given)})
+    step = stock.training_step
+    trainer.__class__ = type("Own", (stock,), {"training_step": lambda *given: step(*given)})
     trainer.train_dataset = trainer.train_dataset.take(15)
     update_of(trainer, strategy="uniform", loss_mean="rows", force=True)
     return trainer.state.global_step
@@ -55,8 +57,10 @@ class Gathering(transformers.Trainer):
         outputs = model(**inputs)
         if self.pads:
             torch.distributed.all_gather_object([None] * 2, outputs.logits.tolist())
-        else:
+        elif self.args.dataloader_drop_last:
             torch.distributed.nn.all_gather(outputs.logits)
+        else:
+            all_gather_into_tensor(torch.empty(2 * len(outputs.logits), 3), outputs.logits.detach())
         return (outputs.loss, outputs) if return_outputs else outputs.loss
 
 
@@ -66,7 +70,7 @@ def gathering(folder, strategy, drop_last, pads):
     trainer = trainer_of(folder, TASKS["classification"](), rows, kind=Gathering, learning_rate=0.01, **arguments)
     trainer.pads = pads
     try:
-        fb.attach(trainer, **STRATEGIES[strategy])
+        fb.attach(trainer, loss_mean="rows" if drop_last else None, **STRATEGIES[strategy])
         trainer.train()
     except ValueError as error:
         return str(error)

@@ -301,7 +301,7 @@ def other_rows(folder):
     """What training and prediction say when each rank has the equally long rows in its own order."""
     order = np.random.default_rng(int(os.environ["RANK"])).permutation(20).tolist()
     rows, messages = [{"input_ids": [n + 1] * 4, "labels": n % 3} for n in order], []
-    fb.attach(trainer := trainer_of(folder, Recorder(), rows), strategy="uniform", loss_mean="rows")
+    fb.attach(trainer := trainer_of(folder, Recorder(), rows), strategy="uniform")
     for run in trainer.train, lambda: trainer.predict(rows):
         try:
             run()

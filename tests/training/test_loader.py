@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from toys import Stream, names_in
 
 import fastbatch as fb
-from fastbatch.training.collation import on_device
+from fastbatch.training.device import on_device
 
 COLLATOR = fb.Collator(pad_token_id=0)
 
@@ -110,7 +110,7 @@ def test_batches_go_to_the_device_and_are_counted_before():
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 @pytest.mark.parametrize("workers", [0, 2])
-def test_on_cuda_batches_are_moved_and_counted_when_handed_out(workers):
+def test_on_cuda_batches_are_copied_ahead_and_counted_when_handed_out(workers):
     loader = fb.Loader(ROWS, COLLATOR, 4, device="cuda", num_workers=workers)
     for number, (batch, expected) in enumerate(zip(loader, fb.Loader(ROWS, COLLATOR, 4), strict=True), 1):
         assert torch.equal(batch["input_ids"], expected["input_ids"].cuda())

@@ -16,7 +16,7 @@ from fastbatch.adapters.planned.gathering import UNEQUAL_ROWS
 from fastbatch.adapters.planned.loaders import TrainLoaders, fit_packing
 from fastbatch.adapters.planned.losses import has_own_loss, loss_of
 from fastbatch.adapters.planned.resume import Resuming
-from fastbatch.adapters.planned.steps import WeightedSteps, cannot_weigh
+from fastbatch.adapters.planned.steps import WeightedSteps
 from fastbatch.adapters.trainer import upstream
 from fastbatch.adapters.trainer.checkpoints import saved_plan
 from fastbatch.adapters.trainer.engines import is_prepared_later, refuse_for_plans
@@ -38,14 +38,20 @@ class PlannedTraining:
     """Making it refuses what would go wrong, and changes nothing of the trainer."""
 
     def __init__(self, trainer: Trainer, choice: Choice, is_resumed: bool = False) -> None:
-        self._trainer, self._is_resumed = trainer, is_resumed
+        self._trainer, self._is_resumed, dataset = trainer, is_resumed, trainer.train_dataset
         refuse_for_plans(trainer, splits=choice.strategy == "split")
         folder = Path(trainer.args.output_dir or "")
         if not is_resumed and own_sampler(trainer):
             self._refuse_to_discard_sampler(get_last_checkpoint(folder) if folder.is_dir() else None)
-        self._weighs_steps = _can_weigh_steps(trainer, choice)
+        # A rank whose stream has ended goes on at no weight.
+        ends_apart = dataset is not None and is_stream(dataset) and trainer.args.world_size > 1
+        if (name := own_steps(trainer)) and (choice.cuts_unevenly or choice.balance_ranks or ends_apart):
+            raise ValueError(
+                f"{type(trainer).__name__} has its own {name}, so batches of unequal size cannot be given their "
+                f'weights. Use strategy="uniform" without max_tokens. {KEEP_BATCHES}'
+            )
         self._loaders = TrainLoaders(trainer, choice)
-        if trainer.train_dataset is not None:
+        if dataset is not None:
             self._loaders.prepare()
 
     def _refuse_to_discard_sampler(self, checkpoint: str | None) -> None:
@@ -63,7 +69,7 @@ class PlannedTraining:
         stand_ins = [
             loaders.get_train_dataloader,
             steps.training_step,
-            *([steps.get_batch_samples] if self._weighs_steps else []),
+            *([] if own_steps(trainer) else [steps.get_batch_samples]),
             evaluation.get_eval_dataloader,
             evaluation.get_test_dataloader,
             evaluation.evaluation_loop,
@@ -87,19 +93,6 @@ class PlannedTraining:
     def stop(self) -> None:
         self._trainer.remove_callback(self._resuming)
         self._trainer.remove_callback(self._checks)
-
-
-def _can_weigh_steps(trainer: Trainer, choice: Choice) -> bool:
-    """A trainer that makes its own steps keeps them, and is refused batches that would need weights."""
-    if (name := own_steps(trainer)) is None:
-        return True
-    # A rank whose stream has ended goes on at no weight.
-    ends_apart = trainer.train_dataset is not None and is_stream(trainer.train_dataset) and trainer.args.world_size > 1
-    if not (choice.cuts_unevenly or choice.balance_ranks or ends_apart):
-        return False
-    if name != "training_step":  # Whether that one hands the step on shows when it runs.
-        raise cannot_weigh(trainer, name)
-    return True
 
 
 @contextmanager

@@ -72,8 +72,9 @@ class Evaluation:
             return get_loader(dataset)
 
     def _may_gather_rows(self) -> bool:
-        loss = self._loss()
-        return loss.gathers_rows or (loss.is_unknown and self._trainer.args.world_size > 1)
+        """Whether the loss may need equally many rows on all ranks. The user's then has `dataloader_drop_last`."""
+        loss, args = self._loss(), self._trainer.args
+        return loss.gathers_rows or (loss.has_own_code and args.world_size > 1 and args.dataloader_drop_last)
 
     def _collate(self) -> Collate:
         collator = self._trainer.data_collator
@@ -163,7 +164,7 @@ class _EvaluationRun:
         self, model: torch.nn.Module, inputs: Any, *arguments: Any, **options: Any
     ) -> tuple[object, ...]:
         self._step += 1
-        items = self._count = self._items.count(inputs)
+        items, self._count = self._items.count(inputs), self._items.count_labels(inputs)
         with gathering_any_rows(self._trainer, self._loss):
             loss, logits, labels = self._stock_step(
                 model, to_trainers_device(self._trainer, inputs), *arguments, **options

@@ -1,8 +1,7 @@
 """Losses that gather a value for each row from all ranks, which on planned batches may have unequally many."""
 
-import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,8 +11,9 @@ from torch import distributed
 from fastbatch.adapters.choice import KEEP_BATCHES
 from fastbatch.adapters.planned.losses import Loss
 from fastbatch.adapters.trainer.upstream import Trainer
-from fastbatch.common.nested import mapped
-from fastbatch.common.overriding import overridden
+from fastbatch.common.nested import mapped, tensors_in
+from fastbatch.common.overriding import method_replaced, overridden
+from fastbatch.common.upstream import GATHERS
 from fastbatch.training.ranks import uneven_parts
 
 UNEQUAL_ROWS = (
@@ -33,18 +33,26 @@ def gathering_any_rows(trainer: Trainer, loss: Loss) -> Iterator[None]:
     if trainer.args.world_size == 1:
         yield
         return
-    gathers_weights = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
-    names = ["all_gather"] if gathers_weights else ["all_gather", "all_gather_into_tensor"]
-    checked = {name: partial(_checked, getattr(distributed, name)) for name in names if loss.has_own_code}
-    with overridden(trainer.accelerator, gather=partial(mapped, change=gathered)), overridden(distributed, **checked):
+    # FSDP and ZeRO gather their weights into one tensor, and must not wait for a check each time.
+    gathers = GATHERS[:1] if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled else GATHERS
+    with ExitStack() as stack:
+        stack.enter_context(overridden(trainer.accelerator, gather=partial(mapped, change=gathered)))
+        for name in gathers if loss.has_own_code else ():
+            if (method := vars(distributed.ProcessGroup).get(name)) is not None:
+                stack.enter_context(method_replaced(distributed.ProcessGroup, name, _checked(method)))
         yield
 
 
-def _checked(gather: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-    arguments = inspect.signature(gather).bind(*args, **kwargs).arguments
-    (output, mine, *_), group = arguments.values(), arguments.get("group")
-    shapes = [None] * distributed.get_world_size(group)
-    distributed.all_gather_object(shapes, mine.shape, group)
-    if len(set(shapes)) > 1 and [part.shape for part in output] != shapes:
-        raise ValueError(UNEQUAL_ROWS)
-    return gather(*args, **kwargs)
+def _checked(gather: Callable[..., object]) -> Callable[..., object]:
+    """Wraps a process group's gather, so that all ranks raise unless they expect equally many values."""
+
+    def checked(group: Any, outputs: object, *args: object, **kwargs: object) -> object:
+        tensors = [tensor for _, tensor in tensors_in(outputs)]
+        expected = sum(map(torch.numel, tensors))
+        bounds = torch.tensor([expected, -expected], device=tensors[0].device)
+        distributed.all_reduce(bounds, distributed.ReduceOp.MAX, group)
+        if bounds[0] != -bounds[1]:
+            raise ValueError(UNEQUAL_ROWS)
+        return gather(group, outputs, *args, **kwargs)
+
+    return checked

@@ -2,23 +2,19 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from functools import wraps
+from contextlib import nullcontext
 from itertools import islice
 from typing import Any
 
 import torch
-from transformers import Trainer as StockTrainer
 
-from fastbatch.adapters.choice import KEEP_BATCHES
 from fastbatch.adapters.planned.gathering import gathering_any_rows
 from fastbatch.adapters.planned.losses import Loss
 from fastbatch.adapters.trainer import upstream
-from fastbatch.adapters.trainer.profiles import own_steps
 from fastbatch.adapters.trainer.unpad import unpadding_of
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.common.nested import Nested, mapped
-from fastbatch.common.overriding import method_replaced, overridden
+from fastbatch.common.overriding import overridden
 from fastbatch.models.known.kinds import is_sharded
 from fastbatch.training.tokens import rows_in
 from fastbatch.training.weights import StepWeights, WeightedBatch, micro_batches_of, zero_gradients_if_unweighted
@@ -33,43 +29,19 @@ def to_trainers_device(trainer: Trainer, batch: Nested) -> Nested:
 
 
 def items_argument(trainer: Trainer, batch: Mapping[str, object], count: int) -> torch.Tensor | None:
-    """`num_items_in_batch`, for a model that takes it or a loss of the user's.
+    """Makes `num_items_in_batch`, for a model that takes it or a loss of the user's.
 
-    It is the batch's own count, so the loss is the batch's mean whether or not it divides by this.
+    It is the batch's own count of labels, so the loss is the batch's mean whether or not it divides by this.
     """
     has_function, device = trainer.compute_loss_func is not None, trainer.args.device
-    has_own_loss = has_function or not type(trainer).compute_loss.__module__.startswith("transformers.")
-    if "labels" not in batch or not (trainer.model_accepts_loss_kwargs or has_own_loss):
+    takes_it = has_function or not type(trainer).compute_loss.__module__.startswith("transformers.")
+    if "labels" not in batch or not (trainer.model_accepts_loss_kwargs or takes_it):
         return None
     if trainer.args.n_gpu <= 1 or not trainer.model_accepts_loss_kwargs:
         return torch.full((), max(count, 1), device=device)
     # nn.DataParallel scatters an entry to each replica that gets rows. Trainer then takes the mean of their losses.
     replicas = len(torch.empty(rows_in(batch)).chunk(trainer.args.n_gpu))
     return torch.full((replicas, 1), max(count, 1) / (1 if has_function else replicas), device=device)
-
-
-@contextmanager
-def _handing_on(trainer: Trainer) -> Iterator[None]:
-    """Refuses a subclass's `training_step` that did not call Trainer's, since it may scale its loss in its own way."""
-    stock: Callable[..., object] = StockTrainer.training_step
-    callers = []
-
-    @wraps(stock)
-    def training_step(caller: object, *args: object, **kwargs: object) -> object:
-        callers.append(caller)
-        return stock(caller, *args, **kwargs)
-
-    with method_replaced(StockTrainer, training_step):
-        yield
-    if not callers:
-        raise cannot_weigh(trainer, "training_step")
-
-
-def cannot_weigh(trainer: Trainer, method: str) -> ValueError:
-    return ValueError(
-        f"{type(trainer).__name__} has its own {method}, so batches of unequal size cannot be given their weights. "
-        f'Use strategy="uniform" without max_tokens. {KEEP_BATCHES}'
-    )
 
 
 class _Summary(dict[str, torch.Tensor]):
@@ -92,7 +64,6 @@ class WeightedSteps:
 
     def __init__(self, trainer: Trainer, loss: Callable[[], Loss]) -> None:
         self._trainer, self._loss, self._stock_step = trainer, loss, trainer.training_step
-        self._has_own_step = own_steps(trainer) is not None
         self.weights = StepWeights(trainer.accelerator.gather if trainer.args.world_size > 1 else None)
         # The micro-batches of each batch of this step that is still to come, and how many batches the step has.
         self._waiting: deque[list[WeightedBatch]] = deque()
@@ -177,11 +148,12 @@ class WeightedSteps:
         trainer, backward = self._trainer, self._trainer.accelerator.backward
         # Such a loss divides by the step's batches or by its items. It is shown a step of batches like this one.
         batches = self._accumulated if getattr(trainer, "loss_is_scaled_for_ga", None) else 1
-        weight, items = piece.weight * batches, items_argument(trainer, piece.batch, piece.items * batches)
+        counted = self._loss().items
+        labels = counted.count_labels(piece.batch) if counted.by_row else piece.items
+        weight, items = piece.weight * batches, items_argument(trainer, piece.batch, labels * batches)
         with (
             zero_gradients_if_unweighted(piece, model),
             gathering_any_rows(trainer, self._loss()),
-            _handing_on(trainer) if self._has_own_step else nullcontext(),
             overridden(trainer, current_gradient_accumulation_steps=batches),
             overridden(trainer.args, average_tokens_across_devices=False),
             overridden(trainer.accelerator, backward=lambda loss, **options: backward(loss * weight, **options)),

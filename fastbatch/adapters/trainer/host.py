@@ -33,6 +33,10 @@ class Walks:
         self._roots = modules[: next((i for i, part in enumerate(modules) if is_pretrained(part)), 0) + 1]
         self._results: dict[object, tuple[object, Any]] = {}
 
+    def __getstate__(self) -> dict[str, object]:
+        """A model that is copied or pickled in a step takes its stand-ins along. Those then call the stock methods."""
+        return {"_roots": []}
+
     def has_changed(self) -> bool:
         return self._children != self._as_they_were
 
@@ -91,4 +95,4 @@ def quick_tensors() -> AbstractContextManager[None]:
                         batch[name] = torch.from_numpy(array)
         return stock(batch, tensor_type, prepend_batch_axis)
 
-    return method_replaced(BatchEncoding, convert_to_tensors)
+    return method_replaced(BatchEncoding, "convert_to_tensors", convert_to_tensors)

@@ -69,9 +69,9 @@ class Merging(TrainerCallback):
         agreed = (
             self._least_of_ranks if self._is_sharded and (len(batches) > 1 or (batches and self._joins_texts)) else None
         )
-        if not (agreed or int)(bool(columns) and not self.why_apart):
-            columns = []
-        self.step.expect(columns, self._choice.pass_tokens or self._largest, agreed)
+        may_merge = bool(columns) and not self.why_apart
+        may_merge = may_merge if agreed is None else bool(agreed(may_merge))
+        self.step.expect(columns if may_merge else [], self._choice.pass_tokens or self._largest, agreed)
 
     def advance(self) -> None:
         """Ends a micro-batch."""

@@ -44,13 +44,14 @@ def own_sampler(trainer: Trainer) -> str | None:
 
 
 def own_steps(trainer: Trainer) -> str | None:
-    """Names a method by which the user's trainer makes or weights a step. A wrapper of `training_step` is none."""
-    for name in ("get_batch_samples", upstream.COUNTS_ITEMS, "training_step"):
-        methods = [vars(kind).get(name) for kind in type(trainer).__mro__]
-        if name != "training_step":
-            methods.append(set_by_user(trainer, name))
-        if not all(map(is_of_library, filter(None, methods))):
-            return name
+    """Names a method by which the user's trainer makes or weights a step, unless it hands `training_step` on."""
+    for name in ("training_step", "get_batch_samples", upstream.COUNTS_ITEMS):
+        methods = set_by_user(trainer, name), *(vars(kind).get(name) for kind in type(trainer).__mro__)
+        for method in (method for method in methods if method and not is_of_library(method)):
+            mentions = getattr(getattr(inspect.unwrap(method), "__code__", None), "co_names", ())
+            hands_on = name == "training_step" and (method is methods[0] or name in mentions)
+            if not hands_on:
+                return name
     return None
 
 

@@ -47,8 +47,8 @@ class Flat(Method):
     has_ready_masks: bool = False
 
     def lay_out(self, mask: HostMask, setting: Setting) -> Layout | None:
-        prices, device, has_groups = self.prices, setting.device, self._has_groups(setting)
-        costs = Costs(prices.gather, _SLOT_IN_PAIRS * prices.pair, prices.pair) if has_groups else ONE_GROUP
+        prices, device, may_group = self.prices, setting.device, self._has_groups(setting)
+        costs = Costs(prices.gather, _SLOT_IN_PAIRS * prices.pair, prices.pair) if may_group else ONE_GROUP
         if (grouping := group_rows(mask, self.margin, costs)) is None:
             return None
         is_replayed = not grouping.has_gaps and self._replays(grouping.tokens, grouping.shapes[0].width, setting)
@@ -56,7 +56,7 @@ class Flat(Method):
             return on_ladder(grouping, len(mask), device, is_replayed)
         in_groups, padded = _attention_work(grouping.shapes), (mask.size * mask.shape[1], 1)
         # A joined pass keeps its groups, since padded rows would count against its bound.
-        has_groups = has_groups and (setting.is_joined or self._price(*in_groups) <= self._price(*padded))
+        has_groups = may_group and (setting.is_joined or self._price(*in_groups) <= self._price(*padded))
         has_kernel = not grouping.has_gaps and self.has_kernel(grouping.shapes[0].width, setting.training)
         if setting.is_auto and not setting.is_joined and not has_kernel:
             pairs, gathers = in_groups if has_groups else padded
