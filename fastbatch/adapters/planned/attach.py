@@ -159,12 +159,15 @@ class Checks(TrainerCallback):
         if cause and rests_on_weights:
             warn(f"with {cause}, a row's loss may depend on its batch, and so differ on these batches. {KEEP_BATCHES}")
         elif loss.is_unknown and (groups_rows or args.world_size * args.gradient_accumulation_steps > 1):
-            say = warn if has_own_loss(self._trainer) else self._log
-            say(
+            advice = (
                 "your loss is taken to be a mean over a batch's labels. If it counts every row alike, pass attach "
                 'loss_mean="rows"; loss_mean="labels" also ends this message. If it depends on the batch, '
-                f"{_EXAMPLES}. {KEEP_BATCHES}"
+                f"{_EXAMPLES}"
             )
+            if has_own_loss(self._trainer):
+                warn(f"{advice}. {KEEP_BATCHES}")
+            else:  # The default leaves an unknown model as it is, and its log sends the user here.
+                self._log(advice)
         elif cause and groups_rows:
             self._log(f"if {cause} depends on the batch, {_EXAMPLES}")
 
