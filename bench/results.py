@@ -29,6 +29,7 @@ _GPU_HEADLINES = {
     "QLoRA SFT, Llama 1B, 2 x 4": "QLoRA, Llama 1B",
     "LoRA DPO, Llama 1B, 2 x 4": "DPO with LoRA, Llama 1B",
     "BERT-base on QNLI, batch 32": "BERT-base, batch 32",
+    "BERT-base on QNLI, batch 256": "the same, batch 256",
     "BERT-base embeddings, batch 64": "embeddings, batch 64",
 }
 _GPU_FIGURES = "median step, ms", "whole run, s", "GB reserved"
