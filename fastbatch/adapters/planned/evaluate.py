@@ -164,7 +164,8 @@ class _EvaluationRun:
         self, model: torch.nn.Module, inputs: Any, *arguments: Any, **options: Any
     ) -> tuple[object, ...]:
         self._step += 1
-        items, self._count = self._items.count(inputs), self._items.count_labels(inputs)
+        self._count = self._items.count_labels(inputs)
+        items = self._items.count(inputs) if self._items.by_row else self._count
         with gathering_any_rows(self._trainer, self._loss):
             loss, logits, labels = self._stock_step(
                 model, to_trainers_device(self._trainer, inputs), *arguments, **options
