@@ -5,6 +5,7 @@ from pathlib import Path
 
 import lightning
 import torch
+from processes import end_rank
 from toys import Recorder, named_rows, names_in
 
 import fastbatch as fb
@@ -70,4 +71,4 @@ if __name__ == "__main__":
     }
     masker = fb.MaskedLMCollator(pad_token_id=0, mask_token_id=1, vocab_size=9)
     results["masks"] = masker([{"input_ids": [5] * 200}])["labels"].tolist()
-    torch.save(results, folder / f"rank{rank}.pt")
+    end_rank(folder, results)

@@ -1,5 +1,6 @@
 """Running real processes, with time-outs."""
 
+import atexit
 import faulthandler
 import gc
 import os
@@ -49,14 +50,25 @@ def run_on_two_ranks(script, folder, **environment):
 
 def run_as_rank(runs):
     """The other side of `run_on_two_ranks`. Each run is a function of the folder, and its further arguments."""
-    import torch
-
     folder, results = Path(sys.argv[1]), {}
     for run, *case in runs:
         gc.collect()
         gc.freeze()  # As before each test.
         faulthandler.dump_traceback_later(120, exit=True)  # A rank that waits for ever says where.
         results[(run.__name__, *case)] = run(folder, *case)
+    end_rank(folder, results)
+
+
+def end_rank(folder, results):
+    """Saves a rank's results, waits for the other, and ends the process without taking the interpreter down.
+
+    Gloo's threads outlive `destroy_process_group` while a model holds the group. One that frees a tensor while the
+    interpreter is taken down aborts the process, with "terminate called without an active exception".
+    """
+    import torch
+
     torch.save(results, folder / f"rank{os.environ['RANK']}.pt")
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
+    atexit._run_exitfuncs()  # They end the loaders' workers.
+    os._exit(0)
