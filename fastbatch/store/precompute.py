@@ -17,12 +17,12 @@ from fastbatch.store.fingerprint import Fingerprint, column_digest, digest_of
 from fastbatch.store.folders import load, publish
 from fastbatch.store.journal import Journal
 from fastbatch.table import arrow
-from fastbatch.table.columns import Column, Fetched, has_items, is_indexed
+from fastbatch.table.columns import Column, Fetched, blocks, has_items, is_indexed
 from fastbatch.table.sources import ColumnSource
 from fastbatch.table.table import Table, columns_in
 
 BatchFunction = Callable[[dict[str, list[Any]]], Mapping[str, Any]]
-_ROWS_LOOKED_AT = 32
+_ROWS_AT_ONCE = 64
 
 
 def precompute(
@@ -78,8 +78,11 @@ def _stored(stem: Path, table: ColumnSource, named: list[str]) -> Path | None:
         return None
     # An earlier release made no list, so its result serves only if no file is in sight.
     files = FileStamps(stem.with_suffix(".none"), named)
-    files.add_inputs(table.values(np.arange(min(len(table), _ROWS_LOOKED_AT))))
-    return None if files.has_any else stem
+    for rows in blocks(len(table), _ROWS_AT_ONCE):
+        files.add_inputs(table.values(rows))
+        if files.has_any:
+            return None
+    return stem
 
 
 def _computed(stem: Path, table: ColumnSource, fn: BatchFunction, batch_size: int, named: list[str]) -> Path:

@@ -113,3 +113,22 @@ def test_a_file_that_is_added_to_a_listed_folder_counts(folder):
     assert run() == [3]
     (folder / "d.txt").touch()
     assert run() == [4]
+
+
+@pytest.mark.parametrize("row", [0, 40, 199])
+def test_a_result_without_a_list_of_files_is_not_used_if_any_row_names_one(folder, row):
+    def texts(batch):
+        return {"text": [by_compiled_code(name) if "/" in name else name for name in batch["file"]]}
+
+    def run():
+        names = [str(folder / "a.txt") if number == row else "none" for number in range(200)]
+        return fb.precompute({"file": names}, texts, inputs="file", cache_dir=folder / "cache")["text"][row]
+
+    assert run() == "a"
+    # As the first two releases left it: under the plain name, and with no list.
+    (listed,) = (folder / "cache").glob("*.files")
+    plain, stamped, _ = listed.name.split(".")
+    listed.with_name(stamped).rename(listed.with_name(plain))
+    listed.unlink()
+    (folder / "a.txt").write_text("new")
+    assert run() == "new"
