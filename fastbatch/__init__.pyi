@@ -8,9 +8,9 @@ from fastbatch.mixing.mixture import Mixture as Mixture
 from fastbatch.models.packing.collator import PackingCollator as PackingCollator
 from fastbatch.models.packing.verify import verify_packing as verify_packing
 from fastbatch.models.unpad import unpad as unpad
+from fastbatch.planning.buckets import aspect_buckets as aspect_buckets
 from fastbatch.planning.packs import pack as pack
 from fastbatch.planning.plan import Plan as Plan
-from fastbatch.planning.shapes import aspect_buckets as aspect_buckets
 from fastbatch.reporting.savings import report as report
 from fastbatch.samplers.kinds import BatchSampler as BatchSampler
 from fastbatch.samplers.kinds import PackingSampler as PackingSampler

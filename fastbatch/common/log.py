@@ -4,8 +4,6 @@ import inspect
 import logging
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from tqdm import tqdm
 
@@ -22,15 +20,6 @@ def log_line(line: str) -> None:
     if logger.level == logging.NOTSET:
         logger.setLevel(logging.INFO)
     logger.info(line)
-
-
-@contextmanager
-def silenced() -> Iterator[None]:
-    before, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = before
 
 
 def warn(message: str) -> None:

@@ -2,7 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
 
+Value = TypeVar("Value")
 _ABSENT = object()
 
 
@@ -22,16 +25,14 @@ def all_overridden(targets: Iterable[object], **attributes: object) -> Iterator[
                 table[name] = value
 
 
+def overridden(target: object, **attributes: object) -> AbstractContextManager[None]:
+    return all_overridden([target], **attributes)
+
+
 @contextmanager
-def method_replaced(kind: type, name: str, method: object) -> Iterator[None]:
-    """Puts the method in the place of the class's own."""
-    stock = vars(kind)[name]
-    setattr(kind, name, method)
+def holding(variable: ContextVar[Value], value: Value) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        setattr(kind, name, stock)
-
-
-def overridden(target: object, **attributes: object) -> AbstractContextManager[None]:
-    return all_overridden([target], **attributes)
+        variable.reset(token)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastbatch._core.arguments import whole_number
-from fastbatch.common.log import silenced
+from fastbatch.common.log import logger
+from fastbatch.common.overriding import overridden
 from fastbatch.reporting import advice
 
 _HEADER = f"{'strategy':<13}{'tokens/s':>10}{'speed':>8}{'padding':>9}{'peak memory':>13}{'distance':>10}  gradient"
@@ -59,7 +60,7 @@ def compare(trainer: Any, steps: int = 10) -> Comparison:
         raise advice.wrong_object("compare", "a transformers.Trainer", trainer)
     from fastbatch.comparing.race import Race
 
-    with silenced():
+    with overridden(logger, disabled=True):
         rows = (race := Race(trainer, steps)).run()
     heading = f"Real input tokens a second on {trainer.args.device}, at batch size {trainer.args.train_batch_size:,}"
     heading += ", under torch.compile" if race.is_compiled else ""

@@ -3,7 +3,7 @@
 import copy
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
@@ -13,7 +13,7 @@ from transformers.trainer_utils import TrainerMemoryTracker
 from fastbatch.adapters.trainer.attach import detach
 from fastbatch.adapters.trainer.engines import is_prepared_later, updates_in_backward
 from fastbatch.adapters.trainer.profiles import modules_in
-from fastbatch.adapters.trainer.restoring import attributes_restored, private_copy, trainer_restored
+from fastbatch.comparing.restoring import private_copy, trainer_restored
 from fastbatch.models.unpad import unpad
 from fastbatch.streams.upstream import is_streaming_dataset
 from fastbatch.training.collation import is_stream
@@ -35,11 +35,8 @@ def dataset_for_trials(trainer: Any) -> Any:
 @contextmanager
 def trial_copy(trainer: Any, steps: int, is_stock: bool) -> Iterator[Any]:
     """Gives the trainer as it was before any `attach`, to train for some steps. It saves and reports nothing."""
-    models, accelerator = _models_of(trainer), trainer.accelerator
-    with ExitStack() as restoring:
-        restoring.enter_context(trainer_restored(trainer, models))
-        restoring.enter_context(attributes_restored(accelerator))
-        restoring.enter_context(attributes_restored(accelerator.gradient_state))
+    with trainer_restored(trainer, _models_of(trainer)):
+        accelerator = trainer.accelerator
         if accelerator.scaler is not None:  # At float16's usual first scale, the first gradient would overflow.
             accelerator.scaler = copy.deepcopy(accelerator.scaler)
             accelerator.scaler.load_state_dict(accelerator.scaler.state_dict() | {"scale": 256.0})
@@ -67,8 +64,6 @@ def _copy_of(trainer: Any) -> Any:
                 raise ValueError(f"compare cannot copy trainer.{name} ({error}). Take that off the model.") from error
         elif isinstance(value, TrainerMemoryTracker):
             vars(copied)[name] = TrainerMemoryTracker(skip_memory_metrics=True)
-        elif "dataset" not in name:
-            vars(copied)[name] = private_copy(value)
     for name in ("args", "state", "control", "callback_handler"):
         vars(copied)[name] = copy.copy(vars(trainer)[name])
     copied.callback_handler.callbacks = []

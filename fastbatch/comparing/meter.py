@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from transformers import TrainerCallback
 
-from fastbatch.adapters.trainer.restoring import rates_zeroed
 from fastbatch.adapters.trainer.stand_ins import put_on
 from fastbatch.adapters.trainer.unpad import unpadding_of
 from fastbatch.collators.settings import IGNORED_LABEL
 from fastbatch.common.nested import tensors_in
 from fastbatch.common.overriding import overridden
 from fastbatch.comparing.memory import counting_peak
+from fastbatch.models.checking.structure import is_rate
 from fastbatch.training.tokens import input_masks
 from fastbatch.training.weights import micro_batches_of
 
@@ -62,7 +62,9 @@ class Meter(TrainerCallback):
         self._masks, self._size, self._start = list[torch.Tensor](), 0, perf_counter()
 
     def on_train_begin(self, args: Any, *_: object, **__: object) -> None:
-        self._first_step.enter_context(rates_zeroed(self.trainer.model))
+        # Dropout is turned off by its rates, since a model checkpoints its activations only in training mode.
+        for owner, name in _rates_of(self.trainer.model):
+            self._first_step.enter_context(overridden(owner, **{name: 0.0}))
         self._first_step.enter_context(overridden(args, max_grad_norm=math.inf))
         self._first_step.enter_context(torch.compiler.set_stance("force_eager"))
         self._first_step.enter_context(counting_peak(args.device, partial(setattr, self, "_peak")))
@@ -110,6 +112,14 @@ class Meter(TrainerCallback):
         seconds, real, computed, shared, _ = map(sum, zip(*warm[-steps:], strict=True))
         shares = {"padding": 1 - (real - shared) / computed, "shared": shared / real}
         return {"tokens_per_second": real / seconds, **shares, "peak_bytes": self._peak, "new_shapes_seconds": excess}
+
+
+def _rates_of(model: torch.nn.Module) -> list[tuple[object, str]]:
+    """Finds the rates of dropout and noise in its modules and their configs."""
+    modules = [part for part in model.modules() if not isinstance(part, torch.nn.RReLU)]
+    owners = *modules, *(part.config for part in modules if hasattr(part, "config"))
+    numbers = ((x, name) for x in owners for name, value in getattr(x, "__dict__", {}).items() if type(value) is float)
+    return [(owner, name) for owner, name in numbers if is_rate(owner, name)]
 
 
 def _masks_in(batch: Any) -> list[torch.Tensor]:

@@ -10,6 +10,7 @@ from typing import TypeVar
 from fastbatch._core.arguments import Int64s
 from fastbatch._core.plans import stream_key
 from fastbatch.common.log import log_line
+from fastbatch.common.overriding import holding
 from fastbatch.common.passes import OUTER_PASS
 from fastbatch.common.randomness import (
     RandomState,
@@ -96,14 +97,10 @@ class Share(Cursor[Row]):
 
     @contextmanager
     def _as_only_reader(self) -> Iterator[None]:
-        token = OUTER_PASS.set((self._epoch, workers_in_all()))
-        try:
-            # Beside a thread that trains, the global generators are that thread's.
-            is_alone = threading.current_thread() is threading.main_thread()
-            with upstream.worker_hidden(), self._own_generators() if is_alone else nullcontext():
-                yield
-        finally:
-            OUTER_PASS.reset(token)
+        # Beside a thread that trains, the global generators are that thread's.
+        generators = self._own_generators() if threading.current_thread() is threading.main_thread() else nullcontext()
+        with holding(OUTER_PASS, (self._epoch, workers_in_all())), upstream.worker_hidden(), generators:
+            yield
 
     @contextmanager
     def _own_generators(self) -> Iterator[None]:

@@ -63,6 +63,7 @@ def apply(
     data = indexed_rows(data, collator, "apply")
     if not callable(fn):
         raise TypeError(f"fn must be a function of a batch, not {type(fn).__name__}.")
+    one_of("by_prefix", by_prefix, True, False)
     (rank, world_size), parts = ranks.rank_and_world_size(), parts_of(collator)
     ranks.require_group("apply", world_size)
     if parts.packer is None:
@@ -74,7 +75,7 @@ def apply(
     with fixed_random_state():  # Rows that are cropped at random must be the same on every rank.
         sizes = _sizes(source, collation, exact=max_tokens is not None)
         plan = _sorted_plan(sizes, spec)
-        if one_of("by_prefix", by_prefix, True, False):
+        if by_prefix:
             plan = _in_prefix_order(source, plan, spec, sizes)
     if world_size > 1 and any(other != plan for other in ranks.from_every_rank(plan)):
         raise ValueError("The ranks have different rows or options. Give apply the whole dataset on every rank.")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import distributed
@@ -12,7 +13,7 @@ from fastbatch.adapters.choice import KEEP_BATCHES
 from fastbatch.adapters.planned.losses import Loss
 from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.common.nested import mapped, tensors_in
-from fastbatch.common.overriding import method_replaced, overridden
+from fastbatch.common.overriding import overridden
 from fastbatch.common.upstream import GATHERS
 from fastbatch.training.ranks import uneven_parts
 
@@ -39,7 +40,7 @@ def gathering_any_rows(trainer: Trainer, loss: Loss) -> Iterator[None]:
         stack.enter_context(overridden(trainer.accelerator, gather=partial(mapped, change=gathered)))
         for name in gathers if loss.has_own_code else ():
             if (method := vars(distributed.ProcessGroup).get(name)) is not None:
-                stack.enter_context(method_replaced(distributed.ProcessGroup, name, _checked(method)))
+                stack.enter_context(patch.object(distributed.ProcessGroup, name, _checked(method)))
         yield
 
 

@@ -41,16 +41,11 @@ def refuse_for_plans(trainer: Trainer, splits: bool) -> None:
             f"nn.DataParallel would cut the one flat line's bounds among {args.n_gpu} GPUs, and rows would leak. "
             "Launch with torchrun, set CUDA_VISIBLE_DEVICES to one GPU, or give the collator a capacity."
         )
-    if splits and (reason := why_not_split(trainer)):
+    if splits and updates_in_backward(trainer):
+        reason = f'optim="{_optimizer(trainer)}" updates weights in each backward pass, so no step can be split'
         raise ValueError(f"{reason}. {KEEP_BATCHES}")
-
-
-def why_not_split(trainer: Trainer) -> str | None:
-    if updates_in_backward(trainer):
-        return f'optim="{_optimizer(trainer)}" updates weights in each backward pass, so no step can be split'
-    if _offload_loses_passes(trainer):
-        return "DeepSpeed before 0.19 gets a split step wrong when it offloads the optimizer"
-    return None
+    if splits and _offload_loses_passes(trainer):
+        raise ValueError(f"DeepSpeed before 0.19 gets a split step wrong if it offloads the optimizer. {KEEP_BATCHES}")
 
 
 def merging_obstacle(trainer: Trainer) -> str:

@@ -8,13 +8,14 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from functools import partial
 from itertools import repeat
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch import nn
 from transformers import BatchEncoding
 
-from fastbatch.common.overriding import method_replaced, overridden
+from fastbatch.common.overriding import overridden
 from fastbatch.models.known import upstream
 from fastbatch.models.known.code import is_known_function
 from fastbatch.models.known.kinds import is_pretrained
@@ -83,7 +84,7 @@ def _inherits(module: nn.Module, name: str) -> bool:
     return name not in vars(module) and hasattr(type(module), name)
 
 
-def quick_tensors() -> AbstractContextManager[None]:
+def quick_tensors() -> AbstractContextManager[object]:
     """Has tokenizers make the same tensors through NumPy, which reads rows of ids much faster than torch does."""
     stock = BatchEncoding.convert_to_tensors
 
@@ -95,4 +96,4 @@ def quick_tensors() -> AbstractContextManager[None]:
                         batch[name] = torch.from_numpy(array)
         return stock(batch, tensor_type, prepend_batch_axis)
 
-    return method_replaced(BatchEncoding, "convert_to_tensors", convert_to_tensors)
+    return patch.object(BatchEncoding, "convert_to_tensors", convert_to_tensors)

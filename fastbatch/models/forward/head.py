@@ -12,8 +12,9 @@ from torch.nn.functional import cross_entropy, pad
 
 from fastbatch._core.arguments import Array
 from fastbatch.collators.settings import IGNORED_LABEL
+from fastbatch.common.overriding import holding
 from fastbatch.models.forward.logits import LabelledOnly, OnceForEachToken, decoder_inputs, implied_mask, places_read
-from fastbatch.models.forward.needs import ANY_CODE, NEEDS, Caller, Needs, Options, fetch, holding
+from fastbatch.models.forward.needs import ANY_CODE, NEEDS, Caller, Needs, Options, fetch
 from fastbatch.models.forward.readers import CalledPatch, Readers
 from fastbatch.models.known.call import Arguments, is_padding_mask, is_plain, setting_of, with_fields
 from fastbatch.models.known.code import Snapshot, source_of, wrapped_functions

@@ -1,10 +1,9 @@
 """What a caller tells a model, and a head its backbone: who reads the outputs, and which places."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -14,7 +13,6 @@ from fastbatch.models.layout.line import HostMask, to_host
 if TYPE_CHECKING:
     from fastbatch.models.forward.step import Step
 
-Value = TypeVar("Value")
 ANY_CODE = "the code that gets its outputs"
 Fetched = tuple[tuple[torch.Tensor, Array], ...]
 
@@ -79,15 +77,6 @@ class Needs:
 
 # From a head to its backbones, by their patches.
 NEEDS: ContextVar[Mapping[object, Needs] | None] = ContextVar("needs", default=None)
-
-
-@contextmanager
-def holding(variable: ContextVar[Value], value: Value) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
 
 
 def fetch(tensors: Mapping[str, torch.Tensor], fetched: Fetched = ()) -> dict[str, Array]:

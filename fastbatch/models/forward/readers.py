@@ -14,7 +14,8 @@ import torch
 from torch import nn
 
 from fastbatch._core.arguments import Array
-from fastbatch.models.forward.needs import Caller, Options, holding
+from fastbatch.common.overriding import holding
+from fastbatch.models.forward.needs import Caller, Options
 from fastbatch.models.known import table, upstream
 from fastbatch.models.known.call import Arguments, NoCache
 from fastbatch.models.known.code import Snapshot

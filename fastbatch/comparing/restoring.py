@@ -1,29 +1,32 @@
-"""Training a copy of a trainer, and leaving no trace on what the two share."""
+"""Leaving no trace on what a trainer shares with a copy that trains."""
 
 import copy
 import inspect
 import random
 from collections import deque
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch import nn
 
-from fastbatch.adapters.trainer.upstream import Trainer
 from fastbatch.collators.kinds import parts_of
 from fastbatch.collators.lineage import Lineage
-from fastbatch.common.overriding import overridden
 from fastbatch.common.passes import SharedEpoch
-from fastbatch.models.checking.structure import is_rate
 from fastbatch.models.known.kinds import is_stock_head
 from fastbatch.models.patching.scratch import random_state_kept
 
 
 @contextmanager
-def trainer_restored(trainer: Trainer, models: nn.Module) -> Iterator[None]:
-    """Puts back what training changes in the trainer, its collator, the random state and these models' tensors."""
+def trainer_restored(trainer: Any, models: nn.Module) -> Iterator[None]:
+    """Puts back what training changes in the trainer, its collator, the random state and these models' tensors.
+
+    Meanwhile the lists, dicts and generators among their attributes are copies, which may be changed.
+    """
+    accelerator = trainer.accelerator
     with ExitStack() as restoring:
         for tensor in _changing_tensors(trainer.model, models):
             # Through `data`, or a backward pass that is still due would object.
@@ -32,9 +35,9 @@ def trainer_restored(trainer: Trainer, models: nn.Module) -> Iterator[None]:
             restoring.callback(setattr, weight, "grad", weight.grad)
             weight.grad = None
         restoring.enter_context(random_state_kept(trainer.args.device))
-        restoring.enter_context(attributes_restored(trainer, [name for name in vars(trainer) if "dataset" in name]))
-        for owner in _parts_of_collators(trainer.data_collator):
-            restoring.enter_context(attributes_restored(owner))
+        for owner in (trainer, accelerator, accelerator.gradient_state, *_parts_of_collators(trainer.data_collator)):
+            attributes = getattr(owner, "__dict__", {})
+            restoring.enter_context(patch.dict(attributes, private_copy(attributes)))
         yield
 
 
@@ -64,32 +67,7 @@ def _parts_of_collators(collator: object, depth: int = 2) -> list[object]:
     return [collator, padder, padder and padder.settings, masker, *counters, *wrapped]
 
 
-@contextmanager
-def rates_zeroed(model: nn.Module) -> Iterator[None]:
-    """Turns dropout and noise off in training mode, which a model needs to checkpoint its activations."""
-    with ExitStack() as restoring:
-        for owner in (*model.modules(), *(part.config for part in model.modules() if hasattr(part, "config"))):
-            numbers = [name for name, value in getattr(owner, "__dict__", {}).items() if type(value) is float]
-            if rates := [name for name in numbers if is_rate(owner, name) and not isinstance(owner, nn.RReLU)]:
-                restoring.enter_context(overridden(owner, **dict.fromkeys(rates, 0.0)))
-        yield
-
-
-@contextmanager
-def attributes_restored(owner: object, left_alone: Container[str] = ()) -> Iterator[None]:
-    """Puts an object's attributes back afterwards, with what its lists, dicts and tensors held."""
-    attributes = getattr(owner, "__dict__", {})
-    before = dict(attributes)
-    attributes.update({name: private_copy(value) for name, value in before.items() if name not in left_alone})
-    try:
-        yield
-    finally:
-        for name in attributes.keys() - before.keys():
-            del attributes[name]
-        attributes.update(before)
-
-
-def private_copy(value: object) -> object:
+def private_copy(value: object) -> Any:
     if isinstance(value, torch.Generator):
         return value.clone_state()
     if type(value) in (np.random.Generator, np.random.RandomState, random.Random):
