@@ -1,15 +1,18 @@
 """The files that a function reads, so that its results are not used once one of them has changed."""
 
 import ctypes
+import fnmatch
 import json
 import os
 import re
 import stat
 import sys
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.util import source_from_cache
+from itertools import filterfalse, product, starmap
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +29,9 @@ _WATCHING: list["FileStamps"] = []
 class FileStamps:
     """Each file as it was before it was first read. Python reports what it opens. Compiled code does not, so a file
     also counts if an input or the function names it. A file that the function writes is its log, and does not count.
+
+    Nor does Python report a test for a file, so one that may come counts too: by its name if the function has that,
+    and else by a pattern such as `captions/*.txt`, whose stamp is of the names that match.
     """
 
     def __init__(self, path: Path, named: Sequence[str]) -> None:
@@ -39,30 +45,37 @@ class FileStamps:
         for folder in filter(lambda folder: folder and os.access(folder, os.R_OK), self._folders):
             for name in os.listdir(folder):
                 self._by_stem.setdefault(name.partition(".")[0], []).append(os.path.join(folder, name))
-        self._add_named(named)
+        self._endings = {text for text in named if re.fullmatch(r"\.\w+", text)}
+        names = (f"*{name}" if name in self._endings else name for name in filter(_is_file_name, named))
+        for path_named in filterfalse(os.path.isdir, starmap(os.path.join, product(self._folders, names))):
+            self._add(path_named)
 
     @property
     def has_any(self) -> bool:
-        return bool(self.stamps or self._unsaved)
+        return any(map(os.path.isfile, self._unsaved))
 
     def add_inputs(self, batch: Mapping[str, list[object]]) -> None:
         for column in batch.values():
             self._add_named(column)
             stems = (str(value) for value in column if isinstance(value, (str, int))) if self._by_stem else ()
-            for path in filter(os.path.isfile, (path for stem in stems for path in self._by_stem.get(stem, ()))):
-                self._add(path)
+            self._add_found(path for stem in stems for path in self._by_stem.get(stem, ()))
 
     def _add_named(self, values: Iterable[object]) -> None:
         """The files that are named anywhere in them, by themselves or inside a folder that the function names."""
         for value in values:
             if isinstance(value, (str, os.PathLike)):
-                if len(name := os.fsdecode(value)) < _LONGEST_NAME and _END_OF_A_FILE_NAME.search(name[-_LONGEST_END:]):
-                    for path in filter(os.path.isfile, (os.path.join(folder, name) for folder in self._folders)):
-                        self._add(path)
+                if _is_file_name(name := os.fsdecode(value)):
+                    self._add_found(os.path.join(folder, name) for folder in self._folders)
             elif isinstance(value, Mapping):
                 self._add_named(value.values())
             elif isinstance(value, (list, tuple)) and value and not isinstance(value[0], (int, float)):
                 self._add_named(value)
+
+    def _add_found(self, paths: Iterable[str]) -> None:
+        for path in filter(os.path.isfile, paths):
+            self._add(path)
+            for ending in {os.path.splitext(path)[1], *self._endings} - {""}:
+                self._add(os.path.join(os.path.dirname(path), f"*{ending}"))
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -100,6 +113,10 @@ class FileStamps:
             self._unsaved[name] = _stamp_of(name)
 
 
+def _is_file_name(name: str) -> bool:
+    return len(name) < _LONGEST_NAME and bool(_END_OF_A_FILE_NAME.search(name[-_LONGEST_END:]))
+
+
 def stamps_at(path: Path) -> dict[str, Stamp]:
     stamps: dict[str, Stamp] = {}
     for line in path.read_bytes().splitlines() if path.exists() else ():
@@ -115,6 +132,9 @@ def are_unchanged(stamps: Mapping[str, Stamp]) -> bool:
 def _stamp_of(name: str) -> Stamp:
     """The time of change too, since copying can keep the time of modification."""
     with suppress(OSError, ValueError):
+        if os.path.basename(name).startswith("*."):
+            matches = fnmatch.filter(os.listdir(os.path.dirname(name) or "."), os.path.basename(name))
+            return [zlib.crc32(ascii(sorted(matches)).encode())]
         status = os.stat(name)
         if stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode):
             return [status.st_size, status.st_mtime_ns, _time_of_change(name, status)]

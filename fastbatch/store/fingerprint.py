@@ -36,7 +36,8 @@ _SITES = site.getusersitepackages(), *site.getsitepackages()
 INSTALLED = *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), *_SITES
 # What these hold differs from run to run, and is documented as unseen.
 _AMBIENT = (os.environ, random.random.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
-_IMPORT_BY_NAME = frozenset({"import_module", "__import__"})
+# These find code by a computed name, or read the truncation and padding that a tokenizer's last call has left.
+_BEYOND_SIGHT = frozenset({"import_module", "__import__", "globals", "backend_tokenizer"})
 _MAX_DEPTH = 100
 _ARROW_ROWS, _OBJECT_ROWS = 4096, 64
 # A longer list is a vocabulary.
@@ -96,8 +97,8 @@ class Fingerprint:
             return []
         if isinstance(value, (np.ndarray, np.generic)) or is_tensor(value):
             return _array_parts(value)
-        if kind is types.CodeType and not _IMPORT_BY_NAME.isdisjoint(value.co_names):
-            self.unseen.add("import_module")
+        if kind is types.CodeType:
+            self.unseen |= _BEYOND_SIGHT.intersection(value.co_names)
         if isinstance(value, (types.CodeType, types.FunctionType, types.MethodType, types.ModuleType, type)):
             return _code_parts(value)
         if isinstance(value, property):

@@ -136,3 +136,23 @@ def test_a_module_that_is_imported_by_a_computed_name_needs_a_key(tmp_path):
     with pytest.raises(ValueError, match=r"import_module.*Pass key="):
         stored(fn, tmp_path)
     assert stored(fn, tmp_path, key=1) == fn(ROWS)["score"]
+
+
+def test_a_value_that_is_found_by_a_computed_name_needs_a_key(tmp_path):
+    def fn(batch):
+        return {"score": globals()["ROWS"]["ids"][0][:2]}
+
+    with pytest.raises(ValueError, match=r"globals.*Pass key="):
+        stored(fn, tmp_path)
+    assert stored(fn, tmp_path, key=1) == [5, 6]
+
+
+def test_a_tokenizers_backend_needs_a_key_since_it_keeps_the_last_calls_truncation(tmp_path, tokenizer_of):
+    tokenizer = tokenizer_of("small gpt2")
+
+    def fn(batch):
+        return {"score": [len(tokenizer.backend_tokenizer.encode("a few words"))] * 2}
+
+    with pytest.raises(ValueError, match=r"backend_tokenizer.*Pass key="):
+        stored(fn, tmp_path)
+    assert stored(fn, tmp_path, key=1) == fn(ROWS)["score"]

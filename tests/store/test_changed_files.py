@@ -132,3 +132,38 @@ def test_a_result_without_a_list_of_files_is_not_used_if_any_row_names_one(folde
     listed.unlink()
     (folder / "a.txt").write_text("new")
     assert run() == "new"
+
+
+@pytest.mark.parametrize("named_by", ["the function", "a row's stem", "a row's path"])
+def test_a_file_that_was_looked_for_counts_once_it_is_there(folder, named_by):
+    log = folder / "calls.log"
+
+    def by_function(batch):
+        return [(folder / "z.txt").exists() for _ in batch["file"]]
+
+    def by_stem(batch):
+        return [(folder / f"{name}.txt").exists() for name in batch["file"]]
+
+    def by_path(batch):
+        return list(map(os.path.exists, batch["file"]))
+
+    paths = [str(folder / f"{name}.txt") for name in "az"]
+    look, files = {
+        "the function": (by_function, [0, 1]),
+        "a row's stem": (by_stem, [*"az"]),
+        "a row's path": (by_path, paths),
+    }[named_by]
+
+    def found(batch):
+        with log.open("a") as file:
+            file.write("x")
+        return {"found": look(batch)}
+
+    def run():
+        return fb.precompute({"file": files}, found, inputs="file", cache_dir=folder / "cache")["found"][1]
+
+    assert not run()
+    (folder / "unrelated.out").touch()
+    assert not run() and log.read_text() == "x"
+    (folder / "z.txt").touch()
+    assert run() and run() and log.read_text() == "xx"
