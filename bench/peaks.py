@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from fastbatch.comparing.memory import counting_peak
+from fastbatch.comparing.meter import counting_peak
 
 
 def peak_bytes_added(work: Callable[[], object], device: torch.device) -> int:

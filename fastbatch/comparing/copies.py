@@ -13,6 +13,7 @@ from transformers.trainer_utils import TrainerMemoryTracker
 from fastbatch.adapters.trainer.attach import detach
 from fastbatch.adapters.trainer.engines import is_prepared_later, updates_in_backward
 from fastbatch.adapters.trainer.profiles import modules_in
+from fastbatch.common.randomness import random_state_preserved
 from fastbatch.comparing.restoring import private_copy, trainer_restored
 from fastbatch.models.unpad import unpad
 from fastbatch.streams.upstream import is_streaming_dataset
@@ -26,7 +27,8 @@ def dataset_for_trials(trainer: Any) -> Any:
     if updates_in_backward(trainer):
         raise ValueError('compare cannot undo an optimizer that works in the backward pass. Use optim="adamw_torch".')
     if is_streaming_dataset(dataset := trainer.train_dataset):
-        return list(islice(dataset, 4096))  # As many as `attach` groups at a time.
+        with random_state_preserved():
+            return list(islice(dataset, 4096))  # As many as `attach` groups at a time.
     if dataset is None or is_stream(dataset):
         raise ValueError("compare needs a train_dataset that it can read without loss, such as a list of some rows.")
     return dataset
@@ -42,6 +44,8 @@ def trial_copy(trainer: Any, steps: int, is_stock: bool) -> Iterator[Any]:
             accelerator.scaler.load_state_dict(accelerator.scaler.state_dict() | {"scale": 256.0})
         copied = _copy_of(trainer)
         copied.optimizer, copied.lr_scheduler = _optimizer_and_schedule_of(trainer)
+        if copied.lr_scheduler is not None:  # The user's may refuse to go past its last step.
+            copied.lr_scheduler.step = lambda *_: None
         off = "auto_find_batch_size", "dataloader_persistent_workers", "eval_on_start", "push_to_hub"
         vars(copied.args).update(dict.fromkeys(off, False), max_steps=steps)
         vars(copied).update(dict.fromkeys(["log", "save_model"], lambda *_, **__: None), model_init=None)

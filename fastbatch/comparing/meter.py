@@ -1,9 +1,11 @@
 """The callback that measures a few real training steps: their time, memory and tokens, and the first gradient."""
 
 import math
-from collections.abc import Mapping
-from contextlib import ExitStack
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import accumulate
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -15,8 +17,9 @@ from fastbatch.adapters.trainer.unpad import unpadding_of
 from fastbatch.collators.settings import IGNORED_LABEL
 from fastbatch.common.nested import tensors_in
 from fastbatch.common.overriding import overridden
-from fastbatch.comparing.memory import counting_peak
+from fastbatch.comparing.restoring import tensors_restored
 from fastbatch.models.checking.structure import is_rate
+from fastbatch.table.contents import Contents, contents_of
 from fastbatch.training.tokens import input_masks
 from fastbatch.training.weights import micro_batches_of
 
@@ -34,10 +37,11 @@ class Meter(TrainerCallback):
     """Trains a copy of a trainer. The first step gives `gradient`. It is eager, unclipped and without dropout."""
 
     def __init__(self, trainer: Any) -> None:
-        self.trainer, self._first_step = trainer, ExitStack()
+        self.trainer, self._whole_run, self._first_step = trainer, ExitStack(), ExitStack()
         self.backbones = unpadding.backbones()[0] if (unpadding := unpadding_of(trainer)) else []
         self._steps: list[Step] = []
         self.gradient: list[torch.Tensor] = []
+        self.first_batches: list[Contents] = []
         self._peak: Any = None
         self._begin_step()
 
@@ -45,23 +49,27 @@ class Meter(TrainerCallback):
         trainer, fetch = self.trainer, self.trainer.get_batch_samples
         put_on(trainer, {"get_batch_samples": lambda batches, *more: fetch(map(self._note, batches), *more)})
         trainer.callback_handler.callbacks.append(self)
-        with self._first_step:
+        with self._whole_run, self._first_step:
             type(trainer).train(trainer)
         return self
 
     def _note(self, batch: object) -> object:
         for piece in micro_batches_of(batch):
             self._masks += _masks_in(piece)
+            self.first_batches += [] if self.gradient else [contents_of([piece])]
             self._size += sum(tensor.numel() for _, tensor in tensors_in(piece))
         if not self._masks:
-            raise ValueError("compare counts input_ids or an attention_mask, which GRPO's batches and images lack.")
+            raise ValueError("compare counts input_ids or an attention_mask, which these batches lack. Time two runs.")
         return batch
 
     def _begin_step(self) -> None:
         self._counts = [backbone.counts.copy() for backbone in self.backbones]
         self._masks, self._size, self._start = list[torch.Tensor](), 0, perf_counter()
 
-    def on_train_begin(self, args: Any, *_: object, **__: object) -> None:
+    def on_train_begin(self, args: Any, *_: object, optimizer: Any = None, **__: object) -> None:
+        # Weights outside the model, such as a learnt temperature, show only now.
+        trained = {weight for group in optimizer.param_groups for weight in group["params"]}
+        self._whole_run.enter_context(tensors_restored(trained.difference(self.trainer.model.parameters())))
         # Dropout is turned off by its rates, since a model checkpoints its activations only in training mode.
         for owner, name in _rates_of(self.trainer.model):
             self._first_step.enter_context(overridden(owner, **{name: 0.0}))
@@ -114,12 +122,32 @@ class Meter(TrainerCallback):
         return {"tokens_per_second": real / seconds, **shares, "peak_bytes": self._peak, "new_shapes_seconds": excess}
 
 
+@contextmanager
+def counting_peak(device: torch.device, note: Callable[[int], object]) -> Iterator[None]:
+    """Notes the most that torch holds at once, beyond what it held before, if the device counts that."""
+    allocator: Any = torch.get_device_module(device)
+    if device.type == "cpu":
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler prints two lines each time.
+        profile: Any = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True)
+        with profile:
+            yield
+        events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+        note(max(accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0)))
+    elif hasattr(allocator, "max_memory_allocated"):
+        allocator.reset_peak_memory_stats(device)
+        before = allocator.memory_allocated(device)
+        yield
+        note(allocator.max_memory_allocated(device) - before)
+    else:
+        yield
+
+
 def _rates_of(model: torch.nn.Module) -> list[tuple[object, str]]:
     """Finds the rates of dropout and noise in its modules and their configs."""
     modules = [part for part in model.modules() if not isinstance(part, torch.nn.RReLU)]
     owners = *modules, *(part.config for part in modules if hasattr(part, "config"))
-    numbers = ((x, name) for x in owners for name, value in getattr(x, "__dict__", {}).items() if type(value) is float)
-    return [(owner, name) for owner, name in numbers if is_rate(owner, name)]
+    held = ((owner, name, value) for owner in owners for name, value in getattr(owner, "__dict__", {}).items())
+    return [(x, name) for x, name, value in held if (type(value) is float or "neftune" in name) and is_rate(x, name)]
 
 
 def _masks_in(batch: Any) -> list[torch.Tensor]:

@@ -97,12 +97,12 @@ class Race:
         """Fills the row's entry, and gives the rows that follow from it."""
         meter = self._train(row, self._steps + 2, self._dataset)
         entry |= meter.figures(self._steps)
-        gradient, following = meter.gradient, _rows_after(row, meter, self._trainer)
+        gradient, batches, following = meter.gradient, meter.first_batches, _rows_after(row, meter, self._trainer)
         cut = self._most_cut(meter) if row.name == "split" and self._stock else None
         del meter  # Its optimizer's state would take the memory of the runs below.
         if row is STOCK:
             self._stock = gradient
-            self._measure_rounding()
+            self._measure_rounding(batches, entry)
         if self._stock:
             pair = [gradient, self._stock] if cut is None else [self._train(x, 1, cut).gradient for x in (row, STOCK)]
             if (distance := _distance(*pair)) is not None:
@@ -117,7 +117,7 @@ class Race:
         chosen = np.concatenate(plan[int(pieces[: pieces.argmax()].sum()) :][: pieces.max()]).tolist()
         return rows.select(chosen) if hasattr(rows, "with_format") else torch.utils.data.Subset(rows, chosen)
 
-    def _measure_rounding(self) -> None:
+    def _measure_rounding(self, batches: object, entry: dict[str, Any]) -> None:
         """Makes the first step in another precision. Weights that are stored in one half type take the other."""
         trainer, dtypes = self._trainer, {weight.dtype for weight in self._trainer.model.parameters()}
         is_mixed = trainer.accelerator.native_amp or getattr(trainer, "use_cpu_amp", False)
@@ -125,7 +125,11 @@ class Race:
         dtype = torch.float16 if torch.bfloat16 in dtypes else torch.bfloat16
         other = nullcontext if is_mixed and not is_stored else partial(torch.autocast, trainer.args.device.type, dtype)
         with suppress(RuntimeError, ValueError, TypeError):  # A model, or a device, may have no other precision.
-            self.half_precision_distance = _distance(self._train(STOCK, 1, self._dataset, other).gradient, self._stock)
+            again = self._train(STOCK, 1, self._dataset, other)
+            if again.first_batches != batches:
+                self._stock, entry["note"] = [], "two runs got other batches, so no gradients can be compared."
+                return
+            self.half_precision_distance = _distance(again.gradient, self._stock)
         if is_mixed or is_stored:  # Two roundings are at most three times as far apart as one is from the truth.
             self._limit = max(3 * self.half_precision_distance, _SAME) if self.half_precision_distance else 0.05
 

@@ -4,7 +4,7 @@ import copy
 import inspect
 import random
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -28,16 +28,23 @@ def trainer_restored(trainer: Any, models: nn.Module) -> Iterator[None]:
     """
     accelerator = trainer.accelerator
     with ExitStack() as restoring:
-        for tensor in _changing_tensors(trainer.model, models):
-            # Through `data`, or a backward pass that is still due would object.
-            restoring.callback(tensor.data.copy_, tensor.data.to("cpu", copy=True))
-        for weight in models.parameters():
-            restoring.callback(setattr, weight, "grad", weight.grad)
-            weight.grad = None
+        restoring.enter_context(tensors_restored(_changing_tensors(trainer.model, models)))
         restoring.enter_context(random_state_kept(trainer.args.device))
         for owner in (trainer, accelerator, accelerator.gradient_state, *_parts_of_collators(trainer.data_collator)):
             attributes = getattr(owner, "__dict__", {})
             restoring.enter_context(patch.dict(attributes, private_copy(attributes)))
+        yield
+
+
+@contextmanager
+def tensors_restored(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Puts back their values, from the host, and their gradients."""
+    with ExitStack() as restoring:
+        for tensor in tensors:
+            # Through `data`, or a backward pass that is still due would object.
+            restoring.callback(tensor.data.copy_, tensor.data.to("cpu", copy=True))
+            restoring.callback(setattr, tensor, "grad", tensor.grad)
+            tensor.grad = None
         yield
 
 
@@ -51,7 +58,7 @@ def _changing_tensors(trained: nn.Module, models: nn.Module) -> list[torch.Tenso
     # A matrix that a stock model keeps as a buffer is a table, or a quantized weight. No pass writes to those.
     stock = {buffer for module in models.modules() if is_stock_head(module) for buffer in module.buffers()}
     tensors += [buffer for buffer in models.buffers() if buffer.ndim < 2 or buffer not in stock]
-    return [tensor for tensor in tensors if not tensor.is_inference()]
+    return [tensor for tensor in tensors if tensor.is_leaf and not tensor.is_inference()]
 
 
 def _parts_of_collators(collator: object, depth: int = 2) -> list[object]:
@@ -72,7 +79,7 @@ def private_copy(value: object) -> Any:
         return value.clone_state()
     if type(value) in (np.random.Generator, np.random.RandomState, random.Random):
         return copy.deepcopy(value)
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, torch.Tensor) and not value.requires_grad:
         return value.clone()
     if isinstance(value, dict):
         copied = copy.copy(value)

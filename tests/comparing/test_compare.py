@@ -1,6 +1,7 @@
 """The rows and verdicts of `compare`'s table, and what it refuses."""
 
 import functools
+import itertools
 from types import MethodType
 
 import pytest
@@ -50,6 +51,27 @@ def test_the_verdict_on_a_gradient_is_measured(tmp_path):
         assert stock["distance"] == 0 < unpadded["distance"] < 1e-5
         assert (split["distance"] < 1e-5, split["stock_gradient"]) == (accumulated == 1,) * 2
         assert uniform["distance"] > 0.1 > found["half_precision_distance"] > 1e-3
+
+
+@pytest.mark.usefixtures("no_plans")
+def test_runs_that_get_other_batches_have_no_verdict(tmp_path):
+    words = itertools.count()
+
+    def collator(rows):
+        batch = fb.Collator(pad_token_id=0)(rows)
+        batch["input_ids"][:, 0] = 3 + next(words) % 57
+        return batch
+
+    comparison = fb.compare(classifier(tmp_path, collator=collator), steps=1)
+    for row in comparison.to_dict()["strategies"].values():
+        assert row["tokens_per_second"] and row["distance"] is None and row["stock_gradient"] is None
+    assert "two runs got other batches" in repr(comparison)
+
+
+@pytest.mark.parametrize("alpha", [5, 5.0])
+def test_neftunes_noise_is_no_part_of_the_distance(tmp_path, alpha):
+    found = fb.compare(classifier(tmp_path, neftune_noise_alpha=alpha), steps=1).to_dict()["strategies"]
+    assert found["unpadded"]["distance"] < 1e-5 > found["split"]["distance"]
 
 
 @pytest.mark.usefixtures("no_plans")

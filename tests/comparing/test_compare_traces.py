@@ -53,6 +53,24 @@ def with_own_optimizer(folder):
     return trainer
 
 
+def with_a_learnt_temperature(folder):
+    temperature = torch.nn.Parameter(torch.ones(()))
+
+    def loss(outputs, labels, num_items_in_batch):
+        return torch.nn.functional.cross_entropy(outputs.logits / temperature, labels)
+
+    trainer = classifier(folder, extras={"compute_loss_func": loss})
+    trainer.optimizer = torch.optim.SGD([*trainer.model.parameters(), temperature], 0.5)
+    return trainer
+
+
+def with_a_short_schedule(folder):
+    trainer = classifier(folder, ROWS[:8])
+    trainer.optimizer = torch.optim.SGD(trainer.model.parameters(), 0.1)
+    trainer.lr_scheduler = torch.optim.lr_scheduler.OneCycleLR(trainer.optimizer, 0.1, total_steps=2)
+    return trainer
+
+
 class CroppingCollator:
     def __init__(self):
         self.generator = np.random.default_rng(0)
@@ -83,9 +101,20 @@ def streamed(folder):
     return classifier(folder, datasets.Dataset.from_list(ROWS).to_iterable_dataset().shuffle(0), max_steps=6)
 
 
+def augmented(folder):
+    def with_a_random_word(row):
+        return {"input_ids": [random.randrange(3, 60), *row["input_ids"]]}
+
+    return classifier(
+        folder, datasets.Dataset.from_list(ROWS).to_iterable_dataset().map(with_a_random_word), max_steps=6
+    )
+
+
 TRAINERS = {
     "classifier": classifier,
     "own optimizer": with_own_optimizer,
+    "a weight outside the model": with_a_learnt_temperature,
+    "a schedule of fewer steps": with_a_short_schedule,
     "a wrapped collator with a generator": wrapped,
     "masks": masked,
     "masks in a worker": lambda folder: masked(folder, dataloader_num_workers=1, dataloader_persistent_workers=True),
@@ -93,6 +122,7 @@ TRAINERS = {
     "seq2seq": lambda folder: trainer_of(folder, tiny("ForSeq2SeqLM", "t5", dropout_rate=0.3), task_rows("seq2seq")),
     "attached": attached,
     "stream": streamed,
+    "a stream that draws at random": augmented,
 }
 
 
