@@ -164,3 +164,15 @@ def test_a_mask_that_is_no_flag_for_each_token_says_nothing_of_padding(tmp_path,
 def test_raw_text_that_the_trainer_removes_is_named(tmp_path):
     with pytest.raises(ValueError, match="remove_unused_columns=False"):
         fb.attach(trainer_of(tmp_path, Recorder(), tuple(texts_of()), lambda rows: rows[0]["text"]), strategy="uniform")
+
+
+def test_a_list_that_is_shuffled_between_runs_is_measured_again(tmp_path):
+    def tokens_of_batches():
+        return [batch["input_ids"].numel() for batch in trainer.get_train_dataloader()]
+
+    trainer = trainer_of(tmp_path, Recorder(), None)
+    trainer.train_dataset = rows = named_rows(64, longest=300)
+    fb.attach(trainer, max_tokens=600)
+    before = tokens_of_batches()
+    random.Random(0).shuffle(rows)
+    assert sorted(tokens_of_batches()) == sorted(before) and max(before) <= 600

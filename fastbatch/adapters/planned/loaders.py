@@ -85,7 +85,8 @@ def loader_options(args: TrainingArguments, training: bool) -> dict[str, Any]:
 
 def identity(trainer: Trainer, dataset: Any) -> tuple[object, ...]:
     """A loader is made anew when this changes. Its dataset must be held, so that no id is used again."""
-    return id(dataset), None if is_stream(dataset) else len(dataset), version_of(dataset), trainer.data_collator
+    version = hash(tuple(map(id, dataset))) if type(dataset) is list else version_of(dataset)  # It may be shuffled.
+    return id(dataset), None if is_stream(dataset) else len(dataset), version, trainer.data_collator
 
 
 class TrainLoaders:
