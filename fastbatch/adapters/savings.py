@@ -8,7 +8,7 @@ from torch import nn
 
 from fastbatch.models.forward.plan import Kept
 from fastbatch.models.unpad import unpadded_backbones
-from fastbatch.reporting.advice import wrong_object
+from fastbatch.reporting.advice import counted, wrong_object
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,8 @@ class Savings:
     kept: Kept | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
-        passes = "1 pass" if self.passes == 1 else f"{self.passes:,} passes"
         kept = f"; it kept its padding{self.kept}" if self.kept else ""
-        return f"In {passes}, the model {in_words(self)}{kept}"
+        return f"In {counted(self.passes, 'pass')}, the model {in_words(self)}{kept}"
 
 
 def savings(model: nn.Module) -> Savings:
@@ -59,7 +58,7 @@ def savings_of(counts: Sequence[Counter[object]]) -> Savings:
 
 def in_words(saved: Savings) -> str:
     share = 1 - saved.computed / saved.padded if saved.padded else 0
-    change = f"{share:.1%} fewer" if share >= 0 else f"{-share:.1%} more, with a graph's filler"
+    change = f"{share:.1%} fewer" if share >= 0 else f"{-share:.1%} more, with the filler of joined or replayed passes"
     shared = f" ({saved.shared:,} were repeats of a prefix)" if saved.shared else ""
     logits = f", and skipped the logits of {saved.skipped_logits:,} places" if saved.skipped_logits else ""
     return f"computed {saved.computed:,} tokens for {saved.padded:,} padded ones, {change}{shared}{logits}"

@@ -129,7 +129,11 @@ def for_report(strategies: Mapping[str, Mapping[str, Any]], step_tokens: int | N
 
 
 def _work(figures: Mapping[str, Any]) -> str:
-    return f"{figures['tokens']:,} tokens in {figures['passes']:,} pass{'' if figures['passes'] == 1 else 'es'}"
+    return f"{figures['tokens']:,} tokens in {counted(figures['passes'], 'pass')}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith(('s', 'ch')) else 's'}"
 
 
 def fastest(rows: Mapping[str, Mapping[str, Any]]) -> tuple[str | None, str | None]:

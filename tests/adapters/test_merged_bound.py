@@ -23,7 +23,7 @@ from merged_runs import (
     steps_of,
 )
 from peaks import peak_bytes_added
-from trainer_runs import trainer_of, weights_of
+from trainer_runs import VERSION_5, trainer_of, weights_of
 from unpadded_runs import logged_lines
 
 import fastbatch as fb
@@ -132,6 +132,13 @@ def test_the_log_names_a_pass_tokens_that_makes_one_pass_of_each_step(tmp_path):
     assert_one_pass_a_step(second)
     assert second.logged_passes() == (6, 24)
     assert "pass_tokens=" not in second.lines[-1]
+
+
+def test_the_log_says_when_rotary_frequencies_keep_micro_batches_apart(tmp_path):
+    rope = {"rope_parameters" if VERSION_5 else "rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}
+    model = model_for(max_position_embeddings=8, **rope)
+    line = run_of(accumulating(tmp_path, model=model, rows=rows_of([12, 3, 14, 5, 16, 2, 13, 3])), ANY_STEP).lines[-1]
+    assert "4 passes for 4 micro-batches" in line and "rotary frequencies depend on the width past 8" in line
 
 
 def test_the_log_counts_tokens_as_if_the_micro_batches_had_been_apart(tmp_path):

@@ -106,6 +106,12 @@ def test_each_reason(tmp_path, head, rows, arguments, ending):
     assert re.search(ending, line)
 
 
+def test_batches_of_one_line_are_not_told_to_group_their_rows(tmp_path):
+    rows, flattening = skewed_rows("causal"), transformers.DataCollatorWithFlattening()
+    (line,) = lines_of(trainer_of(tmp_path, TASKS["causal"](), rows, flattening, **ARGUMENTS))
+    assert "0.0% fewer" in line and "strategy" not in line
+
+
 def test_evaluation_and_later_calls_are_not_counted_and_each_run_starts_anew(tmp_path):
     rows = skewed_rows()
     arguments = ARGUMENTS | {"extras": {"eval_dataset": rows}, "eval_strategy": "steps", "eval_steps": 1}

@@ -35,7 +35,7 @@ class Merging(TrainerCallback):
         saved = (state.stateful_callbacks or {}).get(STATE_NAME) or [0]
         self._largest = saved[args.process_index] if len(saved) == args.world_size else max(saved)
         self.step.expect([], 0)
-        self.step.wanted_bound, self.step.was_found, self.why_apart = 0, False, ""
+        self.step.wanted_bound, self.step.was_found, self.step.why_apart, self.why_apart = 0, False, "", ""
         model = self._trainer.model
         backbones, self._is_sharded = backbones_of(model), is_sharded(model)
         self.step.units = fsdp_units_around(model, backbones)

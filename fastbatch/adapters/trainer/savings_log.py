@@ -109,7 +109,7 @@ class SavingsLog(TrainerCallback):
         step = "" if saves_tokens else self._advice()
         if self._is_planned and not backbones and step in ("", advice.NO_PADDING):  # The plan's line has said it all.
             return
-        steps = f"in {self._steps:,} step{'s' * (self._steps > 1)}{' on rank 0' * (args.world_size > 1)}"
+        steps = f"in {advice.counted(self._steps, 'step')}{' on rank 0' * (args.world_size > 1)}"
         if not tokens.padded:
             log_line(f"fastbatch: nothing was saved {steps}, because no tokens went to a backbone that it can unpad")
             return
@@ -133,9 +133,9 @@ class SavingsLog(TrainerCallback):
         passes, merging = tokens.passes_with_gradients, self._merging
         if not passes or (self.micro_batches == self._steps == passes and not merging.step.was_found):
             return ""
-        counted = _passes_for(passes, self.micro_batches)
-        if merging.why_apart:
-            return f"{counted}: micro-batches stayed apart, because {merging.why_apart}"
+        counted = f"{advice.counted(passes, 'pass')} for {advice.counted(self.micro_batches, 'micro-batch')}"
+        if why := merging.why_apart or merging.step.why_apart:
+            return f"{counted}: micro-batches stayed apart, because {why}"
         if bound := self._wanted_bound():
             return f"{counted}, and pass_tokens={bound} would make it one for each step"
         if not merging.step.was_found and not tokens.kept:
@@ -167,7 +167,7 @@ class SavingsLog(TrainerCallback):
             return "cuda_graphs=True would replay its passes, which is faster and takes more memory"
         replayers = filter(None, (patch.replayer for patch in (*self._trained.backbones, *self._others.backbones)))
         graphs, seconds, held = map(sum, zip(Captured(), *(replayer.captured() for replayer in replayers), strict=True))
-        counted = "1 graph" if graphs == 1 else f"{graphs} graphs"
+        counted = advice.counted(graphs, "graph")
         return f"{counted}, captured in {seconds:.1f} s, with {held / 1e9:.2f} GB held" if graphs else ""
 
     def _advice(self) -> str:
@@ -179,7 +179,8 @@ class SavingsLog(TrainerCallback):
         # A row may take several lines.
         if len({parts for _, parts in shapes}) != 1 or (max(shapes)[0] > size and not self._is_grouped):
             return "fb.compare(trainer) shows what another strategy would save" if obstacle is None else obstacle
-        if not self._has_masks and len({padded // len(lengths) for lengths, padded in self._batches}) > 1 < size:
+        widths = {padded // len(lengths) for lengths, padded in self._batches}
+        if not self._has_masks and len(widths) > 1 and max(shapes)[0] > 1:  # One line has no padding.
             return advice.NO_MASKS if obstacle is None else obstacle
         batches = [(lengths.cpu().numpy(), padded) for lengths, padded in self._batches]
         return advice.for_padded_batches(
@@ -194,8 +195,3 @@ def _has_stored_padding(trainer: Trainer) -> bool:
         return False
     rows = (row for _, row in sampled_rows(source_of(dataset)))
     return any(isinstance(row, Mapping) and 0 in row.get("attention_mask", ()) for row in rows)
-
-
-def _passes_for(passes: int, micro_batches: int) -> str:
-    counted = "1 pass" if passes == 1 else f"{passes:,} passes"
-    return f"{counted} for {micro_batches:,} micro-batch{'' if micro_batches == 1 else 'es'}"

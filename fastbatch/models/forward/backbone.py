@@ -41,7 +41,7 @@ from fastbatch.models.running.replay import Replayer
 from fastbatch.models.running.runner import CompiledRunner, Job, Runner
 from fastbatch.reporting.advice import IF_IT_IGNORES_PADDING, without_noise
 
-_OTHER_INPUTS = Kept(" in calls that have no 2D attention_mask, or that ask for a cache or attentions")
+_OTHER_INPUTS = Kept(" in calls that have unknown tensors or no 2D attention_mask, or ask for a cache or attentions")
 _NOISE = "noise"
 
 

@@ -174,8 +174,8 @@ class Step:
         self._served: set[tuple[object, _Joined, int]] = set()
         self._batch = self._left = self._bound = 0
         self._agreed: Callable[[int], int] | None = None
-        # For the log: the bound that would have made each step one pass, and whether any call was found ahead.
-        self.wanted_bound, self.was_found = 0, False
+        # For the log: the bound for one pass a step, whether any call was found ahead, and what kept rows apart.
+        self.wanted_bound, self.was_found, self.why_apart = 0, False, ""
 
     def expect(self, columns: list[Column], bound: int, agreed: Callable[[int], int] | None = None) -> None:
         """Begins a run of micro-batches, whose passes may hold `bound` tokens.
@@ -263,8 +263,10 @@ class Step:
         def cut(batches: int) -> tuple[list[_Part], Admitted, Plan | None]:
             parts = [part for part in column.parts if part.start >= first.start and part.batch < first.batch + batches]
             joined = column.like(call, parts)
-            is_steady = joined.rows.mask.shape[1] <= call.steady_width
-            return parts, joined, plan(joined.rows, joined.method, joined.setting) if is_steady else None
+            if joined.rows.mask.shape[1] > call.steady_width:
+                self.why_apart = f"the model's rotary frequencies depend on the width past {call.steady_width:,.0f}"
+                return parts, joined, None
+            return parts, joined, plan(joined.rows, joined.method, joined.setting)
 
         return cut
 
