@@ -62,5 +62,10 @@ def one_of(name: str, value: Choice, *choices: object) -> Choice:
     return value
 
 
+def require_type(is_right: bool, name: str, wanted: str, value: object) -> None:
+    if not is_right:
+        raise TypeError(f"{name} must be {wanted}, not {type(value).__name__}.")
+
+
 def round_up(size: Size, multiple: int) -> Size:
     return -(-size // multiple) * multiple

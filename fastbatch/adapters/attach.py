@@ -1,6 +1,6 @@
 """The one line that puts fastbatch into a trainer."""
 
-from fastbatch._core.arguments import one_of, whole_number
+from fastbatch._core.arguments import one_of, require_type, whole_number
 from fastbatch.adapters.choice import Choice
 from fastbatch.reporting.advice import refuse_options_of_unpad, wrong_object
 from fastbatch.samplers.base import PlannedSampler, planner_of
@@ -35,10 +35,8 @@ def attach(
     if not any(kind.__module__ == "transformers.trainer" for kind in type(trainer).__mro__):
         raise wrong_object("attach", "a transformers.Trainer", trainer)
     refuse_options_of_unpad(sampler_options)
-    if sampler is not None and not isinstance(sampler, PlannedSampler):
-        raise TypeError(
-            f"sampler must be a BatchSampler, PackingSampler or ShapeSampler, not {type(sampler).__name__}."
-        )
+    kinds = "a BatchSampler, PackingSampler or ShapeSampler"
+    require_type(isinstance(sampler, PlannedSampler | None), "sampler", kinds, sampler)
     if sampler is not None and sampler_options:
         raise ValueError(f"Pass a sampler or options for one, not both: give {list(sampler_options)} to the sampler.")
     if not callable(column):

@@ -10,7 +10,7 @@ import pyarrow as pa
 from filelock import FileLock
 from tqdm.auto import tqdm
 
-from fastbatch._core.arguments import Int64s, whole_number
+from fastbatch._core.arguments import Int64s, require_type, whole_number
 from fastbatch.store.encoding import Piece, encode
 from fastbatch.store.file_stamps import FileStamps, are_unchanged, stamps_at
 from fastbatch.store.fingerprint import Fingerprint, column_digest, digest_of
@@ -40,8 +40,7 @@ def precompute(
     result to your data with `|`. It is computed again when the inputs, `fn`, the values `fn` refers to,
     the files that it reads, `batch_size` or `key` change. Put in `key` whatever else it depends on, such as a service.
     """
-    if not callable(fn):
-        raise TypeError(f"fn must be a function of a batch, not {type(fn).__name__}.")
+    require_type(callable(fn), "fn", "a function of a batch", fn)
     batch_size = whole_number("batch_size", batch_size)
     table = _inputs_of(data, [inputs] if isinstance(inputs, str) else list(inputs))
     unseen: set[str] = set()

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
-from fastbatch._core.arguments import one_of, rank_among, token_limit, whole_number
+from fastbatch._core.arguments import one_of, rank_among, require_type, token_limit, whole_number
 from fastbatch._core.packs import MAX_CAPACITY
 from fastbatch._core.plans import stream_key
 from fastbatch.planning.batches import BatchSpec
@@ -58,10 +58,7 @@ class BatchStream(Resumable):
         too_long: Literal["error", "drop", "split"] = "error",
         strategy: Literal["uniform", "random", "unpadded"] = "uniform",
     ) -> None:
-        if not callable(collator):
-            raise TypeError(
-                f"collator must be callable, such as fb.Collator(tokenizer), not {type(collator).__name__}."
-            )
+        require_type(callable(collator), "collator", "callable, such as fb.Collator(tokenizer)", collator)
         self._rank, self._world_size = rank_among(rank, world_size)
         self._source = rows_of_producer(iterable)
         self._too_long = one_of("too_long", too_long, "error", "drop", "split")

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
-from fastbatch._core.arguments import Array, Int64s, one_of
+from fastbatch._core.arguments import Array, Int64s, one_of, require_type
 from fastbatch.collators.kinds import parts_of
 from fastbatch.common.randomness import fixed_random_state
 from fastbatch.planning.batches import BatchSpec
@@ -61,8 +61,7 @@ def apply(
     tensor([ 1,  9, 11])
     """
     data = indexed_rows(data, collator, "apply")
-    if not callable(fn):
-        raise TypeError(f"fn must be a function of a batch, not {type(fn).__name__}.")
+    require_type(callable(fn), "fn", "a function of a batch", fn)
     one_of("by_prefix", by_prefix, True, False)
     (rank, world_size), parts = ranks.rank_and_world_size(), parts_of(collator)
     ranks.require_group("apply", world_size)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
+from fastbatch._core.arguments import require_type
 from fastbatch.collators.masking import Masker
 from fastbatch.common.log import warn
 from fastbatch.common.randomness import seed_all
@@ -30,8 +31,7 @@ def is_stream(dataset: object) -> bool:
 
 def indexed_rows(data: object, collator: object, name: str) -> object:
     """A dict of columns, such as a tokenizer gives, becomes a table."""
-    if not callable(collator):
-        raise TypeError(f"collator must be callable, such as fb.Collator(tokenizer), not {type(collator).__name__}.")
+    require_type(callable(collator), "collator", "callable, such as fb.Collator(tokenizer)", collator)
     if is_stream(data):
         raise TypeError(f"{name} needs rows that can be indexed, not {type(data).__name__}. See fb.BatchStream.")
     return Table(data) if isinstance(data, Mapping) else data
@@ -92,9 +92,10 @@ class Collation:
             self.budget = None
             if not any(name in batch for name in MEDIA):  # Its budget may be in seconds.
                 warn(
-                    f"a batch has {tokens:,} tokens in {' and '.join(tensors)}, more than max_tokens. The "
-                    "collator makes rows longer than the lengths that were planned with. Give column= a function that "
-                    "counts all that it emits, or lower max_tokens. A run resumed from plan version 1 counts one part."
+                    f"a batch has {tokens:,} tokens in {' and '.join(tensors)}, more than max_tokens. Its rows are "
+                    "longer than those that were planned with. If the collator lengthens them, give column= a function "
+                    "that counts all that it emits, or lower max_tokens. Do not move rows in their dataset during a "
+                    "run. A run resumed from plan version 1 counts one part."
                 )
 
     def _collate_fn(self, fetched: Any) -> object:

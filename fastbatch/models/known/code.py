@@ -73,20 +73,16 @@ def unknown_layer(module: nn.Module, is_in_library_layer: bool = True) -> str:
         if not is_listed(hook, table.HOOKS):
             return f"the hook {name_of(hook)}"
         held += getattr(hook, "hooks", ())
-    functions = {"forward": type(module).forward}, {"forward": attributes.get("forward")}
+    functions = [("forward", type(module).forward), ("forward", attributes.get("forward"))]
     if is_pretrained(module):
         of_class = getattr(type(module), "loss_function", None)
         losses = attributes.get(upstream.LOSS_FUNCTION), getattr(of_class, "fget", of_class), upstream.loss_of(module)
         if not all(map(is_known_function, losses)):
             return f"the loss_function of {name}"
     elif source_of(type(module)).startswith("transformers."):  # Such as an activation.
-        functions = functions[0], {key: x for key, x in attributes.items() if key == "forward" or _is_function(x)}
-    unknown = (key for named in functions for key, function in named.items() if not is_known_function(function))
+        functions += [(key, x) for key, x in attributes.items() if isinstance(x, (FunctionType, MethodType, partial))]
+    unknown = (key for key, function in functions if not is_known_function(function))
     return next((f"the {key} that {name} was given" for key in unknown), "")
-
-
-def _is_function(value: object) -> bool:
-    return isinstance(value, (FunctionType, MethodType, partial))
 
 
 def unknown_attention(config: object) -> str:

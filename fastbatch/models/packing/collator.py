@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from fastbatch._core.arguments import optional_number
+from fastbatch._core.arguments import optional_number, require_type
 from fastbatch._core.buffers import MAX_LENGTH
 from fastbatch._core.packs import MAX_CAPACITY
 from fastbatch.collators.batch import Batch, Draft, wrapped
@@ -88,8 +88,7 @@ class PackingCollator:
         return_seq_idx: bool = False,
         **options: Any,
     ) -> None:
-        if masking is not None and not isinstance(masking, MaskedLMCollator):
-            raise TypeError(f"masking must be a fastbatch.MaskedLMCollator, not {type(masking).__name__}.")
+        require_type(isinstance(masking, MaskedLMCollator | None), "masking", "a fastbatch.MaskedLMCollator", masking)
         if unknown := options.keys() - _OPTIONS:
             raise TypeError(f"PackingCollator has no option {min(unknown)!r}. It takes {list(_OPTIONS)}.")
         self.tokenizer, self._adds_seq_idx = tokenizer_in(tokenizer), return_seq_idx

@@ -62,7 +62,7 @@ def scratch(model: nn.Module, device: torch.device, keeps_hooks: bool = False) -
                 if not is_listed(hook, table.HOOKS):
                     stack.callback(hooks.__setitem__, key, hook)
                     # Ranks that share weights must make the same passes, and a hook may be on one rank only.
-                    hooks[key] = _do_nothing if is_sharded and not keeps_hooks else _private(hook, twins)
+                    hooks[key] = (lambda *_: None) if is_sharded and not keeps_hooks else _private(hook, twins)
         yield model
 
 
@@ -113,10 +113,6 @@ def _private(value: Any, copies: dict[int, Any], depth: int = 4) -> Any:
                 held[key] = inner(item)
     copies[id(value)] = made
     return made
-
-
-def _do_nothing(*_: object) -> None:
-    """Stands in for a hook."""
 
 
 @contextmanager
