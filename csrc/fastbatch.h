@@ -180,7 +180,8 @@ void fb_find_rows(const uint8_t *mask, int64_t rows, int64_t width, fb_lead lead
  * Within a group, rows keep the order that they have in the batch. */
 fb_status fb_group_rows(fb_row *found, int64_t rows, fb_group_cost cost, fb_group *groups, int64_t *count);
 
-/* Takes what the two above gave for a batch this wide. No row may be empty. */
+/* Takes what the two above gave for a batch this wide. No row may be empty.
+ * With NULL for `token_slots`, the three arrays of slots are not written. */
 void fb_index_rows(int64_t width, const fb_row *found, const fb_group *groups, int64_t count, const fb_indices *out);
 
 /* ---- prefixes.c: rows that begin alike ----

@@ -13,7 +13,8 @@ CPU = torch.device("cpu")
 
 
 def our_layout(mask):
-    layout = lay_out(group_rows(mask.numpy() != 0, Margin(KEEP_NONE), ONE_GROUP), CPU, with_groups=False)
+    grouping = group_rows(mask.numpy() != 0, Margin(KEEP_NONE), ONE_GROUP, with_slots=False)
+    layout = lay_out(grouping, CPU, with_groups=False)
     return layout.gather_index, layout.scatter_index, layout.cu_seqlens_q, layout.max_seqlen_q
 
 

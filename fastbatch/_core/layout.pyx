@@ -7,9 +7,9 @@ from fastbatch._core.buffers cimport *
 KEEP_NONE, KEEP_FIRST, KEEP_LEFT = FB_KEEP_NONE, FB_KEEP_FIRST, FB_KEEP_LEFT
 
 
-def lay_out(mask, int lead, bint keeps_next, costs):
+def lay_out(mask, int lead, bint keeps_next, costs, bint with_slots=True):
     """Each group's fields of fb_group, and the arrays of fb_indices as one block, with their sizes.
-    None if there is no row, or a row without a token."""
+    Those of slots are left out unless `with_slots`. None if there is no row, or a row without a token."""
     cdef Borrowed given = borrow(np.asarray(mask, order="C"))
     if given.span.type != FB_BOOL or given.view.ndim != 2 or lead not in (KEEP_NONE, KEEP_FIRST, KEEP_LEFT):
         raise ValueError("expected a matrix of bools, and one of the KEEP constants")
@@ -35,16 +35,18 @@ def lay_out(mask, int lead, bint keeps_next, costs):
         shapes.append((groups[i].rows, groups[i].width, groups[i].tokens, groups[i].real))
         tokens += groups[i].tokens
         slots += groups[i].rows * groups[i].width
-    sizes = [rows, rows + 1, tokens, rows * width, tokens, slots, slots]
+    sizes = [rows, rows + 1, tokens, rows * width] + ([tokens, slots, slots] if with_slots else [])
     cdef Borrowed block = output(sum(sizes), INT64)
     cdef fb_indices out
     out.order = int64s(block)
     out.cu_seqlens = out.order + rows
     out.gather = out.cu_seqlens + rows + 1
     out.scatter = out.gather + tokens
-    out.token_slots = out.scatter + rows * width
-    out.slot_tokens = out.token_slots + tokens
-    out.slot_places = out.slot_tokens + slots
+    out.token_slots = out.slot_tokens = out.slot_places = NULL
+    if with_slots:
+        out.token_slots = out.scatter + rows * width
+        out.slot_tokens = out.token_slots + tokens
+        out.slot_places = out.slot_tokens + slots
     with nogil:
         fb_index_rows(width, found, groups, count, &out)
     return shapes, block.array, sizes

@@ -17,8 +17,9 @@ costs = st.tuples(st.sampled_from([0, 3, 40, 10**6]), st.integers(0, 4), st.inte
 
 
 @references.settings(quick, max_examples=400)
-@given(masks, st.sampled_from(list(LEADS)), st.booleans(), costs)
-def test_lay_out(mask, lead, keeps_next, costs):
+@given(masks, st.integers(0, 20), st.sampled_from(list(LEADS)), st.booleans(), costs)
+def test_lay_out(mask, more_padding, lead, keeps_next, costs):
+    mask = [row + [False] * more_padding for row in mask]
     flags, width = np.ravel(mask), len(mask[0])
     groups, block, sizes = lay_out(np.array(mask), LEADS[lead], keeps_next, costs)
     order, cu_seqlens, gather, scatter, token_slots, slot_tokens, slot_places = np.split(block, np.cumsum(sizes)[:-1])
@@ -32,6 +33,9 @@ def test_lay_out(mask, lead, keeps_next, costs):
         assert group == (len(rows), lengths[rows[0]], np.take(lengths, rows).sum(), np.array(mask)[rows].sum())
     assert [gather[a:b].tolist() for a, b in itertools.pairwise(cu_seqlens)] == [kept[row] for row in order]
     assert gather[scatter].tolist() == [references.place_taken(p, kept[p // width]) for p in range(flags.size)]
+
+    same_groups, line, line_sizes = lay_out(np.array(mask), LEADS[lead], keeps_next, costs, with_slots=False)
+    assert (same_groups, line.tolist(), line_sizes) == (groups, block[: sum(sizes[:4])].tolist(), sizes[:4])
 
     widths = [group_width for rows, group_width, _, _ in groups for _ in range(rows)]
     starts = np.cumsum([0, *widths])

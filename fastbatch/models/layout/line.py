@@ -147,9 +147,9 @@ class Tree(NamedTuple):
         return Layout(*line, key_index=keys, groups=None, branches=branches if by_branch else ())
 
 
-def group_rows(mask: HostMask, margin: Margin, costs: Costs) -> Grouping | None:
-    """None if a row has no token, and so no outputs of its own."""
-    if (laid_out := kernel.lay_out(mask, *margin, costs)) is None:
+def group_rows(mask: HostMask, margin: Margin, costs: Costs, with_slots: bool = True) -> Grouping | None:
+    """None if a row has no token, and so no outputs of its own. Only a grouping `with_slots` can give `Groups`."""
+    if (laid_out := kernel.lay_out(mask, *margin, costs, with_slots)) is None:
         return None
     shapes, block, sizes = laid_out
     return Grouping(tuple(starmap(Group, shapes)), block, sizes)

@@ -49,7 +49,7 @@ class Flat(Method):
     def lay_out(self, mask: HostMask, setting: Setting) -> Layout | None:
         prices, device, may_group = self.prices, setting.device, self._has_groups(setting)
         costs = Costs(prices.gather, _SLOT_IN_PAIRS * prices.pair, prices.pair) if may_group else ONE_GROUP
-        if (grouping := group_rows(mask, self.margin, costs)) is None:
+        if (grouping := group_rows(mask, self.margin, costs, with_slots=may_group)) is None:
             return None
         is_replayed = not grouping.has_gaps and self._replays(grouping.tokens, grouping.shapes[0].width, setting)
         if setting.is_compiled or is_replayed:
