@@ -45,9 +45,16 @@ def test_minilm_on_banking77(raced, tokenizer, banking, batch_size, steps):
 def test_split(raced, tokenizer, banking, batch_size):
     """Banking77's short rows make a pass's fixed cost count most. The peer is our "random", with the same steps."""
     data = banking.select(range(max(64, 2 * batch_size)))
-    make = partial(trainer_of, data, fb.Collator(tokenizer), batch_size, num_hidden_layers=3, **NO_DROPOUT)
+
+    def make():
+        trainer = trainer_of(data, fb.Collator(tokenizer), batch_size, num_hidden_layers=3, **NO_DROPOUT)
+        # "split" is for a model that keeps its padding, as one with a hook of the user's own does.
+        trainer.model.bert.encoder.layer[0].register_forward_hook(lambda *_: None)
+        return trainer
+
     contenders = {OURS: training(make, "split"), '`"random"`': training(make, "random")}
-    ours, theirs = raced(f'`"split"` on Banking77, batch {batch_size}', contenders, 5, prepared=True).values()
+    with pytest.warns(UserWarning, match="keeps its padding"):
+        ours, theirs = raced(f'`"split"` on Banking77, batch {batch_size}', contenders, 5, prepared=True).values()
     assert ours.log_history[-1]["train_loss"] == pytest.approx(theirs.log_history[-1]["train_loss"], rel=1e-4)
 
 
